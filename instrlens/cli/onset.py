@@ -37,15 +37,15 @@ def onset(
     revision: common.Revision = None,
 ) -> None:
     """Find the layer at which a model starts to carry out an instruction."""
-    from instrlens import datasets
+    from instrlens.datasets.catalog import BUILT_IN
     from instrlens.patching import onset as analysis
 
-    check_choice("--dataset", dataset, [name for name in datasets.__all__ if name.islower()])
+    check_choice("--dataset", dataset, BUILT_IN)
     check_choice("--scoring", scoring, analysis.SCORINGS)
     check_choice("--direction", direction, analysis.DIRECTIONS)
     check_choice("--method", method, analysis.DEFAULT_SPANS)
     common.check_outputs(out, html)
-    pairs = getattr(datasets, dataset)(n, seed=seed)
+    pairs = BUILT_IN[dataset](n, seed=seed)
     result = analysis.find_onset(
         common.load_model(model, device, dtype, revision),
         pairs,

@@ -1,6 +1,7 @@
 """Contrast pairs: the onset paper's six tasks and three more, as seeded generators."""
 
 from instrlens.datasets.beyond import long_key_value, natural_instructions, world_knowledge
+from instrlens.datasets.files import read
 from instrlens.datasets.pairs import ContrastPair, Dataset
 from instrlens.datasets.paper import (
     key_value,
@@ -22,5 +23,6 @@ __all__ = [
     "quote_attribution",
     "quote_kv",
     "quote_letter",
+    "read",
     "world_knowledge",
 ]
