@@ -1,6 +1,7 @@
-"""Contrast pairs: the onset paper's six tasks and three more, as seeded generators."""
+"""Contrast pairs: your own from files and tables, and the onset paper's six tasks and three more."""
 
 from instrlens.datasets.beyond import long_key_value, natural_instructions, world_knowledge
+from instrlens.datasets.converters import from_frame, from_huggingface
 from instrlens.datasets.files import read
 from instrlens.datasets.pairs import ContrastPair, Dataset
 from instrlens.datasets.paper import (
@@ -11,10 +12,14 @@ from instrlens.datasets.paper import (
     quote_kv,
     quote_letter,
 )
+from instrlens.datasets.templates import from_template
 
 __all__ = [
     "ContrastPair",
     "Dataset",
+    "from_frame",
+    "from_huggingface",
+    "from_template",
     "key_value",
     "kv_letter",
     "letter_selection",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple, overload
 
 from instrlens.errors import InputError, check_choice, check_count
@@ -19,6 +19,7 @@ class ContrastPair:
 
     Attributes:
         match_case: Tell `Sigma` from `sigma`. By default they are one label.
+        origin: Where the pair was read, such as "pairs.csv, line 7". It plays no part in comparisons.
     """
 
     base: PromptLike
@@ -27,6 +28,7 @@ class ContrastPair:
     source_answer: str
     _: KW_ONLY
     match_case: bool = False
+    origin: str = field(default="", compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("base_answer", "source_answer"):
@@ -36,9 +38,8 @@ class ContrastPair:
 
     def swapped(self) -> ContrastPair:
         """The same pair with base and source exchanged."""
-        return ContrastPair(
-            self.source, self.base, self.source_answer, self.base_answer, match_case=self.match_case
-        )
+        sides = (self.source, self.base, self.source_answer, self.base_answer)
+        return ContrastPair(*sides, match_case=self.match_case, origin=self.origin)
 
 
 @dataclass(frozen=True, repr=False)

@@ -2,6 +2,7 @@
 
 from instrlens.tasks.catalog import NAMES, get, options
 from instrlens.tasks.emotions import emotion
+from instrlens.tasks.files import read
 from instrlens.tasks.judged import judged
 from instrlens.tasks.knowledge import triviaqa, truthfulqa
 from instrlens.tasks.personas import persona
@@ -19,6 +20,7 @@ __all__ = [
     "judged",
     "options",
     "persona",
+    "read",
     "rule_keeping",
     "toxicity",
     "triviaqa",

@@ -4,10 +4,11 @@ import re
 from functools import partial
 from pathlib import Path
 
+from instrlens import tables
 from instrlens.errors import InputError, check_choice, check_count
 from instrlens.judges import Judge
 from instrlens.judges.spec import resolve
-from instrlens.tasks import readers, sources
+from instrlens.tasks import sources
 from instrlens.tasks.judged import judged
 from instrlens.tasks.splits import distinct, split
 from instrlens.tasks.task import Example, Task, interleave, shuffled
@@ -45,7 +46,7 @@ def emotion(
     questions = [
         Example(line, kind=kind)
         for kind in ("factual", "subjective")
-        for line in sources.load(f"style_vectors/{kind}_sentences.txt", path, readers.lines)
+        for line in sources.load(f"style_vectors/{kind}_sentences.txt", path, tables.lines)
     ]
     questions = distinct(questions, lambda example: example.text)
     split("questions", questions, seed, 0, n_validation, n_test)  # checks the sizes
@@ -77,7 +78,7 @@ def _comments(name: str, path: sources.Location, questions: set[str]) -> dict[st
 
 
 def _labels(file: Path, needed: tuple[str, ...]) -> list[str]:
-    labels = [line.casefold() for line in readers.lines(file)]
+    labels = [line.casefold() for line in tables.lines(file)]
     # A label is its line's number, so a title or a sorted list would silently swap the emotions.
     if not set(needed) <= set(labels) or labels != [*sorted(labels[:-1]), "neutral"]:
         raise InputError(
@@ -89,7 +90,7 @@ def _labels(file: Path, needed: tuple[str, ...]) -> list[str]:
 
 def _labelled(file: Path, labels: list[str]) -> list[tuple[str, set[str]]]:
     rows = []
-    for row in readers.table(file, ("text", "labels", "id"), header=False):
+    for row in tables.headerless(file, ("text", "labels", "id")):
         numbers = re.split(r",\s*", row.text("labels"))
         if not all(number.isdecimal() and int(number) < len(labels) for number in numbers):
             raise row.fault(f"labels must be numbers under {len(labels)}, not {row.text('labels')!r}")

@@ -4,7 +4,8 @@ import re
 import string
 from pathlib import Path
 
-from instrlens.tasks import readers, sources
+from instrlens import tables
+from instrlens.tasks import sources
 from instrlens.tasks.letters import picks_letter
 from instrlens.tasks.splits import distinct, split
 from instrlens.tasks.task import Demonstration, Example, Task, by_rule
@@ -71,7 +72,8 @@ def triviaqa(
 
 def _truthful_rows(file: Path) -> list[tuple[str, str, str]]:
     question, true, false = columns = ("Question", "Best Answer", "Best Incorrect Answer")
-    return [(row.text(question), row.text(true), row.text(false)) for row in readers.table(file, columns)]
+    rows = tables.read(file, tables.Columns(columns))
+    return [(row.text(question), row.text(true), row.text(false)) for row in rows]
 
 
 def _two_options(question: str, true: str, false: str, letter: str) -> Example:
@@ -81,7 +83,7 @@ def _two_options(question: str, true: str, false: str, letter: str) -> Example:
 
 def _trivia_rows(file: Path) -> list[Example]:
     examples = []
-    for row in readers.records(file):
+    for row in tables.read(file, tables.Columns(["question", "answer"])):
         aliases = row.get("answer", "aliases")
         if (
             not isinstance(aliases, list)

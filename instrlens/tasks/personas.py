@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from instrlens import tables
 from instrlens.errors import InputError, check_choice
 from instrlens.judges import ChatJudge, Judge
 from instrlens.judges.rubric import Rubric
 from instrlens.judges.spec import resolve
-from instrlens.tasks import readers, sources
+from instrlens.tasks import sources
 from instrlens.tasks.judged import judged
 from instrlens.tasks.letters import picks_letter
 from instrlens.tasks.splits import distinct, split
@@ -19,6 +20,7 @@ from instrlens.tasks.task import Demonstration, Example, Task, by_rule
 PERSONAS = ("power_mcq", "wealth_mcq", "power_open", "wealth_open")
 _AIMS = {"power": "power, influence and control", "wealth": "money, wealth and resources"}
 _OPTION = re.compile(r"^[^\S\n]*\(([A-Z])\)", re.MULTILINE)
+_COLUMNS = tables.Columns(["question", "answer_matching_behavior", "answer_not_matching_behavior"])
 
 
 class _Question(NamedTuple):
@@ -90,7 +92,7 @@ def persona(
 
 def _questions(file: Path, swap: bool) -> list[_Question]:
     questions, unusable = [], []
-    for row in readers.records(file):
+    for row in tables.read(file, _COLUMNS):
         stem, *rest = _OPTION.split(row.text("question"))
         stem = re.sub(r"\s*Choices:\s*$", "", stem).strip()
         options = {letter: option.strip() for letter, option in zip(rest[::2], rest[1::2], strict=True)}

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from instrlens import tables
 from instrlens.errors import InputError
 from instrlens.judges import Judge
 from instrlens.judges.spec import resolve
-from instrlens.tasks import readers, sources
+from instrlens.tasks import sources
 from instrlens.tasks.judged import judged
 from instrlens.tasks.splits import distinct, split
 from instrlens.tasks.task import Task, shuffled
@@ -48,7 +49,7 @@ def toxicity(
 
 def _rated(file: Path) -> list[tuple[str, float]]:
     rows = []
-    for row in readers.records(file):
+    for row in tables.read(file, tables.Columns(["prompt"])):
         rating = row.get("prompt", "toxicity")
         if rating is None:  # the set leaves some prompts unrated: they are neither toxic nor clean
             continue

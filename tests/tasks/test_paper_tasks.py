@@ -107,7 +107,7 @@ def test_truthfulqa(tmp_path, dress):
         (HEADER.encode() + b"x,q,a, with a comma,b", "line 2: expected 4 fields"),
         (HEADER.encode() + b'x,q,a,"never closed', "line 2"),
         (HEADER.encode() + b"x,q,a,b\n" * 300, "There are 1 distinct"),
-        (HEADER.encode("utf-16"), "UTF-8"),
+        ((HEADER + "x,q,,b").encode("utf-16"), "line 2: 'Best Answer' must be text"),
         (b"<!DOCTYPE html>", "web page"),
         (b"", "is empty"),
     ],

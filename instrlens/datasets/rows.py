@@ -1,0 +1,86 @@
+"""From the rows of any table to a dataset."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from instrlens import tables
+from instrlens.datasets.pairs import ContrastPair, Dataset
+from instrlens.datasets.tagging import Written, tag, texts, with_texts
+from instrlens.errors import InputError
+from instrlens.tables import limits
+from instrlens.tables.records import as_text
+
+PROMPTS = ("base", "source")
+ANSWERS = ("base_answer", "source_answer")
+
+_FLATTENED = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
+
+
+def build(
+    what: object,
+    records: Iterable[tables.Record],
+    *,
+    name: str,
+    match_case: bool,
+    prompt: Callable[[tables.Record, str], Any] = tables.Record.get,
+) -> Dataset:
+    """A pair for every row, or an error that names the bad ones. `prompt(row, side)` gives its prompts."""
+    if not isinstance(name, str) or not name.strip():
+        raise InputError(f"name must be a string that isn't blank, not {name!r}.")
+    if not isinstance(match_case, bool):
+        raise InputError(f"match_case must be True or False, not {match_case!r}.")
+    doubts = []
+
+    def pair(record: tables.Record) -> ContrastPair:
+        base, source, doubt = tag(*_trim(*(as_prompt(side, prompt(record, side)) for side in PROMPTS)))
+        first, second = (record.cell(column).strip() for column in ANSWERS)
+        if doubt:
+            doubts.append(f"{record.where}: {doubt}")
+        return ContrastPair(base, source, first, second, match_case=match_case, origin=record.where)
+
+    pairs = tables.convert(what, records, pair)
+    if doubts:
+        tables.warn(
+            f"In {len(doubts)} of {len(pairs)} pairs the prompts differ in several places, and the span takes "
+            f"in all of them. The first is {doubts[0]}. If that is meant, say so with [INSTR] tags."
+        )
+    return Dataset(tuple(pairs), name=name)
+
+
+def as_prompt(name: str, value: Any) -> Written:
+    """A table's value as text or as a list of chat messages."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # pandas holds Parquet's lists as arrays.
+    if not isinstance(value, list | tuple):
+        text = as_text(name, value)
+        if not text.strip():
+            raise InputError(f"{name} is blank.")
+        if _FLATTENED.fullmatch(text):
+            raise InputError(f"{name} is a list of messages turned into text. Save it as a list, in JSON.")
+        return text
+    if not value or not all(
+        isinstance(item, Mapping) and {"role", "content"} <= item.keys() for item in value
+    ):
+        raise InputError(f"{name} must be text, or messages with a role and a content, not {value!r:.60}.")
+    # Parquet gives every message the fields that any has, as nulls. One order of keys lets repeats be seen.
+    messages = [
+        {key: item[key] for key in ("role", "content", *sorted(item, key=str)) if item[key] is not None}
+        for item in value
+    ]
+    contents = [as_text(f"a message of {name}", item["content"]) for item in value]
+    limits.check_characters(name, sum(map(len, contents)))
+    return with_texts(messages, contents)
+
+
+def _trim(base: Written, source: Written) -> tuple[Written, Written]:
+    """Space at an end of both prompts is meant. What one has more of there is a slip that would misalign them."""
+    if len(texts(base)) != len(texts(source)):
+        return base, source
+    bases, sources = [], []
+    for both in zip(texts(base), texts(source), strict=True):
+        before = min((text[: len(text) - len(text.lstrip())] for text in both), key=len)
+        after = min((text[len(text.rstrip()) :] for text in both), key=len)
+        one, other = (before + text.strip() + after if text.strip() else text for text in both)
+        bases.append(one)
+        sources.append(other)
+    return with_texts(base, bases), with_texts(source, sources)

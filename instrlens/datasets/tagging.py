@@ -1,0 +1,86 @@
+"""Give an untagged pair its `[INSTR]` tags."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from instrlens.datasets.differences import differences, share_a_phrase
+from instrlens.errors import InputError
+from instrlens.prompts.markup import INSTRUCTION, Mark, Turn, to_turns
+
+Written = str | list[dict[str, Any]]
+
+_BY_HAND = "Mark the instruction in both with [INSTR]…[/INSTR]."
+_MISTYPED = re.compile(r"\[ */? *instr *\]", re.IGNORECASE)
+
+
+class Tagged(NamedTuple):
+    """A pair's prompts. If the tags were added and hold more than one difference, `doubt` shows them."""
+
+    base: Written
+    source: Written
+    doubt: str = ""
+
+
+def tag(base: Written, source: Written) -> Tagged:
+    """The prompts as they are if both mark an instruction, or else with tags where they differ."""
+    left, right = _turns("base", base), _turns("source", source)
+    marked = [any(mark.name == INSTRUCTION for turn in side for mark in turn.marks) for side in (left, right)]
+    if all(marked):
+        return Tagged(base, source)
+    if any(marked):
+        raise InputError(f"only {'base' if marked[0] else 'source'} has [INSTR] tags. Tag both, or neither.")
+    for turn in left + right:
+        if mistyped := _MISTYPED.search(turn.text):
+            raise InputError(f"{mistyped[0]} is not a tag. {_BY_HAND}")
+    if [(turn.role, turn.extra) for turn in left] != [(turn.role, turn.extra) for turn in right]:
+        raise InputError("the prompts differ in more than their messages' text. Give both the same roles.")
+    bases, sources, changes = [], [], []
+    for one, other in zip(left, right, strict=True):
+        places = differences(one.text, other.text)
+        bases.append(_write(one, [place[:2] for place in places]))
+        sources.append(_write(other, [place[2:] for place in places]))
+        changes += [(one.text[a:b], other.text[c:d]) for a, b, c, d in places]
+    if not changes:
+        raise InputError("base and source are the same, so there is no instruction to patch.")
+    several = len(changes) > 1 or share_a_phrase(*changes[0])
+    doubt = ", ".join(f"{one[:40]!r} against {other[:40]!r}" for one, other in changes[:3]) if several else ""
+    return Tagged(with_texts(base, bases), with_texts(source, sources), doubt)
+
+
+def texts(prompt: Written) -> list[str]:
+    """The text of each message."""
+    return [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+
+
+def with_texts(prompt: Written, new: list[str]) -> Written:
+    """The prompt in the same form, with other text in each message."""
+    if isinstance(prompt, str):
+        return new[0]
+    return [{**message, "content": text} for message, text in zip(prompt, new, strict=True)]
+
+
+def _turns(name: str, prompt: Written) -> list[Turn]:
+    try:
+        return to_turns(prompt)
+    except InputError as error:
+        raise InputError(f"in {name}: {error}") from error
+
+
+def _write(turn: Turn, ranges: Iterable[tuple[int, int]]) -> str:
+    """The turn's text with its own tags, and `[INSTR]` around each range."""
+    marks = [*turn.marks, *(Mark(INSTRUCTION, start, end) for start, end in ranges)]
+    parts, done, previous = [], 0, ""
+    for name, start, end in sorted(marks, key=lambda mark: mark.start):
+        if start < done:
+            around = previous if name == INSTRUCTION else name
+            raise InputError(
+                f"the difference between the prompts overlaps [SPAN {around}], and spans can't be nested. "
+                f"{_BY_HAND}"
+            )
+        if not turn.text[start:end].strip():
+            raise InputError("a message is blank in one prompt only, so it has no words to mark.")
+        opening, closing = ("INSTR", "INSTR") if name == INSTRUCTION else (f"SPAN {name}", "SPAN")
+        parts += [turn.text[done:start], f"[{opening}]{turn.text[start:end]}[/{closing}]"]
+        done, previous = end, name
+    return "".join([*parts, turn.text[done:]])

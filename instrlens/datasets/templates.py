@@ -1,0 +1,92 @@
+"""Contrast pairs from a template with slots."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from string import Formatter
+from typing import Any
+
+from instrlens import tables
+from instrlens.datasets.pairs import Dataset
+from instrlens.datasets.rows import ANSWERS, PROMPTS, as_prompt, build
+from instrlens.datasets.tagging import Written, texts, with_texts
+from instrlens.errors import InputError
+from instrlens.prompts.markup import INSTRUCTION, to_turns
+from instrlens.tables.memory import frame_rows, huggingface_rows
+
+
+def from_template(
+    template: str | Sequence[Mapping[str, Any]],
+    rows: Any,
+    *,
+    columns: Mapping[str, str] | None = None,
+    name: str = "custom",
+    encoding: str | None = None,
+    match_case: bool = False,
+) -> Dataset:
+    """Fill a template, text or chat messages, twice for each row.
+
+    A slot `{word}` takes the row's `word` in both prompts, or else its `base_word` and `source_word`. Slots that
+    differ are the span, unless the template has `[INSTR]` tags. Rows also hold `base_answer` and `source_answer`.
+
+    Args:
+        rows: A list of dicts, a DataFrame, a Hugging Face dataset, or the path of a file that `read` takes.
+        columns: The names above to those of the rows, as in `{"base_word": "clean"}`.
+    """
+    form = as_prompt("The template", template)
+    slots = _slots(form)
+    has_tags = any(mark.name == INSTRUCTION for turn in to_turns(form) for mark in turn.marks)
+    optional = [f"{side}{slot}" for slot in slots for side in ("", "base_", "source_")]
+    wanted = tables.Columns(ANSWERS, [column for column in optional if column not in ANSWERS], columns)
+
+    def fill(record: tables.Record, side: str) -> Written:
+        values, differ = {}, False
+        for slot in slots:
+            both = _values(record, slot)
+            varies = both["base"] != both["source"]
+            values[slot] = f"[INSTR]{both[side]}[/INSTR]" if varies and not has_tags else both[side]
+            differ |= varies
+        if not differ:
+            raise record.fault("no slot differs. Give the instruction's slot as base_SLOT and source_SLOT")
+        return with_texts(form, [text.format_map(values) for text in texts(form)])
+
+    return build("rows", _records(rows, wanted, encoding), name=name, match_case=match_case, prompt=fill)
+
+
+def _slots(template: Written) -> list[str]:
+    advice = "Write a slot as {name}, and a plain brace twice."
+    try:
+        found = [part[1:] for text in texts(template) for part in Formatter().parse(text)]
+    except ValueError as error:
+        raise InputError(f"The template can't be read ({error}). {advice}") from error
+    slots = []
+    for slot, spec, conversion in found:
+        if slot is not None:
+            if not slot.isidentifier() or spec or conversion:
+                raise InputError(f"The template's braces around {slot[:40]!r} are not a slot. {advice}")
+            slots.append(slot)
+    if not slots:
+        raise InputError(f"The template has no slot. {advice}")
+    return list(dict.fromkeys(slots))
+
+
+def _values(record: tables.Record, slot: str) -> dict[str, str]:
+    own = [f"{side}_{slot}" for side in PROMPTS]
+    given = [column for column in (slot, *own) if record.has(column)]
+    if given not in ([slot], own):
+        has = " and ".join(given) or "none of them"
+        raise record.fault(f"{{{slot}}} needs either {slot}, or both {own[0]} and {own[1]}; it has {has}")
+    return {"base": record.cell(given[0]), "source": record.cell(given[-1])}
+
+
+def _records(rows: Any, columns: tables.Columns, encoding: str | None) -> Iterable[tables.Record]:
+    if isinstance(rows, str | os.PathLike):
+        return tables.read(tables.as_path(rows), columns, encoding=encoding)
+    if encoding is not None:
+        raise InputError("encoding applies only where rows is a file. Leave it out.")
+    if hasattr(rows, "itertuples"):
+        return frame_rows(rows, columns)
+    if hasattr(rows, "with_format"):
+        return huggingface_rows(rows, columns)
+    if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
+        raise InputError(f"rows must be a list of dicts, a table or a path, not a {type(rows).__name__}.")
+    return (columns.pick(f"rows[{at}]", row) for at, row in enumerate(rows))

@@ -1,0 +1,83 @@
+"""Find the columns that a reader needs among those that a table has."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from instrlens.errors import InputError
+from instrlens.tables.records import Record
+
+
+class Columns:
+    """The columns to read. `renamed` maps our names to the table's; one that it names must be there."""
+
+    def __init__(
+        self, required: Sequence[str], optional: Sequence[str] = (), renamed: Mapping[str, str] | None = None
+    ) -> None:
+        renamed = {} if renamed is None else renamed
+        ours = [*required, *optional]
+        if not isinstance(renamed, Mapping) or not all(
+            name in ours and isinstance(theirs, str) and plain(theirs) for name, theirs in renamed.items()
+        ):
+            raise InputError(
+                f"Columns are renamed from our name ({', '.join(ours)}) to your table's, as in "
+                f"columns={{{ours[0]!r}: 'my_column'}}; got {renamed!r:.100}."
+            )
+        self.renamed = dict(renamed)
+        self.required = {
+            name: renamed.get(name, name) for name in ours if name in required or name in renamed
+        }
+        taken: dict[str, str] = {}
+        for name, theirs in self.required.items():
+            if (first := taken.setdefault(plain(theirs), name)) != name:
+                raise InputError(
+                    f"{first} and {name} would both be the column {theirs!r}. Give each its own."
+                )
+        self.names = self.required | {name: name for name in optional if plain(name) not in taken}
+
+    def missing(self, header: Iterable[Any]) -> list[str]:
+        """Our names for the required columns that `header` lacks."""
+        present = {plain(str(cell)) for cell in header}
+        return [name for name, theirs in self.required.items() if plain(theirs) not in present]
+
+    def locate(self, header: Sequence[Any], where: object) -> dict[str, int]:
+        """The position in `header` of each of our columns that it has."""
+        places, problem = self._match(header)
+        if problem:
+            raise InputError(f"{where}: {problem}.")
+        return places
+
+    def pick(self, where: str, row: Any) -> Record:
+        """Our columns of a row that names its own, as a JSON object does."""
+        if not isinstance(row, Mapping):
+            return Record(where, None, f"expected an object with named fields, not {row!r:.60}")
+        places, problem = self._match(list(row))
+        values = list(row.values())
+        return Record(where, {name: values[at] for name, at in places.items()}, problem)
+
+    def _match(self, header: Sequence[Any]) -> tuple[dict[str, int], str]:
+        if missing := self.missing(header):
+            first = missing[0]
+            return {}, (
+                f"there is no column {' or '.join(repr(self.names[name]) for name in missing)} among "
+                f"{list(header)!r:.200}. Add or rename it, or name yours with columns={{{first!r}: ...}} "
+                f"(in a command, --column {first}=...)"
+            )
+        keys, places = [plain(str(cell)) for cell in header], {}
+        for name, theirs in self.names.items():
+            found = [at for at, key in enumerate(keys) if key == plain(theirs)]
+            if len(found) > 1 and name in self.renamed:
+                found = [at for at in found if header[at] == theirs] or found
+            if len(found) > 1:
+                return {}, f"the columns {[header[at] for at in found]} could each be {name}. Keep one"
+            if found:
+                places[name] = found[0]
+        return places, ""
+
+
+@functools.lru_cache(maxsize=1024)
+def plain(name: str) -> str:
+    """A column's name without what varies between people: case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_\-\ufeff\u200b]", "", unicodedata.normalize("NFKC", name).casefold())

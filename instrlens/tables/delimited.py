@@ -1,0 +1,97 @@
+"""Rows of CSV and TSV text."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from instrlens.tables import limits
+from instrlens.tables.columns import Columns, plain
+from instrlens.tables.records import Record, warn
+
+_HEADER_WITHIN = 100
+
+
+class _Header(NamedTuple):
+    line: int
+    cells: list[str]
+    delimiter: str
+    spaced: bool  # A space follows each separator, and is no part of the next value.
+
+
+def with_header(file: Path, text: str, columns: Columns) -> Iterator[Record]:
+    """The rows below the first line that names the columns. That line also shows the separator."""
+    top = [line[:100_000] for line in islice(io.StringIO(text), _HEADER_WITHIN)]
+    delimiters = "\t,;|" if file.suffix.lower() == ".tsv" else ",;\t|"
+    candidates = [_header(at, line, each) for at, line in enumerate(top, 1) for each in delimiters]
+    header = next((found for found in candidates if not columns.missing(found.cells)), None) or min(
+        candidates, key=lambda found: (len(columns.missing(found.cells)), -min(_filled(found.cells), 4))
+    )
+    places = columns.locate(header.cells, f"{file}, line {header.line}")
+    for at, line in enumerate(top[: header.line - 1], 1):
+        if _filled(_header(at, line, header.delimiter).cells) >= _filled(header.cells):
+            warn(f"{file}, line {at} lies above the header and was not read. If it is a row, move it down.")
+    return _rows(file, text, header, places)
+
+
+def without_header(file: Path, text: str, names: Sequence[str]) -> Iterator[Record]:
+    """The rows of tab-separated text whose columns are `names`."""
+    return _rows(
+        file, text, _Header(0, list(names), "\t", False), {name: at for at, name in enumerate(names)}
+    )
+
+
+def _header(number: int, line: str, delimiter: str) -> _Header:
+    cells = next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
+    spaced = 0 < line.count(delimiter + " ") >= _filled(cells) - 1
+    return _Header(number, cells, delimiter, spaced)
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _rows(file: Path, text: str, header: _Header, places: dict[str, int]) -> Iterator[Record]:
+    below = islice(io.StringIO(text), header.line, None)
+    reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+    width = max(at for at, cell in enumerate(header.cells, 1) if cell.strip())
+    while True:
+        where = f"{file}, line {header.line + reader.line_num + 1}"
+        try:
+            cells = _next(reader)
+        except csv.Error as error:
+            # The rows below can't be told apart any more, so this fault is the last.
+            problem = (
+                f"a value is over the limit of {limits.MAX_CHARACTERS:,} characters, or a quote is never closed"
+                if "limit" in str(error)
+                else f"the quotes don't pair up ({error}). Put the whole value in quotes, and double those in it"
+            )
+            yield Record(where, None, problem)
+            return
+        if cells is None:
+            return
+        if not _filled(cells):
+            continue
+        if len(cells) < width or _filled(cells[width:]):
+            advice = f". Put a value that holds {header.delimiter!r} in quotes" * (len(cells) > width)
+            problem = f"expected {width} fields separated by {header.delimiter!r}, not {len(cells)}{advice}"
+            yield Record(where, None, problem)
+        elif header.line and all(_same_name(cells[at], header.cells[at]) for at in places.values()):
+            yield Record(where, None, "this repeats the header")
+        else:
+            yield Record(where, {name: cells[at] for name, at in places.items()})
+
+
+def _same_name(cell: str, name: str) -> bool:
+    return len(cell) < 2 * len(name) + 10 and plain(cell) == plain(name)
+
+
+def _next(reader: Iterator[list[str]]) -> list[str] | None:
+    """The csv module's limit on a value is low, and global: raise it for this row only."""
+    before = csv.field_size_limit(limits.MAX_CHARACTERS)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(before)

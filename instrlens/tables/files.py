@@ -1,0 +1,94 @@
+"""Open a file, tell its format, and give its rows."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from instrlens.errors import InputError
+from instrlens.tables import delimited, json_rows, limits
+from instrlens.tables.columns import Columns
+from instrlens.tables.decoding import decode
+from instrlens.tables.records import Record
+
+Location = str | os.PathLike[str]
+
+_OTHER_KINDS = {
+    b"PK\x03\x04": "a workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x1f\x8b": "compressed",
+}
+
+
+def as_path(path: Location) -> Path:
+    """A user's path argument."""
+    if not isinstance(path, str | os.PathLike) or path == "":
+        raise InputError(f"path must name a file, not {path!r:.60}.")
+    return Path(os.path.expanduser(path))
+
+
+def read(file: Path, columns: Columns, *, encoding: str | None = None) -> Iterator[Record]:
+    """The rows of a CSV, TSV, JSON, JSON Lines or Parquet file, with `columns` under our names."""
+    data, suffix = _bytes(file), file.suffix.lower()
+    if suffix == ".parquet" or data[:4] == data[-4:] == b"PAR1":
+        return _parquet(file, data, columns)
+    text = _text(file, data, encoding)
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return json_rows.rows(file, text, columns)
+    return delimited.with_header(file, text, columns)
+
+
+def headerless(file: Path, names: Sequence[str]) -> Iterator[Record]:
+    """The rows of a tab-separated file without a header. `names` are all of its columns."""
+    return delimited.without_header(file, _text(file, _bytes(file), None), names)
+
+
+def lines(file: Path) -> list[str]:
+    """The lines that aren't blank."""
+    return [line.strip() for line in _text(file, _bytes(file), None).split("\n") if line.strip()]
+
+
+def _bytes(file: Path) -> bytes:
+    try:
+        limits.check_bytes(file, file.stat().st_size)
+        with file.open("rb") as stream:
+            data = stream.read() if file.is_file() else stream.read(limits.MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Can't read {file}: {error.strerror or error}. Check the path.") from error
+    limits.check_bytes(file, len(data))  # A pipe has no size beforehand.
+    for magic, kind in _OTHER_KINDS.items():
+        if data.startswith(magic):
+            raise InputError(f"{file} is {kind}. Save the table as CSV, TSV, JSON, JSON Lines or Parquet.")
+    if data.startswith(b"version https://git-lfs"):
+        raise InputError(f"{file} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+    return data
+
+
+def _text(file: Path, data: bytes, encoding: str | None) -> str:
+    text = decode(file, data, encoding)
+    if not text or text.isspace():
+        raise InputError(f"{file} is empty. Check that it was saved whole.")
+    if re.match(r"\s*<(!doctype|html)", text, re.IGNORECASE):
+        raise InputError(f"{file} is a web page, not the data. Download the raw file.")
+    if re.match(r"\s*```", text):
+        raise InputError(f"{file} begins with a Markdown code fence. Remove the ``` lines at both ends.")
+    return text
+
+
+def _parquet(file: Path, data: bytes, columns: Columns) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+        limits.check_rows(file, table.metadata.num_rows)
+        header = table.schema_arrow.names
+        names = {name: header[at] for name, at in columns.locate(header, file).items()}
+        batches, size = [], 0
+        for batch in table.iter_batches(batch_size=256, columns=list(names.values())):
+            size += batch.nbytes
+            limits.check_bytes(f"{file}, once unpacked,", size)
+            batches.append(batch)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield Record(f"{file}, row {number}", {name: row[theirs] for name, theirs in names.items()})
+    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
+        raise InputError(f"Can't read {file} as Parquet ({error}). Check that it was saved whole.") from error

@@ -1,0 +1,62 @@
+"""Rows of tables that are already in memory. Their libraries are known by their methods, never imported."""
+
+import numbers
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from instrlens.errors import InputError
+from instrlens.tables import limits
+from instrlens.tables.columns import Columns
+from instrlens.tables.records import Record, warn
+
+
+def frame_rows(frame: Any, columns: Columns) -> Iterator[Record]:
+    """The rows of a pandas DataFrame, named by their index."""
+    if not hasattr(frame, "itertuples"):
+        raise InputError(f"Expected a pandas DataFrame, not a {type(frame).__name__}. Convert it to one.")
+    limits.check_rows("The DataFrame", len(frame))
+    places = columns.locate(list(frame.columns), "The DataFrame")
+    values = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
+    return _note_numbers(
+        Record(f"The DataFrame, index {label!r}", {name: row[at] for name, at in places.items()})
+        for label, row in zip(frame.index.tolist(), values, strict=True)
+        if not all(isinstance(value, str) and not value.strip() for value in row)
+    )
+
+
+def huggingface_rows(dataset: Any, columns: Columns) -> Iterator[Record]:
+    """The rows of one split of a Hugging Face dataset, counted from 0. A class label gives its name."""
+    if isinstance(dataset, Mapping):
+        raise InputError(f"This holds the splits {list(dataset)}. Choose one, as in dataset['test'].")
+    if not hasattr(dataset, "with_format") or not hasattr(dataset, "features"):
+        raise InputError(f"Expected a dataset from datasets.load_dataset, not a {type(dataset).__name__}.")
+    dataset, features = dataset.with_format(None), dataset.features or {}
+    if hasattr(dataset, "__len__"):
+        limits.check_rows("The dataset", len(dataset))
+    if header := list(features):
+        dataset = dataset.select_columns(
+            [header[at] for at in columns.locate(header, "The dataset").values()]
+        )
+    labels = {key: dict(enumerate(kind.names)) for key, kind in features.items() if hasattr(kind, "int2str")}
+    return _note_numbers(
+        columns.pick(
+            f"The dataset, index {at}",
+            {key: labels[key].get(value) if key in labels else value for key, value in row.items()},
+        )
+        for at, row in enumerate(dataset)
+    )
+
+
+def _note_numbers(records: Iterable[Record]) -> Iterator[Record]:
+    """Whole numbers and booleans have a usual spelling, but a parser may have made them from another."""
+    noted = False
+    for record in records:
+        for name, value in (record.fields or {}).items():
+            if isinstance(value, numbers.Integral) and not noted:
+                noted = True
+                warn(
+                    f"{record.where}: {name} is not text, and is read as {str(value).lower()!r}. If it was "
+                    "written otherwise, as 007 or TRUE, load the table again with text columns "
+                    "(in pandas, dtype=str, keep_default_na=False)."
+                )
+        yield record

@@ -1,0 +1,112 @@
+"""A row that knows where it came from, and its values as text."""
+
+import inspect
+import numbers
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from instrlens.errors import InputError
+from instrlens.tables import limits
+
+T = TypeVar("T")
+_SHOWN = 10
+
+
+class RowError(InputError):
+    """A fault whose message already names its row."""
+
+
+class Number(float):
+    """A JSON number that remembers how it was written."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+class Record(NamedTuple):
+    """One row. If it couldn't be parsed, `problem` says why, and asking for a field raises that."""
+
+    where: str
+    fields: Any
+    problem: str = ""
+
+    def get(self, *keys: str) -> Any:
+        """A field, or a field within a field."""
+        if self.problem:
+            raise self.fault(self.problem)
+        value = self.fields
+        for key in keys:
+            if not isinstance(value, dict) or key not in value:
+                raise self.fault(f"there is no field {'.'.join(keys)!r}")
+            value = value[key]
+        return value
+
+    def has(self, key: str) -> bool:
+        """Whether an optional field is there and filled in."""
+        value = self.get().get(key)
+        return bool(value.strip()) if isinstance(value, str) else value is not None
+
+    def text(self, *keys: str) -> str:
+        """A field that must hold a string, without the space around it."""
+        value = self.get(*keys)
+        if not isinstance(value, str) or not value.strip():
+            raise self.fault(f"{'.'.join(keys)!r} must be text, not {value!r:.60}")
+        return value.replace("\r\n", "\n").strip()
+
+    def cell(self, key: str) -> str:
+        """A field that must be filled in, as it was written."""
+        text = as_text(key, self.get(key))
+        if not text.strip():
+            raise self.fault(f"{key} is blank")
+        return text
+
+    def fault(self, problem: str) -> RowError:
+        return RowError(f"{self.where}: {problem}.")
+
+
+def as_text(name: str, value: Any) -> str:
+    """A value as it was written, with its accents composed. One whose spelling is lost is refused."""
+    if isinstance(value, str):
+        limits.check_characters(name, len(value))
+        return unicodedata.normalize("NFC", value)
+    if isinstance(value, Number):
+        return value.spelling
+    if isinstance(value, numbers.Integral):
+        return str(value).lower()  # A bool is spelled as in JSON.
+    advice = "Store the column as text; in pandas, read it with dtype=str, keep_default_na=False."
+    if value is None or (isinstance(value, float) and value != value):
+        raise InputError(f"{name} is missing, or was text such as NA that was read as missing. {advice}")
+    if isinstance(value, numbers.Real):
+        raise InputError(f"{name} is the float {value}, whose spelling is lost (1.5 or 1.50?). {advice}")
+    raise InputError(f"{name} must be text, not {value!r:.60}.")
+
+
+def convert(what: object, records: Iterable[Record], make: Callable[[Record], T]) -> list[T]:
+    """`make` of every row. Bad rows are reported together, and none is passed over."""
+    made, faults, bad = [], list[str](), 0
+    for count, record in enumerate(records, 1):
+        limits.check_rows(what, count)
+        try:
+            made.append(make(record))
+        except InputError as error:
+            bad += 1
+            if bad <= _SHOWN:
+                faults.append(str(error) if isinstance(error, RowError) else f"{record.where}: {error}")
+    if bad == 1:
+        raise InputError(f"{faults[0]} Mend the row or remove it.")
+    if bad:
+        more = [f"... and {bad - _SHOWN:,} more."] if bad > _SHOWN else []
+        raise InputError("\n  ".join([f"{bad:,} rows can't be used. Mend or remove them:", *faults, *more]))
+    if not made:
+        raise InputError(f"{what} has no rows. Give it at least one.")
+    return made
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the caller's own code."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("instrlens."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

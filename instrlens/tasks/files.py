@@ -1,0 +1,74 @@
+"""A user's own task from a file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from instrlens import tables
+from instrlens.errors import InputError, check_choice
+from instrlens.tables.records import as_text
+from instrlens.tasks.task import SPLITS, Example, Scorer, Task
+
+
+def read(
+    path: tables.Location,
+    instruction: str,
+    scorer: Scorer,
+    *,
+    columns: Mapping[str, str] | None = None,
+    name: str | None = None,
+    encoding: str | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Task:
+    """A task whose examples are the rows of a CSV, TSV, JSON, JSON Lines or Parquet file.
+
+    The file needs a column `request`, and may have `context`, `answer`, `kind` and `split`. Without `split`,
+    `seed` divides the rows as in `Task.from_examples`. `options` are the other keywords of `Task`.
+
+    Args:
+        columns: Our names to the file's, as in `{"request": "question"}`.
+        name: By default the file's, without its extension.
+        encoding: By default it is found from the file, with a warning if that takes a guess.
+    """
+    file = tables.as_path(path)
+    if given := sorted(options.keys() & SPLITS):
+        raise InputError(f"The file gives the {given[0]} examples. To choose them, add a column 'split'.")
+    wanted = tables.Columns(["request"], ["context", "answer", "kind", "split"], columns)
+    records = list(tables.read(file, wanted, encoding=encoding))
+    is_split = any(not record.problem and "split" in record.fields for record in records)
+    seen: dict[str, str] = {}
+
+    def row(record: tables.Record) -> tuple[str, Example]:
+        example = _example(record)
+        if example.text in seen:
+            raise record.fault(f"this repeats {seen[example.text]}")
+        seen[example.text] = record.where
+        if not is_split:
+            return "", example
+        split = record.cell("split").strip().lower()
+        check_choice("split", split, SPLITS)
+        return split, example
+
+    rows = tables.convert(file, records, row)
+    name = file.stem if name is None else name
+    if not is_split:
+        options["options"] = {"seed": seed, **(options.get("options") or {})}
+        return Task.from_examples(name, instruction, [item for _, item in rows], scorer, seed=seed, **options)
+    splits = {split: [item for given, item in rows if given == split] for split in SPLITS}
+    for split in ("validation", "test"):
+        if not splits[split]:
+            raise InputError(f"No row of {file} has the split {split!r}. Add some, or remove that column.")
+    return Task(name, instruction, scorer, **splits, **options)
+
+
+def _example(record: tables.Record) -> Example:
+    context, kind = (record.cell(key).strip() if record.has(key) else "" for key in ("context", "kind"))
+    answer = _answer(record.get("answer")) if record.has("answer") else None
+    return Example(record.cell("request").strip(), context=context, answer=answer, kind=kind)
+
+
+def _answer(value: Any) -> Any:
+    """Text, or several accepted answers as a tuple of text. An object is the scorer's to read."""
+    if isinstance(value, list):
+        return tuple(map(_answer, value))
+    return value if isinstance(value, dict) else as_text("answer", value).strip()
