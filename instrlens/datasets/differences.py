@@ -1,7 +1,8 @@
 """Where two texts differ, in whole words. The time taken is linear in their length."""
 
+import operator
 from bisect import bisect_left
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import regex
@@ -46,10 +47,9 @@ def differences(base: str, source: str) -> list[Place]:
 
 
 def share_a_phrase(base: str, source: str) -> bool:
-    """Whether both texts hold the same three words in a row."""
+    """Whether both texts hold the same two words or signs in a row."""
     left, right = ([unit for unit in _UNIT.findall(text) if unit.strip()] for text in (base, source))
-    phrases = set(zip(left, left[1:], left[2:], strict=False))
-    return not phrases.isdisjoint(zip(right, right[1:], right[2:], strict=False))
+    return not set(pairwise(left)).isdisjoint(pairwise(right))
 
 
 def _shared_start(left: str | list[str], right: str | list[str]) -> int:
@@ -59,7 +59,8 @@ def _shared_start(left: str | list[str], right: str | list[str]) -> int:
 
 def _changed(left: list[str], right: list[str]) -> list[Place]:
     if len(left) == len(right):
-        return [Place(at, at + 1, at, at + 1) for at in range(len(left)) if left[at] != right[at]]
+        runs = regex.finditer(b"\x01+", bytes(map(operator.ne, left, right)))
+        return [Place(*run.span(), *run.span()) for run in runs]
     head = _shared_start(left, right)
     tail = _shared_start(left[head:][::-1], right[head:][::-1])
     return [Place(head, len(left) - tail, head, len(right) - tail)]

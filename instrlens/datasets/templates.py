@@ -1,6 +1,7 @@
 """Contrast pairs from a template with slots."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from string import Formatter
 from typing import Any
@@ -35,13 +36,14 @@ def from_template(
     form = as_prompt("The template", template)
     slots = _slots(form)
     has_tags = any(mark.name == INSTRUCTION for turn in to_turns(form) for mark in turn.marks)
+    untagged = "\n".join(turn.text for turn in to_turns(form))
     optional = [f"{side}{slot}" for slot in slots for side in ("", "base_", "source_")]
     wanted = tables.Columns(ANSWERS, [column for column in optional if column not in ANSWERS], columns)
 
     def fill(record: tables.Record, side: str) -> Written:
         values, differ = {}, False
         for slot in slots:
-            both = _values(record, slot)
+            both = {key: _fit(value, slot, untagged) for key, value in _values(record, slot).items()}
             varies = both["base"] != both["source"]
             values[slot] = f"[INSTR]{both[side]}[/INSTR]" if varies and not has_tags else both[side]
             differ |= varies
@@ -49,7 +51,8 @@ def from_template(
             raise record.fault("no slot differs. Give the instruction's slot as base_SLOT and source_SLOT")
         return with_texts(form, [text.format_map(values) for text in texts(form)])
 
-    return build("rows", _records(rows, wanted, encoding), name=name, match_case=match_case, prompt=fill)
+    what = rows if isinstance(rows, str | os.PathLike) else "The table"
+    return build(what, _records(rows, wanted, encoding), name=name, match_case=match_case, prompt=fill)
 
 
 def _slots(template: Written) -> list[str]:
@@ -76,6 +79,12 @@ def _values(record: tables.Record, slot: str) -> dict[str, str]:
         has = " and ".join(given) or "none of them"
         raise record.fault(f"{{{slot}}} needs either {slot}, or both {own[0]} and {own[1]}; it has {has}")
     return {"base": record.cell(given[0]), "source": record.cell(given[-1])}
+
+
+def _fit(value: str, slot: str, template: str) -> str:
+    """A value keeps the space at an end only where the template runs right up to its slot, as in `to{city}`."""
+    value = value if re.search(rf"\S\{{{slot}\}}", template) else value.lstrip()
+    return value if re.search(rf"\{{{slot}\}}\w", template) else value.rstrip()
 
 
 def _records(rows: Any, columns: tables.Columns, encoding: str | None) -> Iterable[tables.Record]:

@@ -2,6 +2,17 @@
 
 from instrlens.tables.columns import Columns
 from instrlens.tables.files import Location, as_path, headerless, lines, read
-from instrlens.tables.records import Record, convert, warn
+from instrlens.tables.records import Record, collect, convert, warn
 
-__all__ = ["Columns", "Location", "Record", "as_path", "convert", "headerless", "lines", "read", "warn"]
+__all__ = [
+    "Columns",
+    "Location",
+    "Record",
+    "as_path",
+    "collect",
+    "convert",
+    "headerless",
+    "lines",
+    "read",
+    "warn",
+]

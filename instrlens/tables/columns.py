@@ -35,7 +35,7 @@ class Columns:
                 raise InputError(
                     f"{first} and {name} would both be the column {theirs!r}. Give each its own."
                 )
-        self.names = self.required | {name: name for name in optional if plain(name) not in taken}
+        self.names = {name: name for name in optional if plain(name) not in taken} | self.required
 
     def missing(self, header: Iterable[Any]) -> list[str]:
         """Our names for the required columns that `header` lacks."""

@@ -59,7 +59,7 @@ def _guess(file: Path, data: bytes) -> str:
     telling = (word[0] for word in re.finditer(rb"[^\s,;\"]+", data) if not word[0].isascii())
     sample = b" ".join(word for word, _ in zip(telling, range(2000), strict=False))
     as_utf8 = sample.decode(errors="replace")
-    if sum(not character.isascii() for character in as_utf8) >= 2 * as_utf8.count("\ufffd"):
+    if sum(not character.isascii() for character in as_utf8) > 2 * as_utf8.count("\ufffd"):
         return ""
     best = from_bytes(sample, cp_isolation=_WINDOWS, preemptive_behaviour=False).best()
     # Western text has its accents one or two at a time, and too few of them for a detector to go by.
@@ -72,7 +72,8 @@ def _guess(file: Path, data: bytes) -> str:
         words = " ".join(dict.fromkeys(sample.decode(encoding, "replace").split()))
         warn(
             f"{file} is not UTF-8, so its encoding is a guess: {encoding}, which gives {words[:80]!r}. "
-            f"Confirm it with encoding={encoding!r} (in a command, --encoding), or name the right one."
+            f"Confirm it with encoding={encoding!r} (in a command, --encoding), name the right one, "
+            "or save the file as UTF-8."
         )
         return text
     return ""

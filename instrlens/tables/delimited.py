@@ -1,8 +1,8 @@
 """Rows of CSV and TSV text."""
 
 import csv
-import io
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Container, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from instrlens.tables.columns import Columns, plain
 from instrlens.tables.records import Record, warn
 
 _HEADER_WITHIN = 100
+_QUOTED_LATE = re.compile(r' +".*"\s*', re.DOTALL)
 
 
 class _Header(NamedTuple):
@@ -23,7 +24,7 @@ class _Header(NamedTuple):
 
 def with_header(file: Path, text: str, columns: Columns) -> Iterator[Record]:
     """The rows below the first line that names the columns. That line also shows the separator."""
-    top = [line[:100_000] for line in islice(io.StringIO(text), _HEADER_WITHIN)]
+    top = [line[:100_000] for line in islice(_lines(text), _HEADER_WITHIN)]
     delimiters = "\t,;|" if file.suffix.lower() == ".tsv" else ",;\t|"
     candidates = [_header(at, line, each) for at, line in enumerate(top, 1) for each in delimiters]
     header = next((found for found in candidates if not columns.missing(found.cells)), None) or min(
@@ -33,14 +34,17 @@ def with_header(file: Path, text: str, columns: Columns) -> Iterator[Record]:
     for at, line in enumerate(top[: header.line - 1], 1):
         if _filled(_header(at, line, header.delimiter).cells) >= _filled(header.cells):
             warn(f"{file}, line {at} lies above the header and was not read. If it is a row, move it down.")
-    return _rows(file, text, header, places)
+    return _rows(file, text, header, places, {places[name] for name in columns.required})
 
 
 def without_header(file: Path, text: str, names: Sequence[str]) -> Iterator[Record]:
     """The rows of tab-separated text whose columns are `names`."""
-    return _rows(
-        file, text, _Header(0, list(names), "\t", False), {name: at for at, name in enumerate(names)}
-    )
+    places = {name: at for at, name in enumerate(names)}
+    return _rows(file, text, _Header(0, list(names), "\t", False), places, places.values())
+
+
+def _lines(text: str) -> Iterator[str]:
+    return (line[0] for line in re.finditer(r".*\n|.+", text))
 
 
 def _header(number: int, line: str, delimiter: str) -> _Header:
@@ -53,10 +57,14 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _rows(file: Path, text: str, header: _Header, places: dict[str, int]) -> Iterator[Record]:
-    below = islice(io.StringIO(text), header.line, None)
+def _rows(
+    file: Path, text: str, header: _Header, places: dict[str, int], required: Container[int]
+) -> Iterator[Record]:
+    below = islice(_lines(text), header.line, None)
     reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     width = max(at for at, cell in enumerate(header.cells, 1) if cell.strip())
+    # Spare separators may end a row, unless they could be a blank last value that a stray one pushed along.
+    spare = width - 1 in required
     while True:
         where = f"{file}, line {header.line + reader.line_num + 1}"
         try:
@@ -74,12 +82,18 @@ def _rows(file: Path, text: str, header: _Header, places: dict[str, int]) -> Ite
             return
         if not _filled(cells):
             continue
-        if len(cells) < width or _filled(cells[width:]):
+        if len(cells) < width or _filled(cells[width:]) or (len(cells) > len(header.cells) and not spare):
             advice = f". Put a value that holds {header.delimiter!r} in quotes" * (len(cells) > width)
             problem = f"expected {width} fields separated by {header.delimiter!r}, not {len(cells)}{advice}"
             yield Record(where, None, problem)
         elif header.line and all(_same_name(cells[at], header.cells[at]) for at in places.values()):
             yield Record(where, None, "this repeats the header")
+        elif (
+            not header.spaced
+            and header.line
+            and any(_QUOTED_LATE.fullmatch(cells[at]) for at in places.values())
+        ):
+            yield Record(where, None, "a space before a value's opening quote makes the quotes part of it")
         else:
             yield Record(where, {name: cells[at] for name, at in places.items()})
 

@@ -3,7 +3,7 @@
 from instrlens.errors import InputError
 
 MAX_BYTES = 200_000_000
-MAX_ROWS = 1_000_000
+MAX_ROWS = 200_000
 MAX_CHARACTERS = 1_000_000
 
 

@@ -2,9 +2,11 @@
 
 import inspect
 import numbers
+import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from instrlens.errors import InputError
@@ -70,6 +72,8 @@ def as_text(name: str, value: Any) -> str:
     """A value as it was written, with its accents composed. One whose spelling is lost is refused."""
     if isinstance(value, str):
         limits.check_characters(name, len(value))
+        if not value.isascii() and (half := re.search("[\ud800-\udfff]", value)):
+            raise InputError(f"{name} holds {half[0]!r}, which is half of a character.")
         return unicodedata.normalize("NFC", value)
     if isinstance(value, Number):
         return value.spelling
@@ -83,11 +87,17 @@ def as_text(name: str, value: Any) -> str:
     raise InputError(f"{name} must be text, not {value!r:.60}.")
 
 
+def collect(what: object, records: Iterable[Record]) -> list[Record]:
+    """All the rows. Too many are refused before any work is done on them."""
+    rows = list(islice(records, limits.MAX_ROWS + 1))
+    limits.check_rows(what, len(rows))
+    return rows
+
+
 def convert(what: object, records: Iterable[Record], make: Callable[[Record], T]) -> list[T]:
     """`make` of every row. Bad rows are reported together, and none is passed over."""
     made, faults, bad = [], list[str](), 0
-    for count, record in enumerate(records, 1):
-        limits.check_rows(what, count)
+    for record in collect(what, records):
         try:
             made.append(make(record))
         except InputError as error:

@@ -34,7 +34,7 @@ def read(
     if given := sorted(options.keys() & SPLITS):
         raise InputError(f"The file gives the {given[0]} examples. To choose them, add a column 'split'.")
     wanted = tables.Columns(["request"], ["context", "answer", "kind", "split"], columns)
-    records = list(tables.read(file, wanted, encoding=encoding))
+    records = tables.collect(file, tables.read(file, wanted, encoding=encoding))
     is_split = any(not record.problem and "split" in record.fields for record in records)
     seen: dict[str, str] = {}
 
@@ -54,7 +54,7 @@ def read(
     if not is_split:
         options["options"] = {"seed": seed, **(options.get("options") or {})}
         return Task.from_examples(name, instruction, [item for _, item in rows], scorer, seed=seed, **options)
-    splits = {split: [item for given, item in rows if given == split] for split in SPLITS}
+    splits: dict[str, Any] = {split: [item for given, item in rows if given == split] for split in SPLITS}
     for split in ("validation", "test"):
         if not splits[split]:
             raise InputError(f"No row of {file} has the split {split!r}. Add some, or remove that column.")
