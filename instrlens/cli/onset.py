@@ -4,16 +4,19 @@ from typing import Annotated
 
 import typer
 
-from instrlens.cli import common
+from instrlens.cli import common, data
 from instrlens.errors import check_choice
 
 
 def onset(
     model: common.ModelName,
-    dataset: Annotated[str, typer.Option(help="A built-in dataset, such as key_value or quote_attribution.")],
+    dataset: data.Name,
     out: common.Out = None,
     html: common.Html = None,
-    n: Annotated[int, typer.Option("--n", min=1, help="Pairs to generate.")] = 64,
+    n: data.Size = None,
+    column: data.Column = None,
+    encoding: data.Encoding = None,
+    match_case: data.MatchCase = False,
     max_pairs: Annotated[
         int | None, typer.Option(min=1, help="Stop once this many pairs are usable.")
     ] = None,
@@ -29,7 +32,7 @@ def onset(
     ] = None,
     direction: Annotated[str, typer.Option(help="source_to_base or base_to_source.")] = "source_to_base",
     method: Annotated[str, typer.Option(help="patching or knockout.")] = "patching",
-    align: Annotated[str | None, typer.Option(help="pad, to keep instructions of unequal length.")] = None,
+    align: data.Align = None,
     chat: common.Chat = None,
     seed: common.Seed = 0,
     device: common.Device = None,
@@ -37,16 +40,16 @@ def onset(
     revision: common.Revision = None,
 ) -> None:
     """Find the layer at which a model starts to carry out an instruction."""
-    from instrlens.datasets.catalog import BUILT_IN
-    from instrlens.patching import onset as analysis
+    from instrlens.patching import find_onset, plan
 
-    check_choice("--dataset", dataset, BUILT_IN)
-    check_choice("--scoring", scoring, analysis.SCORINGS)
-    check_choice("--direction", direction, analysis.DIRECTIONS)
-    check_choice("--method", method, analysis.DEFAULT_SPANS)
+    check_choice("--scoring", scoring, plan.SCORINGS)
+    check_choice("--direction", direction, plan.DIRECTIONS)
+    check_choice("--method", method, plan.DEFAULT_SPANS)
     common.check_outputs(out, html)
-    pairs = BUILT_IN[dataset](n, seed=seed)
-    result = analysis.find_onset(
+    pairs = data.load_dataset(
+        dataset, n=n, seed=seed, column=column, encoding=encoding, match_case=match_case
+    )
+    result = find_onset(
         common.load_model(model, device, dtype, revision),
         pairs,
         spans=span or None,
@@ -59,3 +62,8 @@ def onset(
         seed=seed,
     )
     common.report(result, out, html)
+    unaligned = [drop for drop in result.drops if drop.reason != "wrong_answer" and pairs[drop.index].origin]
+    if unaligned:
+        print(f"Left out before the model ran ({len(unaligned)}); `instrlens check` explains each:")
+        for drop in unaligned[:10]:
+            print(f"  {pairs[drop.index].origin}: {drop.reason}")

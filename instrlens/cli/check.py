@@ -1,0 +1,106 @@
+"""`instrlens check`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import typer
+
+from instrlens.cli import common, data
+from instrlens.errors import InputError
+
+if TYPE_CHECKING:
+    from instrlens.datasets import Dataset
+    from instrlens.patching.pairs import Drop, Prepared
+    from instrlens.prompts import Encoder
+
+_ADVICE = {
+    "unequal_length": "Choose instructions with equally many tokens, or pass --align pad.",
+    "differ_outside_span": "Make the text outside the tags the same, or move the tags around all that differs.",
+    "same_prompt": "Change the instruction in one prompt.",
+    "duplicate": "Remove the repeat.",
+    "same_answer_token": "Choose answers that begin differently. If they differ in case, pass --match-case.",
+    "empty_span": "Add text outside the instruction, so that the control has as many tokens to patch.",
+    "refused": "Mend these first: one of them stops `instrlens onset`.",
+}
+_PADDED = "Padding evens out only the instruction. Make the text outside the tags the same."
+
+
+def check(
+    model: common.ModelName,
+    dataset: data.Name,
+    column: data.Column = None,
+    encoding: data.Encoding = None,
+    match_case: data.MatchCase = False,
+    n: data.Size = None,
+    align: data.Align = None,
+    chat: common.Chat = None,
+    seed: common.Seed = 0,
+    revision: common.Revision = None,
+) -> None:
+    """Show which pairs don't align under a model's tokenizer. No weights are loaded."""
+    from instrlens.models.tokenizer_only import load_encoder
+    from instrlens.patching.pairs import Drop, wants_padding
+
+    pad = wants_padding(align)
+    pairs = data.load_dataset(
+        dataset, n=n, seed=seed, column=column, encoding=encoding, match_case=match_case
+    )
+    found = verdicts(load_encoder(model, chat=chat, revision=revision), pairs, pad=pad)
+    drops = [verdict for verdict in found if isinstance(verdict, Drop)]
+    if sample := next((verdict for verdict in found if not isinstance(verdict, Drop)), None):
+        print(*_sample(pairs, sample), sep="\n", end="\n\n")
+    for reason, count in Counter(drop.reason for drop in drops).most_common():
+        print(f"{reason} ({count}). {_PADDED if pad and reason == 'unequal_length' else _ADVICE[reason]}")
+        print(
+            *(f"  {describe(pairs, drop)}" for drop in drops if drop.reason == reason), sep="\n", end="\n\n"
+        )
+    print(f"{len(pairs) - len(drops)} of {len(pairs)} pairs align under {model}.")
+    if drops:
+        raise typer.Exit(1)
+
+
+def verdicts(encoder: Encoder, pairs: Dataset, *, pad: bool) -> list[Prepared | Drop]:
+    """What `find_onset` makes of each pair before it runs the model. One that would stop it is "refused"."""
+    from instrlens.patching.pairs import Drop, prepare
+    from instrlens.patching.plan import DEFAULT_SPANS
+    from instrlens.patching.screening import prepare_all
+
+    spans = {name: name for name in DEFAULT_SPANS["patching"]}
+    try:
+        return prepare_all(encoder, pairs, spans, pad=pad)
+    except InputError:
+        found: list[Prepared | Drop] = []
+    sound = []
+    for index, pair in enumerate(pairs):
+        try:
+            prepare(encoder, pair, index, spans, pad=pad)
+            sound.append(index)
+        except InputError as error:
+            found.append(Drop(index, "refused", str(error.__cause__ or error)))
+    if sound:
+        found += prepare_all(encoder, [pairs[index] for index in sound], spans, indices=sound, pad=pad)
+    return sorted(found, key=lambda verdict: verdict.index)
+
+
+def describe(pairs: Dataset, drop: Drop) -> str:
+    """A dropped pair's place and particulars."""
+    if drop.reason == "duplicate":
+        drop = replace(drop, detail=f"it repeats {_place(pairs, int(drop.detail.split()[-1]))}")
+    return f"{_place(pairs, drop.index)}: {drop.detail}"
+
+
+def _place(pairs: Dataset, index: int) -> str:
+    return pairs[index].origin or f"pair {index}"
+
+
+def _sample(pairs: Dataset, sample: Prepared) -> Iterator[str]:
+    yield f"The span of {_place(pairs, sample.index)}:"
+    for name, prompt in (("base", sample.base), ("source", sample.source)):
+        tokens, span = prompt.str_tokens, prompt.spans["instruction"].indices
+        before, after = "".join(tokens[: span[0]])[-30:], "".join(tokens[span[-1] + 1 :])[:20]
+        marked = [tokens[at] for at in span]
+        yield f"  {name:<6}  {before!r} {marked} {after!r}  at {span} of {len(tokens)} tokens"

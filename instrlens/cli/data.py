@@ -1,0 +1,75 @@
+"""The options that choose a dataset: a built-in one or the user's file."""
+
+import os
+import sys
+import warnings
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from instrlens.errors import InputError
+
+if TYPE_CHECKING:
+    from instrlens.datasets import Dataset
+
+Name = Annotated[
+    str,
+    typer.Option(
+        "--dataset",
+        help="A CSV, TSV, JSON, JSON Lines or Parquet file of pairs, or a built-in dataset such as key_value.",
+    ),
+]
+Size = Annotated[
+    int | None, typer.Option("--n", min=1, help="Pairs to generate of a built-in dataset.  [default: 64]")
+]
+Column = Annotated[
+    list[str] | None,
+    typer.Option(help="The file's name for a column, as in base=clean. Repeat it for several."),
+]
+Encoding = Annotated[
+    str | None, typer.Option(help="The file's encoding, such as cp1252.  [default: found from the file]")
+]
+MatchCase = Annotated[bool, typer.Option("--match-case", help="Tell a file's answer Sigma from sigma.")]
+Align = Annotated[str | None, typer.Option(help="pad, to keep instructions of unequal length.")]
+
+
+def load_dataset(
+    name: str, *, n: int | None, seed: int, column: list[str] | None, encoding: str | None, match_case: bool
+) -> "Dataset":
+    """The built-in dataset of that name, or else the file. A flag that doesn't apply to it is refused."""
+    from instrlens import datasets
+    from instrlens.datasets.catalog import BUILT_IN
+
+    if name in BUILT_IN:
+        for flag, given in {"--column": column, "--encoding": encoding, "--match-case": match_case}.items():
+            if given:
+                raise InputError(f"{flag} applies to files, and {name} is built in. Leave it out.")
+        return BUILT_IN[name](n or 64, seed=seed)
+    if not os.path.exists(os.path.expanduser(name)):
+        raise InputError(
+            f"--dataset must be a file or one of {', '.join(map(repr, BUILT_IN))}, not {name!r}."
+        )
+    if n is not None:
+        raise InputError(
+            "--n sizes the built-in datasets, and a file is read whole. Leave it out; "
+            "`instrlens onset --max-pairs` stops a run early."
+        )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            return datasets.read(
+                name, columns=_columns(column or []), encoding=encoding, match_case=match_case
+            )
+        finally:
+            for warning in caught:
+                print(f"Warning: {warning.message}", file=sys.stderr)
+
+
+def _columns(flags: list[str]) -> dict[str, str]:
+    columns: dict[str, str] = {}
+    for flag in flags:
+        ours, equals, theirs = (part.strip() for part in flag.partition("="))
+        if not equals or ours in columns:
+            raise InputError(f"Give --column once for each column, as in base=clean, not {flag!r}.")
+        columns[ours] = theirs
+    return columns
