@@ -21,6 +21,7 @@ _FORMATS = {
     "instrlens.patch_map": "instrlens.mechanism:PatchMap",
     "instrlens.token_onsets": "instrlens.mechanism:TokenOnsets",
     "instrlens.theory": "instrlens.theory:TheoryResult",
+    "instrlens.study": "instrlens.studies:Study",
 }
 
 

@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 from importlib.metadata import version
 
 import planted
@@ -8,6 +9,7 @@ import tiny
 import torch
 
 import instrlens as il
+from instrlens.cli import main
 
 LEGACY = version("transformer-lens").startswith("3.")
 MODELS = [*tiny.FAMILIES, *(tiny.HOOKED if LEGACY else ())]
@@ -48,6 +50,19 @@ def llama(shared):
 def fresh(request, build):
     """A new model of each class."""
     return build(request.param)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """`command(*arguments)` runs `instrlens`, and gives its exit status, output and errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["instrlens", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code or 0, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -4,18 +4,6 @@ import sys
 import pytest
 
 import instrlens as il
-from instrlens.cli import main
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["instrlens", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def test_help_imports_nothing_heavy():
@@ -29,9 +17,9 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "pandas", "plotly", "transformers"}
 
 
-def test_onset_writes_a_result_and_a_page(run, folder, tmp_path):
+def test_onset_writes_a_result_and_a_page(command, folder, tmp_path):
     files = ["--out", tmp_path / "r.json", "--html", tmp_path / "r.html"]
-    code, out, _ = run(
+    code, out, _ = command(
         "onset", "--model", folder("llama"), "--dataset", "key_value", "--n", 7, "--seed", 2, *files
     )
     result = il.load_result(tmp_path / "r.json")
@@ -41,7 +29,7 @@ def test_onset_writes_a_result_and_a_page(run, folder, tmp_path):
     assert "Plotly.newPlot" in (tmp_path / "r.html").read_text()
 
 
-def test_generate_prints_the_librarys_answer(run, folder, llama):
+def test_generate_prints_the_librarys_answer(command, folder, llama):
     options = [
         "generate",
         "--model",
@@ -57,15 +45,15 @@ def test_generate_prints_the_librarys_answer(run, folder, llama):
     [expected] = il.generate(
         llama, il.Prompt(instruction="be brief", context="cat"), steer=steer, max_new_tokens=6
     )
-    assert run(*options, "--instruction", "be brief", "--prompt", "cat")[:2] == (0, expected.text + "\n")
-    out = run(*options, "--prompt", "[INSTR]be brief[/INSTR]\n\ncat", "--compare")[1]
+    assert command(*options, "--instruction", "be brief", "--prompt", "cat")[:2] == (0, expected.text + "\n")
+    out = command(*options, "--prompt", "[INSTR]be brief[/INSTR]\n\ncat", "--compare")[1]
     assert "unsteered: " in out and expected.text in out
 
 
 @pytest.mark.real
-def test_compare_writes_a_result_and_keeps_its_steps(run, folder, tmp_path):
+def test_compare_writes_a_result_and_keeps_its_steps(command, folder, tmp_path):
     sizes = ["--quick", "--n-validation", 2, "--n-test", 2, "--max-new-tokens", 2]
-    code, out, _ = run(
+    code, out, _ = command(
         "compare", "--model", folder("llama"), "--task", "format", "--out", tmp_path / "r.json", *sizes
     )
     frame = il.load_result(tmp_path / "r.json").to_frame()
@@ -90,6 +78,6 @@ def test_compare_writes_a_result_and_keeps_its_steps(run, folder, tmp_path):
         ("generate --model ./missing --prompt a --bias 1 --multiplier 2", "Give one"),
     ],
 )
-def test_a_mistake_gets_a_short_message(run, arguments, message):
-    code, _, error = run(*arguments.split())
+def test_a_mistake_gets_a_short_message(command, arguments, message):
+    code, _, error = command(*arguments.split())
     assert code != 0 and message in error and len(error.splitlines()) < 6

@@ -4,9 +4,11 @@ import sys
 
 import typer
 
+from instrlens.cli.check import check
 from instrlens.cli.compare import compare
 from instrlens.cli.generate import generate
 from instrlens.cli.onset import onset
+from instrlens.cli.study import study
 from instrlens.cli.theory import theory
 from instrlens.errors import InstrlensError
 
@@ -18,6 +20,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(onset)
+app.command()(check)
+app.command()(study)
 app.command()(generate)
 app.command()(compare)
 app.command()(theory)

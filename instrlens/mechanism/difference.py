@@ -100,6 +100,8 @@ def compare_onsets(first: OnsetResult, second: OnsetResult, *, seed: int = 0) ->
             f"The models have {first.n_layers} and {second.n_layers} layers, so their layer numbers don't "
             "correspond. Compare each result's relative_depth."
         )
+    if any(0 < len(result.measured_layers) < result.n_layers for result in (first, second)):
+        raise InputError("A paired interval needs every layer. Run find_onset without layers=.")
     check_count("seed", seed, minimum=0)
     keys = [_occurrences(result.pair_keys) for result in (first, second)]
     shared = [key for key in keys[0] if key in keys[1]]

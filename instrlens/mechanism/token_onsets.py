@@ -148,7 +148,7 @@ def find_token_onsets(
     with running(model, fast=fast, memory_mb=memory_mb) as engine:
         spans = {"keyword": "keyword"}
         prepared = prepare_all(
-            engine, dataset, spans, chat=chat, pad=wants_padding(align), whole_answers=True
+            engine.lens._encoder(chat), dataset, spans, pad=wants_padding(align), whole_answers=True
         )
         usable, drops = _usable(engine, prepared, max_pairs or len(prepared))
         groups = [

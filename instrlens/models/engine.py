@@ -95,6 +95,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
+def check_memory(memory_mb: float | None) -> None:
+    """Refuse a budget that is neither None nor above 0."""
+    if memory_mb is not None:
+        check_finite("memory_mb", memory_mb)
+        if memory_mb <= 0:
+            raise InputError(f"memory_mb must be above 0, not {memory_mb}.")
+
+
 @contextmanager
 def running(model: Model, *, fast: bool = True, memory_mb: float | None = None) -> Iterator[Engine]:
     """The engine for one run, with the model in eval mode and gradients off until the run ends."""
@@ -102,9 +110,7 @@ def running(model: Model, *, fast: bool = True, memory_mb: float | None = None) 
     if memory_mb is None:
         free = torch.cuda.mem_get_info(lens.device)[0] / 2**20 if lens.device.type == "cuda" else None
         memory_mb = CPU_BUDGET_MB if free is None else max(free / 3, 1)
-    check_finite("memory_mb", memory_mb)
-    if memory_mb <= 0:
-        raise InputError(f"memory_mb must be above 0, not {memory_mb}.")
+    check_memory(memory_mb)
     with evaluating(lens.model):
         stack, fallback = None, None
         try:

@@ -9,7 +9,7 @@ import torch
 from instrlens.errors import InputError, InstrlensError, ModelError, check_choice
 from instrlens.models.lens import Lens
 
-_DTYPES = ("float32", "bfloat16", "float16", "float64")
+DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 def load(
@@ -29,6 +29,31 @@ def load(
         revision: A branch, tag or commit on the hub.
     """
     source = os.path.expanduser(name)
+    target, dtype_name = settle(name, device=device, dtype=dtype, device_map=device_map, revision=revision)
+
+    from transformer_lens.model_bridge import TransformerBridge
+
+    placement = {"device": target} if device_map is None else {"device_map": device_map}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model = TransformerBridge.boot_transformers(
+                source, dtype=getattr(torch, dtype_name), revision=revision, **placement
+            )
+        Lens(model)
+    except InstrlensError:
+        raise
+    except Exception as error:  # The loader's errors come from many libraries and share no base.
+        raise load_error(source, error) from error
+    if not Path(source).exists():
+        _record_commit(model.original_model.config, revision)
+    return model
+
+
+def settle(
+    name: str | os.PathLike[str], *, device: Any, dtype: Any, device_map: Any, revision: str | None
+) -> tuple[torch.device, str]:
+    """Check the arguments of `load`, and give the device and dtype that they come to on this machine."""
+    source = os.path.expanduser(name)
     if device is not None and device_map is not None:
         raise InputError("Pass device or device_map, not both.")
     if Path(source).exists() or source.startswith(("/", ".")) or not isinstance(name, str):
@@ -45,27 +70,16 @@ def load(
             "bfloat16" if on_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
         )
     dtype_name = str(dtype).removeprefix("torch.")
-    check_choice("dtype", dtype_name, _DTYPES)
+    check_choice("dtype", dtype_name, DTYPES)
+    return target, dtype_name
 
-    from transformer_lens.model_bridge import TransformerBridge
 
-    placement = {"device": target} if device_map is None else {"device_map": device_map}
-    try:
-        with torch.random.fork_rng(devices=[]):
-            model = TransformerBridge.boot_transformers(
-                source, dtype=getattr(torch, dtype_name), revision=revision, **placement
-            )
-        Lens(model)
-    except InstrlensError:
-        raise
-    except Exception as error:  # The loader's errors come from many libraries and share no base.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
-        raise ModelError(
-            f"Can't load {source!r}: {cause}\nCheck the hub id or folder; a gated model needs `hf auth login`."
-        ) from error
-    if not Path(source).exists():
-        _record_commit(model.original_model.config, revision)
-    return model
+def load_error(source: str, error: Exception) -> ModelError:
+    """A library's failure to load, in a form that says what to check."""
+    cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+    return ModelError(
+        f"Can't load {source!r}: {cause}\nCheck the hub id or folder; a gated model needs `hf auth login`."
+    )
 
 
 def _record_commit(config: Any, revision: str | None) -> None:

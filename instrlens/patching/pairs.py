@@ -25,6 +25,11 @@ class Drop:
     reason: str
     detail: str
 
+    @classmethod
+    def repeat(cls, index: int, first: int) -> "Drop":
+        """A pair that is the same as an earlier one."""
+        return cls(index, "duplicate", f"it repeats pair {first}")
+
 
 @dataclass(frozen=True)
 class Prepared:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int, Shaped
 from plotly.graph_objects import Figure
 
 from instrlens.patching.pairs import Drop
@@ -26,17 +26,17 @@ _ADVICE = {
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """One span's outcome for each usable pair and layer.
+    """One span's outcome for each usable pair and layer. Everything is NaN at a layer that wasn't measured.
 
     Attributes:
         flips: Whether the patched run gave the donor prompt's answer. For a knockout, whether either prompt
-            lost its own.
+            lost its own. It is boolean if every layer was measured, and otherwise 0, 1 or NaN.
         logit_diff: The donor's answer minus the receiver's, in logits. For a knockout, the wrong answer minus
             the right one, in the worse prompt.
         zero_by_causality: The span precedes every difference, so patching it can't change anything.
     """
 
-    flips: Bool[np.ndarray, "pair layer"]
+    flips: Shaped[np.ndarray, "pair layer"]
     logit_diff: Float[np.ndarray, "pair layer"]
     zero_by_causality: bool = False
 
@@ -67,6 +67,7 @@ class OnsetResult(Result):
     """
 
     format: ClassVar[str] = "instrlens.onset"
+    format_version: ClassVar[int] = 2  # In version 1 every layer is measured.
 
     layer: int | None
     interval: tuple[int, int] | None
@@ -95,6 +96,11 @@ class OnsetResult(Result):
         return self._main.flips.shape[1]
 
     @property
+    def measured_layers(self) -> list[int]:
+        """The layers at which the curves have values."""
+        return np.flatnonzero(~np.isnan(self._main.flip_rate)).tolist()
+
+    @property
     def relative_depth(self) -> float | None:
         """`layer / n_layers`: the share of blocks that come before the onset's residual."""
         return None if self.layer is None else self.layer / self.n_layers
@@ -108,12 +114,18 @@ class OnsetResult(Result):
     def _main(self) -> Curve:
         return next(iter(self.curves.values()))
 
+    @classmethod
+    def _from_saved(cls, saved: dict[str, Any], where: str) -> "OnsetResult":
+        newer = {"format_version": 2} if saved.get("format_version") == 1 else {}
+        return super()._from_saved(saved | newer, where)
+
     def summary(self) -> str:
         given = self.settings
         notes = [f"{given['method']} of {next(iter(self.curves))}", given["scoring"], given["steer"]]
         notes += [given["direction"] == "base_to_source" and "base to source", given["align"] and "padded"]
         settings = ", ".join(filter(None, notes))
         lines = [f"{self.provenance.model} on {self.dataset} ({settings})"]
+        sparse = 0 < len(self.measured_layers) < self.n_layers
         if self.layer is None or self.interval is None:
             lines.append(f"No onset: {self.reason}.")
         else:
@@ -123,8 +135,10 @@ class OnsetResult(Result):
             )
             lines.append(f"Flip rate: {self.before:.2f} up to the onset, {self.after:.2f} after it")
             rate = self._main.flip_rate
-            if np.corrcoef(np.arange(len(rate)), rate)[0, 1] ** 2 > fit_step(rate).explained:
+            if not sparse and np.corrcoef(np.arange(len(rate)), rate)[0, 1] ** 2 > fit_step(rate).explained:
                 lines.append("The fall is gradual: a straight line fits the curve better than this step.")
+        if sparse:
+            lines.append(f"Measured layers: {', '.join(map(str, self.measured_layers))}")
         lines += describe_pairs(self.n_pairs, self.drops, self.settings["scoring"])
         lines += [
             f"{name} precedes the instruction, so it is zero by causality alone."
@@ -136,7 +150,7 @@ class OnsetResult(Result):
         return "\n".join(lines)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each span and layer: the flip rate, its band and the mean logit difference."""
+        """A row for each span and layer: the flip rate, its band and the mean logit difference, or NaN."""
         frames = [
             pd.DataFrame(
                 {"span": name, "layer": range(self.n_layers), "flip_rate": curve.flip_rate}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, Generic, TypeVar
 
 from jaxtyping import Float
@@ -18,6 +19,7 @@ from instrlens.models.session import Prefix
 from instrlens.patching.pairs import Drop, Prepared, SpanRule, prepare
 from instrlens.patching.runs import Group, Runs
 from instrlens.patching.sweep import clean_runs, group_cost
+from instrlens.prompts import Encoder
 
 T = TypeVar("T")
 
@@ -47,29 +49,32 @@ class Screened(Generic[T]):
 
 
 def prepare_all(
-    engine: Engine,
+    encoder: Encoder,
     dataset: Iterable[ContrastPair],
     spans: Mapping[str, SpanRule],
     *,
-    chat: bool | None,
+    indices: Iterable[int] | None = None,
     swap: bool = False,
     pad: bool = False,
     whole_answers: bool = False,
 ) -> list[Prepared | Drop]:
-    """Prepare every pair first, so that a malformed one is reported before any work is done."""
+    """Prepare every pair first, so that a malformed one is reported before any work is done.
+
+    `indices` are the pairs' places, when they are part of a larger dataset.
+    """
     if isinstance(dataset, str) or not isinstance(dataset, Iterable):
         raise InputError(
             "The dataset must be a sequence of il.ContrastPair, such as il.datasets.key_value()."
         )
-    encoder, seen = engine.lens._encoder(chat), dict[Any, int]()
+    seen: dict[Any, int] = {}
     prepared: list[Prepared | Drop] = []
-    for index, pair in enumerate(dataset):
+    for index, pair in zip(indices or count(), dataset, strict=False):
         found = prepare(encoder, pair, index, spans, pad=pad, whole_answers=whole_answers)
         if isinstance(found, Prepared):
             # A repeat adds no evidence, and would narrow every interval.
             first = seen.setdefault((found.key, found.base.text), index)
             found = found.swapped() if swap else found
-            found = found if first == index else Drop(index, "duplicate", f"it repeats pair {first}")
+            found = found if first == index else Drop.repeat(index, first)
         prepared.append(found)
     if not prepared:
         raise InputError("The dataset is empty. Give it at least one pair.")

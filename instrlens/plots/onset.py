@@ -21,18 +21,19 @@ class Line(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """One result's curves and onset."""
+    """One result's curves and onset. A `note` says why there is none."""
 
     lines: Mapping[str, Line]
     onset: int | None
     interval: tuple[int, int] | None
     n: int
+    note: str = "no onset"
 
     @property
     def caption(self) -> str:
         """The onset in a few words."""
         if self.onset is None or self.interval is None:
-            return "no onset" if self.onset is None else f"onset {self.onset}"
+            return self.note if self.onset is None else f"onset {self.onset}"
         return f"onset {self.onset} [{self.interval[0]}, {self.interval[1]}]"
 
 
@@ -46,8 +47,11 @@ def add_onset(figure: go.Figure, panel: Panel, *, tint: str = MARK, **place: Any
 
 def _add_panel(figure: go.Figure, panel: Panel, *, legend: bool, **place: Any) -> None:
     for index, (name, line) in enumerate(panel.lines.items()):
-        layers, band = np.arange(len(line.values)), line.band if panel.n else None
-        add_band_line(figure, layers, line.values, band, name=name, index=index, legend=legend, **place)
+        layers = np.flatnonzero(~np.isnan(line.values)) if panel.n else np.arange(len(line.values))
+        band = (line.band[0][layers], line.band[1][layers]) if panel.n else None
+        look: dict[str, Any] = {"name": name, "index": index, "legend": legend}
+        look["dash"] = "solid" if len(layers) == len(line.values) else "dot"
+        add_band_line(figure, layers, line.values[layers], band, **look, **place)
     add_onset(figure, panel, **place)
 
 
@@ -83,7 +87,9 @@ def depth_figure(
             "fillcolor": "rgba(120,120,120,0.10)",
             "line": {"color": "#999", "width": 1},
         }
-        figure.add_scatter(y=values, mode="lines", name=f"{rate} (right)", secondary_y=True, **grey)
+        figure.add_scatter(
+            y=values, mode="lines", connectgaps=True, name=f"{rate} (right)", secondary_y=True, **grey
+        )
         figure.update_yaxes(title=rate, range=RATE_RANGE, showgrid=False, zeroline=False, secondary_y=True)
         figure.update_yaxes(tickmode="linear", dtick=0.25, secondary_y=True)
         add_onset(figure, panel)
@@ -102,16 +108,23 @@ def grid_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: st
     figure = make_subplots(
         len(rows), len(columns), subplot_titles=captions, vertical_spacing=0.36 / len(rows)
     )
+    keyed = next((key for key, panel in panels.items() if panel.n and len(panel.lines) > 1), None)
     for (row, column), panel in panels.items():
-        _add_panel(figure, panel, legend=False, row=rows.index(row) + 1, col=columns.index(column) + 1)
+        place = {"row": rows.index(row) + 1, "col": columns.index(column) + 1}
+        _add_panel(figure, panel, legend=(row, column) == keyed, **place)
+        if not panel.lines:
+            figure.add_scatter(showlegend=False, **place)  # Without a trace, the axes aren't drawn.
     figure.update_annotations(font_size=12).update_yaxes(range=RATE_RANGE)
     figure.update_yaxes(title=measure, col=1).update_xaxes(title="layer", row=len(rows))
-    return styled(figure, title, height=170 + 230 * len(rows), margin_t=110)
+    legend = {"orientation": "h", "xanchor": "right", "x": 1, "yref": "container", "yanchor": "top", "y": 1}
+    return styled(figure, title, height=170 + 230 * len(rows), margin_t=110, legend=legend)
 
 
 def heatmap_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: str) -> go.Figure:
     """A row of colour for each panel's first line."""
-    values = [next(iter(panel.lines.values())).values.tolist() for panel in panels.values()]
+    values: list[list[float]] = [
+        next((line.values.tolist() for line in one.lines.values()), []) for one in panels.values()
+    ]
     depth, models = max(map(len, values)), {column for _, column in panels}
     labels = [plain(row if len(models) == 1 else f"{row}, {column}") for row, column in panels]
     cells = [row + [None] * (depth - len(row)) for row in values]

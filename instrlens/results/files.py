@@ -50,7 +50,7 @@ def write_atomic(path: str | os.PathLike[str], data: bytes) -> None:
 
 def write_json(path: str | os.PathLike[str], value: Any) -> None:
     """Write `value` atomically. NaN in an array becomes null; a non-finite scalar is refused."""
-    write_atomic(path, (json.dumps(value, default=_encode, allow_nan=False) + "\n").encode())
+    write_atomic(path, (json.dumps(value, default=encode_array, allow_nan=False) + "\n").encode())
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
@@ -63,7 +63,8 @@ def read_json(path: str | os.PathLike[str]) -> Any:
         raise InputError(f"{path} is not a whole JSON file ({error}). Give a file from save().") from error
 
 
-def _encode(value: Any) -> Any:
+def encode_array(value: Any) -> Any:
+    """A NumPy value in JSON's terms."""
     if isinstance(value, np.generic):
         return value.item()
     if not isinstance(value, np.ndarray):

@@ -1,6 +1,7 @@
 """Fit one step to a curve, and decide whether a set of per-pair curves really has one."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -68,11 +69,45 @@ class Onset:
     reason: str | None = None
 
 
-def locate_onset(flips: Float[np.ndarray, "pair layer"], *, seed: int, allow_few: bool = False) -> Onset:
+def locate_onset(
+    flips: Float[np.ndarray, "pair layer"],
+    *,
+    seed: int,
+    allow_few: bool = False,
+    tested: Sequence[int] | None = None,
+) -> Onset:
     """Where the mean of per-pair curves falls, with a bootstrap interval over pairs.
 
     With `allow_few`, too few curves to test give a step that is judged by its shape alone, and no interval.
+    Layers that are NaN were not measured. Gaps are bridged by straight lines; the onset is then the last
+    measured layer before the break, and its interval spans every gap that it touches. If some layers
+    were chosen by looking at the curves, `tested` lists the others: the test against noise reads those alone.
     """
+    measured = np.flatnonzero(~np.isnan(flips).any(axis=0))
+    if len(measured) == flips.shape[1]:
+        return _locate(flips, flips, seed, allow_few)
+    if len(measured) < 2 * MIN_SIDE:
+        return Onset(reason=f"a step needs at least {2 * MIN_SIDE} measured layers, not {len(measured)}")
+    first = int(measured[0])
+    bridged = np.stack([fill_gaps(row) for row in flips[:, first : measured[-1] + 1]])
+    found = _locate(bridged, flips[:, measured if tested is None else tested], seed, allow_few)
+    if found.layer is None:
+        return found
+    low, high = found.interval or (found.layer, found.layer)
+    following = np.searchsorted(measured, first + np.array([found.layer, low, high]), side="right")
+    layer, low = measured[following[:2] - 1].tolist()
+    return replace(found, layer=layer, interval=found.interval and (low, int(measured[following[2]]) - 1))
+
+
+def fill_gaps(curve: Float[np.ndarray, " layer"]) -> Float[np.ndarray, " layer"]:
+    """The curve with a straight line across each run of NaN."""
+    measured = np.flatnonzero(~np.isnan(curve))
+    return np.interp(np.arange(len(curve)), measured, curve[measured])
+
+
+def _locate(
+    flips: Float[np.ndarray, "pair layer"], tested: Float[np.ndarray, "pair some"], seed: int, allow_few: bool
+) -> Onset:
     n_pairs, n_layers = flips.shape
     if n_layers < 2 * MIN_SIDE:
         return Onset(reason=f"a step needs at least {2 * MIN_SIDE} layers, and the model has {n_layers}")
@@ -90,7 +125,7 @@ def locate_onset(flips: Float[np.ndarray, "pair layer"], *, seed: int, allow_few
         reason = f"the curve is not a step (the best one explains {step.explained:.0%} of its variance)"
     elif n_pairs < MIN_PAIRS:
         return Onset(step.layer, None, step.before, step.after)
-    elif (p_value := _reversal_test(flips, seed)) > 0.05:
+    elif (p_value := _reversal_test(tested, seed)) > 0.05:
         reason = f"the fall could be noise (p = {p_value:.2f} over {n_pairs} pairs)"
     else:
         layers = step_layers(np.stack([flips[rows].mean(axis=0) for rows in resample(n_pairs, seed=seed)]))

@@ -1,0 +1,39 @@
+"""`instrlens study`."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from instrlens.errors import InstrlensError
+
+
+def study(
+    file: Annotated[Path, typer.Argument(help="A TOML file that lists the models, datasets and options.")],
+    out: Annotated[
+        Path | None, typer.Option(help="The study's folder, in place of the file's `out`.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(help="A Dask scheduler's address.  [default: run in this process]")
+    ] = None,
+    figures: Annotated[str | None, typer.Option(help="Also save the figures, as pdf, svg or png.")] = None,
+) -> None:
+    """Run a grid of models and datasets, and write its report. Run it again to resume."""
+    from instrlens.studies import export, run_study
+    from instrlens.studies.config import read_config
+
+    if figures is not None:
+        export.check_images(figures)
+    options = read_config(file)
+    options["out"] = out or options["out"]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some cells failed")  # The summary lists them.
+        result = run_study(**options, client=scheduler)
+    print(result.summary())
+    print(f"\nWrote {options['out'] / 'report.html'}, beside study.json and the CSV files")
+    if figures is not None and result.figures():
+        for path in result.save_figures(options["out"] / "figures", format=figures):
+            print(f"Wrote {path}")
+    if result.failures:
+        raise InstrlensError(f"{len(result.failures)} of the cells failed. Mend the cause and run it again.")

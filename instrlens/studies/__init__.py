@@ -1,0 +1,6 @@
+"""Grids of models and datasets, run in resumable shards."""
+
+from instrlens.studies.result import Study
+from instrlens.studies.run import run_study
+
+__all__ = ["Study", "run_study"]

@@ -1,0 +1,106 @@
+"""One cell of a study, as a generator that asks for jobs and builds a result from their values."""
+
+from collections.abc import Generator, Mapping
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+import pydantic
+
+from instrlens.datasets import Dataset
+from instrlens.patching import OnsetResult
+from instrlens.patching.measuring import Measured, Row
+from instrlens.patching.onset import conclude
+from instrlens.patching.pairs import Drop
+from instrlens.patching.plan import SEARCH, Plan
+from instrlens.results.store import digest
+from instrlens.studies.jobs import TEMPLATE_DATE, Source, run_shard
+from instrlens.studies.schedule import Job
+
+SHARD_VERSION = 1  # Raise it when a shard's layout changes, or a correction changes its numbers.
+_SHARD = pydantic.TypeAdapter(Measured)
+# The reasons for which a pair is dropped although its prompts align.
+_ALIGNED = ("wrong_answer", "span_ends_prompt", "duplicate")
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """The options that all onset cells of a study share."""
+
+    plan: Plan
+    max_pairs: int | None
+    shard_size: int
+    seed: int
+    memory_mb: float | None
+
+
+def onset_cell(
+    source: Source, identity: Any, dataset: Dataset, options: Sharding
+) -> Generator[list[Job], Any, OnsetResult]:
+    """Take shards in order until enough pairs are usable, so the result is that of `find_onset`."""
+
+    def shard(indices: list[int], plan: Plan, screened: bool = False) -> Job:
+        pairs = {index: dataset[index] for index in indices}
+        inputs = [repr(pairs), repr(asdict(plan)), screened, TEMPLATE_DATE.isoformat()]
+        call = partial(run_shard, source, identity, pairs, plan, screened, options.memory_mb)
+        return Job(digest(["shard", SHARD_VERSION, identity, inputs]), call, keep=True)
+
+    size, plan = options.shard_size, options.plan
+    parts = [list(range(len(dataset))[start : start + size]) for start in range(0, len(dataset), size)]
+    jobs, seen = [shard(part, plan) for part in parts], dict[str, int]()
+    whole: Measured | None = None
+    for at in range(len(jobs)):
+        found = _read((yield jobs[at:]))
+        whole = _joined(whole or replace(found, rows=[], drops=[]), found)
+        outcomes: list[Row | Drop] = [*found.rows, *found.drops]
+        for outcome in sorted(outcomes, key=lambda outcome: outcome.index):
+            if len(whole.rows) != options.max_pairs:
+                _add(whole, outcome, dataset, seen)
+        if len(whole.rows) == options.max_pairs:
+            break
+    assert whole is not None
+    while plan.layers == SEARCH and (gaps := whole.gaps()):
+        jobs = [
+            shard(indices, replace(plan, layers=layers), True) for indices, layers in _by_shard(gaps, size)
+        ]
+        for at in range(len(jobs)):
+            more = _read((yield jobs[at:]))
+            whole = _joined(whole, more)
+            whole.fill(more)
+    return conclude(whole, plan, dataset, len(dataset), max_pairs=options.max_pairs, seed=options.seed)
+
+
+def _read(value: Any) -> Measured:
+    return _SHARD.validate_python(deepcopy(value))
+
+
+def _joined(whole: Measured, part: Measured) -> Measured:
+    """`whole`, with a record of how `part` was computed too."""
+    path = whole.path if whole.path == part.path else "plain"
+    return replace(whole, chat=whole.chat or part.chat, path=path, fallback=whole.fallback or part.fallback)
+
+
+def _add(whole: Measured, outcome: Row | Drop, dataset: Dataset, seen: dict[str, int]) -> None:
+    """Add one pair's outcome. A shard can't know that its pair repeats one of another shard."""
+    if isinstance(outcome, Row) or outcome.reason in _ALIGNED:
+        pair = dataset[outcome.index]
+        if (first := seen.setdefault(repr((pair.base, pair.source)), outcome.index)) != outcome.index:
+            outcome = Drop.repeat(outcome.index, first)
+    if isinstance(outcome, Row):
+        whole.rows.append(outcome)
+    else:
+        whole.drops.append(outcome)
+
+
+def _by_shard(gaps: Mapping[int, list[int]], size: int) -> list[tuple[list[int], list[int]]]:
+    """For each shard with gaps, its pairs that have some and the layers that they lack."""
+    shards: dict[int, list[int]] = {}
+    for index in gaps:
+        shards.setdefault(index // size, []).append(index)
+    return [(some, sorted({layer for index in some for layer in gaps[index]})) for some in shards.values()]
+
+
+def single(job: Job) -> Generator[list[Job], Any, Any]:
+    """A cell of one job, whose value is the result."""
+    return (yield [job])

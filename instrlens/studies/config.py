@@ -1,0 +1,109 @@
+"""A study's TOML file, as arguments for `run_study`."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from instrlens import datasets, tasks
+from instrlens.datasets.catalog import BUILT_IN
+from instrlens.errors import InputError, check_choice
+from instrlens.studies import inputs
+from instrlens.studies.run import run_study
+from instrlens.tables.decoding import decode
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_KEYS = [key for key in inspect.signature(run_study).parameters if key not in ("client", "progress")]
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Its keys are the arguments' names. Paths in it start from the file's folder."""
+    try:
+        given = tomllib.loads(decode(path, path.expanduser().read_bytes(), None))
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror or error}. Check the path.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Mend that place.") from error
+    folder, seed = path.expanduser().parent, given.get("seed", 0)
+    try:
+        for key in given:
+            check_choice("A key", key, _KEYS)
+        out = given.get("out", f"{path.stem}-results")
+        return given | {
+            "out": _path(folder, "out", out),
+            "models": _entries(given, "models", lambda entry: _model(entry, folder)),
+            "datasets": _entries(given, "datasets", lambda entry: _dataset(entry, folder, seed)),
+            "tasks": _entries(given, "tasks", lambda entry: _task(entry, folder, seed)),
+        }
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _entries(given: Mapping[str, Any], key: str, make: Callable[[dict[str, Any]], Any]) -> Any:
+    """A list of entries, or a table of them by label. An entry is a name, or a table that has one."""
+
+    def one(entry: Any) -> Any:
+        options = dict(entry) if isinstance(entry, dict) else {"name": entry}
+        if not isinstance(options.get("name"), str):
+            raise InputError(
+                f'Each of {key} is a name or a table such as {{name = "..."}}, not {entry!r:.80}.'
+            )
+        if astray := [option for option in options if option in _KEYS and option not in _SHARED]:
+            raise InputError(f"{astray[0]} is inside one of the {key}. Move it above the first [table].")
+        return make(options)
+
+    entries = given.get(key, [])
+    if not isinstance(entries, dict):
+        return [one(entry) for entry in (entries if isinstance(entries, list) else [entries])]
+    if astray := [label for label in entries if label in _KEYS]:
+        raise InputError(
+            f"[{key}] maps labels to {key}, but has {astray[0]!r}. Write [[{key}]] for each entry of a list, "
+            "and put the study's options above the first [table]."
+        )
+    return {label: one(entry) for label, entry in entries.items()}
+
+
+_SHARED = ("name", "seed", "chat", *inputs.LOAD_OPTIONS)
+
+
+def _path(folder: Path, what: str, name: Any) -> Path:
+    if not isinstance(name, str) or not name.strip():
+        raise InputError(f"{what} must be a path in quotes, not {name!r}.")
+    return folder / os.path.expanduser(name)
+
+
+def _model(options: dict[str, Any], folder: Path) -> dict[str, Any]:
+    local = _path(folder, "A model", options["name"])
+    return options | ({"name": str(local.absolute())} if local.exists() or options["name"][0] == "." else {})
+
+
+def _dataset(options: dict[str, Any], folder: Path, seed: Any) -> datasets.Dataset:
+    name = options.pop("name")
+    if name in BUILT_IN:
+        return _call(name, BUILT_IN[name], **{"seed": seed} | options)
+    if not (file := _path(folder, "A dataset", name)).suffix and not file.exists():
+        check_choice("A dataset that is not a file", name, BUILT_IN)
+    return _call(name, datasets.read, file, **options)
+
+
+def _task(options: dict[str, Any], folder: Path, seed: Any) -> tasks.Task:
+    limit = options.pop("max_new_tokens", None)
+    if "path" in options:
+        options["path"] = _path(folder, "A task's path", options["path"])
+    task = tasks.get(options.pop("name"), **{"seed": seed} | options)
+    return task if limit is None else replace(task, max_new_tokens=limit)
+
+
+def _call(name: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    for option in options:
+        check_choice(
+            f"An option of {name}", option, list(inspect.signature(function).parameters)[len(args) :]
+        )
+    return function(*args, **options)

@@ -1,0 +1,138 @@
+"""A study's models, datasets and tasks by label, checked before any work is done."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from instrlens import datasets, tasks
+from instrlens.datasets import ContrastPair, Dataset
+from instrlens.datasets.catalog import BUILT_IN
+from instrlens.errors import InputError, check_choice
+from instrlens.models import Lens, as_lens
+from instrlens.models.load import DTYPES
+from instrlens.patching.result import short_name
+from instrlens.prompts import Encoded
+from instrlens.prompts.markup import to_turns
+from instrlens.studies.jobs import Source
+
+T = TypeVar("T")
+LOAD_OPTIONS = ("revision", "device", "dtype", "device_map")
+
+
+def labelled_models(given: Any, defaults: Mapping[str, Any]) -> dict[str, Source]:
+    """Models by label. One that has none is known by its name, with as much more as tells it apart."""
+
+    def names(source: Source) -> list[str]:
+        options = (str(value) for key, value in source.options.items() if value != defaults.get(key))
+        return [short_name(source.name), source.name, " ".join([short_name(source.name), *options])]
+
+    single = str | os.PathLike | nn.Module | Lens
+    return _labelled("models", given, single, lambda item: _source(item, defaults), names)
+
+
+def labelled_datasets(given: Any, seed: int) -> dict[str, Dataset]:
+    """Datasets by label."""
+    given = (
+        list(given)
+        if isinstance(given, Iterable) and not isinstance(given, _ONE_DATASET | Mapping)
+        else given
+    )
+    if isinstance(given, list) and given and all(isinstance(item, ContrastPair) for item in given):
+        given = [given]
+    found = _labelled(
+        "datasets", given, _ONE_DATASET, lambda item: _dataset(item, seed), lambda one: [one.name]
+    )
+    for label, dataset in found.items():
+        _check_pairs(label, dataset)
+    return {label: Dataset(one.pairs, name=label, seed=one.seed) for label, one in found.items()}
+
+
+def labelled_tasks(given: Any, seed: int) -> dict[str, tasks.Task]:
+    """Steering tasks by label."""
+
+    def task(item: Any) -> tasks.Task:
+        return item if isinstance(item, tasks.Task) else tasks.get(item, seed=seed)
+
+    return _labelled("tasks", given, str | tasks.Task, task, lambda one: [one.name])
+
+
+_ONE_DATASET = str | os.PathLike | Dataset
+
+
+def _labelled(
+    what: str, given: Any, single: Any, make: Callable[[Any], T], names: Callable[[T], list[str]]
+) -> dict[str, T]:
+    if isinstance(given, Mapping):
+        if not all(isinstance(label, str) and label.strip() for label in given):
+            raise InputError(f"The labels of {what} must be text, not {list(given)!r:.80}.")
+        return {label: make(item) for label, item in given.items()}
+    if not isinstance(given, single | Iterable):
+        raise InputError(f"{what} must be a list, or a mapping from labels; not {given!r:.80}.")
+    items = [make(item) for item in ([given] if isinstance(given, single) else given)]
+    for labels in zip(*map(names, items), strict=True):
+        if len(set(labels)) == len(items):
+            return dict(zip(labels, items, strict=True))
+    if items:
+        [(label, count)] = Counter(names(item)[-1] for item in items).most_common(1)
+        raise InputError(f"{count} {what} would be labelled {label!r}. Give a mapping from labels to {what}.")
+    return {}
+
+
+def _source(item: Any, defaults: Mapping[str, Any]) -> Source:
+    if isinstance(item, nn.Module | Lens):
+        if any(value is not None for value in defaults.values()):
+            raise InputError(
+                "device and dtype can't apply to a loaded model. Give its name, or leave them out."
+            )
+        return Source(as_lens(item).name, lens=as_lens(item))
+    options = dict(item) if isinstance(item, Mapping) else {"name": item}
+    name = options.pop("name", None)
+    if not isinstance(name, str | os.PathLike) or not str(name).strip():
+        raise InputError(
+            "A model is a hub id, a folder, a loaded model, or the arguments of il.load, as in "
+            f"{{'name': 'gpt2', 'dtype': 'float16'}}; not {item!r:.80}."
+        )
+    for key in options:
+        check_choice("A model's option", key, LOAD_OPTIONS)
+    name = os.path.expanduser(name)
+    # A worker's working folder need not be ours.
+    is_folder = os.path.exists(name) or name.startswith(".") or isinstance(item, os.PathLike)
+    shared = {
+        key: value for key, value in defaults.items() if not (key == "device" and "device_map" in options)
+    }
+    options = shared | options
+    if options.get("dtype") is not None:
+        check_choice("dtype", str(options["dtype"]).removeprefix("torch."), DTYPES)
+    return Source(os.path.abspath(name) if is_folder else name, options)
+
+
+def _dataset(item: Any, seed: int) -> Dataset:
+    if isinstance(item, str) and item in BUILT_IN:
+        return BUILT_IN[item](seed=seed)
+    if isinstance(item, str) and not os.path.splitext(item)[1] and not os.path.exists(item):
+        check_choice("A dataset that is not a file", item, BUILT_IN)
+    if isinstance(item, str | os.PathLike):
+        return datasets.read(item)
+    if not isinstance(item, Iterable):
+        raise InputError(f"A dataset is a built-in's name, a file or a sequence of pairs, not {item!r:.80}.")
+    return Dataset(
+        tuple(item), name=getattr(item, "name", None) or "custom", seed=getattr(item, "seed", None)
+    )
+
+
+def _check_pairs(label: str, dataset: Dataset) -> None:
+    if not dataset:
+        raise InputError(f"The dataset {label!r} is empty. Give it at least one pair.")
+    for index, pair in enumerate(dataset):
+        try:
+            if not isinstance(pair, ContrastPair):
+                raise InputError(f"It is a {type(pair).__name__}. Give il.ContrastPair values.")
+            for prompt in (pair.base, pair.source):
+                if isinstance(prompt, Encoded):
+                    raise InputError("A study encodes prompts for each model. Give their text.")
+                to_turns(prompt)
+        except InputError as error:
+            raise InputError(f"Pair {index} of {label!r}: {error}") from error

@@ -1,0 +1,86 @@
+"""What a worker does. It keeps one model loaded, and runs one job at a time on it."""
+
+import gc
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import Any
+
+import torch
+
+from instrlens.datasets import ContrastPair
+from instrlens.errors import ModelError
+from instrlens.evaluation import Comparison, compare
+from instrlens.models import Lens, load
+from instrlens.models.engine import running
+from instrlens.models.identity import of_loaded, of_source, of_tokenizer
+from instrlens.patching.measuring import measure_pairs
+from instrlens.patching.plan import Plan
+from instrlens.tasks import Task
+
+# Some chat templates print the date. Shards that run on different days must still see the same prompts.
+TEMPLATE_DATE = datetime(2024, 7, 26)
+
+_LOCK = threading.Lock()
+_RESIDENT: list[tuple[Any, Lens]] = []
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that is loaded already, or else the arguments of `load`."""
+
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+    lens: Lens | None = None
+
+
+def identify(source: Source) -> Any:
+    """All about the model and this machine that can change a number."""
+    if source.lens is None:
+        return of_source(source.name, **source.options)
+    return [of_loaded(source.lens), of_tokenizer(source.lens)]
+
+
+def release() -> None:
+    """Free the model that this process holds."""
+    _RESIDENT.clear()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@contextmanager
+def _model(source: Source, identity: Any) -> Iterator[Lens]:
+    with _LOCK:
+        if source.lens is None and [held for held, _ in _RESIDENT] != [(source, identity)]:
+            release()
+            pinned = source.options | {"revision": identity.get("commit")}
+            here = of_source(source.name, **pinned)
+            if apart := [key for key in identity | here if identity.get(key) != here.get(key)]:
+                raise ModelError(
+                    f"{source.name} is not the same throughout the study: the {' and '.join(apart)} changed. "
+                    "Give every worker the same files, libraries and kind of device, and run it again."
+                )
+            _RESIDENT.append(((source, identity), Lens(load(source.name, **pinned))))
+        yield source.lens or _RESIDENT[0][1]
+
+
+def run_shard(
+    source: Source,
+    identity: Any,
+    pairs: Mapping[int, ContrastPair],
+    plan: Plan,
+    screened: bool,
+    memory_mb: float | None,
+) -> dict[str, Any]:
+    """Measure some of a dataset's pairs, given by index."""
+    with _model(source, identity) as lens, running(lens, memory_mb=memory_mb) as engine:
+        prepared = plan.prepare(lens._encoder(plan.chat, now=TEMPLATE_DATE), pairs.values(), pairs)
+        return asdict(measure_pairs(engine, prepared, plan, screened=screened))
+
+
+def run_comparison(source: Source, identity: Any, task: Task, options: Mapping[str, Any]) -> Comparison:
+    """Compare steering methods on one task."""
+    with _model(source, identity) as lens:
+        return compare(lens, task, **options)

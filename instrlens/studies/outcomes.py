@@ -1,0 +1,90 @@
+"""The finished cells of a study."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from plotly.graph_objects import Figure
+
+from instrlens.evaluation import Comparison
+from instrlens.patching import OnsetResult
+from instrlens.plots.style import plain
+from instrlens.stats.step import MIN_PAIRS
+
+FOUND, FAILED = "onset", "failed"
+
+
+@dataclass(frozen=True)
+class OnsetCell:
+    """One model on one dataset, by their labels. It has a `result` or an `error`."""
+
+    model: str
+    dataset: str
+    result: OnsetResult | None
+    error: str | None
+
+    @property
+    def status(self) -> str:
+        """One of "onset", "no onset", "can't do the task", "too few pairs" and "failed".
+
+        With too few usable pairs, the model can't do the task if it got at least 5 pairs wrong.
+        """
+        if self.result is None:
+            return FAILED
+        if self.result.n_pairs >= MIN_PAIRS:
+            return "no onset" if self.result.layer is None else FOUND
+        return (
+            "can't do the task"
+            if self.result.dropped.get("wrong_answer", 0) >= MIN_PAIRS
+            else "too few pairs"
+        )
+
+    @property
+    def _name(self) -> str:
+        return f"{self.model} on {self.dataset}"
+
+    def _row(self) -> dict[str, Any]:
+        def get(name: str) -> Any:
+            return self.result and getattr(self.result, name)
+
+        low, high = get("interval") or (None, None)
+        return (
+            {"model": self.model, "dataset": self.dataset, "status": self.status}
+            | {"layer": get("layer"), "low": low, "high": high}
+            | {name: get(name) for name in ("n_layers", "relative_depth", "before", "after", "n_pairs")}
+            | {"n_screened": self.result and self.result.n_pairs + len(self.result.drops)}
+            | {"n_measured": self.result and len(self.result.measured_layers)}
+            | {"note": self.error or get("reason") or ""}
+        )
+
+    def _in_words(self) -> dict[str, str]:
+        row, found = self._row(), self.status == FOUND
+        onset = "{layer} [{low}, {high}] of {n_layers}".format(**row) if found else self.status
+        if found and row["n_measured"] < row["n_layers"]:
+            onset += f", {row['n_measured']} measured"
+        return {
+            "model": self.model,
+            "dataset": self.dataset,
+            "onset [95% interval]": onset,
+            "relative depth": f"{row['relative_depth']:.2f}" if found else "",
+            "before": f"{row['before']:.2f}" if found else "",
+            "after": f"{row['after']:.2f}" if found else "",
+            "usable pairs": "{n_pairs} of {n_screened}".format(**row) if self.result else "",
+        }
+
+
+@dataclass(frozen=True)
+class ComparisonCell:
+    """Steering methods for one model on one task, by their labels. It has a `result` or an `error`."""
+
+    model: str
+    task: str
+    result: Comparison | None
+    error: str | None
+
+    @property
+    def _name(self) -> str:
+        return f"{self.model} on the task {self.task}"
+
+    def _plot(self) -> Figure:
+        assert self.result is not None
+        return self.result.plot().update_layout(title_subtitle_text=plain(self._name))

@@ -1,0 +1,148 @@
+"""What `run_study` returns."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from instrlens.errors import InputError, check_choice
+from instrlens.evaluation import Comparison
+from instrlens.patching import OnsetResult
+from instrlens.plots.onset import Panel, grid_figure, heatmap_figure
+from instrlens.results import Result, write_atomic
+from instrlens.studies import export, report
+from instrlens.studies.outcomes import FAILED, FOUND, ComparisonCell, OnsetCell
+
+TABLES = ("onsets", "curves", "comparisons")
+OUTPUTS = ("study.json", "report.html", *(f"{table}.csv" for table in TABLES))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Study(Result):
+    """A grid of results.
+
+    Attributes:
+        onsets: A cell for each model and dataset, with its `status` and its `result` or `error`.
+        comparisons: A cell for each model and steering task.
+    """
+
+    format: ClassVar[str] = "instrlens.study"
+
+    name: str
+    onsets: list[OnsetCell]
+    comparisons: list[ComparisonCell]
+    settings: dict[str, Any]
+
+    @property
+    def failures(self) -> list[OnsetCell | ComparisonCell]:
+        """The cells that ended in an error. Running the study again retries them."""
+        cells: list[OnsetCell | ComparisonCell] = [*self.onsets, *self.comparisons]
+        return [cell for cell in cells if cell.error is not None]
+
+    def onset(self, model: str, dataset: str) -> OnsetResult:
+        """One cell's result, by its labels."""
+        return _result(self.onsets, model, "dataset", dataset)
+
+    def comparison(self, model: str, task: str) -> Comparison:
+        """One steering comparison, by its labels."""
+        return _result(self.comparisons, model, "task", task)
+
+    def summary(self) -> str:
+        parts = [f"Study: {self.name}"]
+        if self.onsets:
+            table = pd.DataFrame(cell._in_words() for cell in self.onsets)
+            parts.append(table.to_string(index=False))
+        parts += [cell.result.summary() for cell in self.comparisons if cell.result]
+        return "\n\n".join([*parts, *self._failure_lines()])
+
+    def to_frame(self, *, table: str = "onsets") -> pd.DataFrame:
+        """A row for each cell ("onsets"), each span and layer ("curves") or each method ("comparisons")."""
+        check_choice("table", table, TABLES)
+        if table == "onsets":
+            frame = pd.DataFrame([cell._row() for cell in self.onsets])
+            whole = ("layer", "low", "high", "n_layers", "n_measured", "n_pairs", "n_screened")
+            return frame.astype(dict.fromkeys(whole, "Int64")) if self.onsets else frame
+        cells: list[Any] = self.onsets if table == "curves" else self.comparisons
+        second = "dataset" if table == "curves" else "task"
+        frames = {
+            (cell.model, getattr(cell, second)): cell.result.to_frame().drop(columns=second, errors="ignore")
+            for cell in cells
+            if cell.result
+        }
+        if not frames:
+            return pd.DataFrame()
+        return pd.concat(frames, names=["model", second]).reset_index([0, 1]).reset_index(drop=True)
+
+    def plot(self) -> Figure:
+        """Every span's curve, with a row for each dataset and a column for each model."""
+        measure = self._measure()
+        return grid_figure(self._panels(self.settings["spans"]), f"{measure.capitalize()} by layer", measure)
+
+    def figures(self) -> dict[str, Figure]:
+        """All of the report's figures, by a name that suits a file."""
+        found, results = {}, [cell.result for cell in self.onsets if cell.result]
+        if results:
+            found["curves"] = self.plot()
+        for span in self.settings["spans"] if results else ():
+            if not all(one.curves[span].zero_by_causality or not one.n_pairs for one in results):
+                title = f"{self._measure().capitalize()} of {span}; lines mark the onset"
+                name = f"heatmap-{export.file_name(span)}"
+                found[name] = heatmap_figure(self._panels([span]), title, self._measure())
+        for number, cell in enumerate(self.comparisons, 1):
+            if cell.result:
+                found[f"comparison-{number}"] = cell._plot()
+        return found
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the report, one page that opens offline."""
+        page = report.render(self.name, self.onsets, self.comparisons, self.settings, self.figures())
+        write_atomic(path, page.encode(errors="backslashreplace"))
+
+    def save_csv(self, path: str | os.PathLike[str], *, table: str = "onsets") -> None:
+        """Write `to_frame(table=table)`. Text that a spreadsheet would run as a formula gets a leading `'`."""
+        export.write_csv(path, self.to_frame(table=table))
+
+    def save_figures(self, folder: str | os.PathLike[str], *, format: str = "pdf") -> list[Path]:
+        """Write `figures()` as "pdf", "svg" or "png", and return their paths. It needs the `figures` extra."""
+        return export.write_figures(folder, self.figures(), format)
+
+    def _write(self, folder: Path) -> None:
+        self.save(folder / "study.json")
+        self.save_html(folder / "report.html")
+        for table in TABLES:
+            if (frame := self.to_frame(table=table)).empty:
+                (folder / f"{table}.csv").unlink(missing_ok=True)  # It would pass for this run's.
+            else:
+                export.write_csv(folder / f"{table}.csv", frame)
+
+    def _failure_lines(self) -> list[str]:
+        return [f"Failed: {cell._name}: {cell.error}" for cell in self.failures]
+
+    def _measure(self) -> str:
+        for cell in self.onsets:
+            if cell.result:
+                return cell.result._measure
+        raise InputError("No onset cell of this study has a result to plot. See its failures or comparisons.")
+
+    def _panels(self, spans: list[str]) -> dict[tuple[str, str], Panel]:
+        panels = {}
+        for cell in self.onsets:
+            panel = cell.result._panel(spans) if cell.result else Panel({}, None, None, 0, FAILED)
+            panels[cell.dataset, cell.model] = (
+                panel if cell.status == FOUND else panel._replace(note=cell.status)
+            )
+        return panels
+
+
+def _result(cells: list[Any], model: str, kind: str, label: str) -> Any:
+    if not cells:
+        raise InputError(f"This study has no {kind}s.")
+    check_choice("model", model, dict.fromkeys(cell.model for cell in cells))
+    by_label = {getattr(cell, kind): cell for cell in cells if cell.model == model}
+    check_choice(kind, label, by_label)
+    if by_label[label].error is not None:
+        raise InputError(f"{model} on {label} has no result, because: {by_label[label].error}")
+    return by_label[label].result

@@ -1,0 +1,154 @@
+"""`run_study`: every model on every dataset and task."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from instrlens import evaluation
+from instrlens.errors import InputError, InstrlensError, check_choice, check_count
+from instrlens.models.engine import check_memory
+from instrlens.patching.plan import Plan
+from instrlens.results import check_writable
+from instrlens.results.store import Store
+from instrlens.studies import inputs, jobs
+from instrlens.studies.cells import Sharding, onset_cell, single
+from instrlens.studies.outcomes import ComparisonCell, OnsetCell
+from instrlens.studies.result import OUTPUTS, Study
+from instrlens.studies.schedule import Job, Schedule, Work
+from instrlens.studies.workers import connect
+
+_OURS = ("model", "tasks", "checkpoint", "seed", "progress")
+COMPARE_OPTIONS = [name for name in inspect.signature(evaluation.compare).parameters if name not in _OURS]
+
+
+def run_study(
+    models: Any,
+    datasets: Any = (),
+    *,
+    out: str | os.PathLike[str],
+    name: str | None = None,
+    max_pairs: int | None = None,
+    spans: Sequence[str] | None = None,
+    layers: Iterable[int] | str | None = None,
+    scoring: str = "argmax",
+    direction: str = "source_to_base",
+    method: str = "patching",
+    align: str | None = None,
+    chat: bool | None = None,
+    tasks: Any = (),
+    compare: Mapping[str, Any] | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    shard_size: int = 16,
+    client: Any = None,
+    seed: int = 0,
+    memory_mb: float | None = None,
+    progress: bool = True,
+) -> Study:
+    """Find each model's onset on each dataset, keeping finished shards so that a rerun does only the rest.
+
+    Options that are not listed here are those of `find_onset`. A cell that fails is recorded, with a warning.
+
+    Args:
+        models: A list, or a mapping from labels. Each is a hub id, a folder, a loaded model, or a dict of
+            arguments for `load`.
+        datasets: A list, or a mapping from labels. Each is a sequence of pairs, a built-in's name or a file.
+        out: The folder for the shards, the result, its report and its CSV files.
+        name: The report's title. By default the folder's name.
+        tasks: Steering tasks, or their names, on which to `compare` methods for each model.
+        compare: Options for `compare`, such as `{"quick": True}`.
+        device: For the models that name none. So is `dtype`.
+        shard_size: Pairs in a shard, the most work that a crash loses on one worker.
+        client: A `dask.distributed.Client` or a scheduler's address. By default the study runs in this process.
+    """
+    plan = Plan.checked(
+        spans=spans,
+        layers=layers,
+        scoring=scoring,
+        direction=direction,
+        method=method,
+        align=align,
+        chat=chat,
+    )
+    if any(callable(rule) for rule in plan.spans.values()):
+        raise InputError(
+            "A stored shard can't tell what a function does. Mark the span: [SPAN name]…[/SPAN]."
+        )
+    check_count("seed", seed, minimum=0)
+    check_count("shard_size", shard_size)
+    check_count("max_pairs", 1 if max_pairs is None else max_pairs)
+    check_memory(memory_mb)
+    if not isinstance(compare, Mapping | None):
+        raise InputError(f"compare must map options to values, as in {{'quick': True}}; not {compare!r:.80}.")
+    for option in compare or ():
+        check_choice("An option in compare", option, COMPARE_OPTIONS)
+    sources = inputs.labelled_models(models, {"device": device, "dtype": dtype})
+    data, steered = inputs.labelled_datasets(datasets, seed), inputs.labelled_tasks(tasks, seed)
+    if not sources or not (data or steered):
+        raise InputError("A study needs at least one model, and at least one dataset or task.")
+    if compare and not steered:
+        raise InputError(
+            "The options in compare apply to tasks, and there are none. Add some, or leave it out."
+        )
+    if client is not None and any(source.lens is not None for source in sources.values()):
+        raise InputError("Workers load their own models. Give hub ids or folders in place of loaded models.")
+    folder = Path(out).expanduser().absolute()
+    for file in OUTPUTS:
+        check_writable(folder / file)
+    store = Store(folder / "store")
+    sharding = Sharding(plan, max_pairs, shard_size, seed, memory_mb)
+    comparing = {
+        **(compare or {}),
+        "checkpoint": store.folder,
+        "seed": seed,
+        "progress": progress and not client,
+    }
+
+    def cells(source: jobs.Source, identity: Any) -> Iterator[tuple[tuple[str, str], Work]]:
+        for label, dataset in data.items():
+            yield ("dataset", label), onset_cell(source, identity, dataset, sharding)
+        for label, task in steered.items():
+            call = partial(jobs.run_comparison, source, identity, task, comparing)
+            yield ("task", label), single(Job(f"compare {label}", call))
+
+    onsets, comparisons = [], []
+    with ExitStack() as stack:
+        stack.callback(jobs.release)
+        total = len(sources) * (len(data) + len(steered))
+        bar = stack.enter_context(tqdm(total=total, unit="cell", leave=False, disable=not progress))
+        schedule = Schedule(stack.enter_context(connect(client)), store, bar.refresh)
+        # One model after another, so that a worker loads each once and never holds two.
+        for model, source in sources.items():
+            bar.set_description(model)
+            [(_, identity)] = schedule.run({model: single(Job("identify", partial(jobs.identify, source)))})
+            work = dict(cells(source, identity))
+            found = dict.fromkeys(work, identity)
+            for label, outcome in () if isinstance(identity, Exception) else schedule.run(work):
+                found[label] = outcome
+                bar.update()
+            onsets += [OnsetCell(model, label, *_split(found["dataset", label])) for label in data]
+            comparisons += [ComparisonCell(model, label, *_split(found["task", label])) for label in steered]
+    settings = asdict(plan) | {"spans": list(plan.spans), "max_pairs": max_pairs, "seed": seed}
+    settings |= {"shard_size": shard_size, "template_date": jobs.TEMPLATE_DATE.date().isoformat()}
+    study = Study(folder.name if name is None else str(name), onsets, comparisons, settings)
+    study._write(folder)
+    if study.failures:
+        warnings.warn("\n".join(["Some cells failed.", *study._failure_lines()]), stacklevel=2)
+    return study
+
+
+def _split(outcome: Any) -> tuple[Any, str | None]:
+    """A cell's result and its error, of which one is None."""
+    if not isinstance(outcome, Exception):
+        return outcome, None
+    return None, str(outcome) if isinstance(
+        outcome, InstrlensError
+    ) else f"{type(outcome).__name__}: {outcome}"

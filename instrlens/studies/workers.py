@@ -1,0 +1,121 @@
+"""Where jobs run: in this process, or on a Dask cluster."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+from instrlens.errors import InputError, InstrlensError
+
+
+class Workers(Protocol):
+    """A queue of calls."""
+
+    def capacity(self) -> int:
+        """How many calls to keep in flight."""
+
+    def submit(self, key: str, call: Callable[[], Any]) -> None:
+        """Queue a call."""
+
+    def finished(self) -> tuple[str, Any]:
+        """Wait for any call, and give its key with its value or the error that it raised."""
+
+
+def _attempt(call: Callable[[], Any]) -> Any:
+    """The call's value, or its error in words alone: a traceback holds the model, and may not be picklable."""
+    try:
+        return call()
+    except InstrlensError as error:
+        return InstrlensError(str(error))
+    except Exception as error:
+        logging.getLogger("instrlens").exception("A job of the study failed.")
+        return InstrlensError(f"{type(error).__name__}: {error}")
+
+
+class InProcess:
+    """Runs each call when its value is asked for."""
+
+    def __init__(self) -> None:
+        self.queue: deque[tuple[str, Callable[[], Any]]] = deque()
+
+    def capacity(self) -> int:
+        return 1
+
+    def submit(self, key: str, call: Callable[[], Any]) -> None:
+        self.queue.append((key, call))
+
+    def finished(self) -> tuple[str, Any]:
+        key, call = self.queue.popleft()
+        return key, _attempt(call)
+
+
+class Cluster:
+    """Runs calls through a Dask client. Dask moves a dead worker's calls to another."""
+
+    def __init__(self, client: Any) -> None:
+        from distributed import as_completed
+
+        self.client, self.completed = client, as_completed(loop=client.loop)
+        self.keys: dict[Any, str] = {}
+
+    def capacity(self) -> int:
+        # One more than can run, so that no worker waits for the driver and an adaptive cluster sees demand.
+        return len(self._ask(self.client.nthreads)) + 1
+
+    def submit(self, key: str, call: Callable[[], Any]) -> None:
+        future = self._ask(self.client.submit, _attempt, call, pure=False)
+        self.keys[future] = key
+        self.completed.add(future)
+
+    def finished(self) -> tuple[str, Any]:
+        future = next(self.completed)
+        key = self.keys.pop(future)
+        if future.cancelled():
+            raise _lost("it cancelled a job")
+        try:
+            return key, future.result()
+        except Exception as error:  # Such as a job that killed every worker that tried it.
+            return key, error
+
+    def cancel(self) -> None:
+        """Withdraw the calls in flight."""
+        with suppress(Exception):
+            self.client.cancel(list(self.keys))
+
+    def _ask(self, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        try:
+            return method(*args, **options)
+        except (OSError, RuntimeError) as error:
+            raise _lost(error) from error
+
+
+def _lost(cause: object) -> InstrlensError:
+    return InstrlensError(f"The cluster was lost ({cause}). Finished shards are kept: run the study again.")
+
+
+@contextmanager
+def connect(client: Any) -> Iterator[Workers]:
+    """Workers for None, a Dask client, or a scheduler's address. Only a client made here is closed."""
+    if client is None:
+        yield InProcess()
+        return
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise InputError("A cluster needs Dask. Run: pip install 'instrlens[cluster]'") from error
+    if not isinstance(client, Client | str) or not client:
+        raise InputError(
+            f"client must be a dask.distributed.Client or a scheduler's address, not {client!r}."
+        )
+    try:
+        own = Client(client, set_as_default=False) if isinstance(client, str) else None
+    except (OSError, ValueError) as error:
+        raise InputError(f"No Dask scheduler answers at {client} ({error}). Check the address.") from error
+    workers = Cluster(own or client)
+    try:
+        yield workers
+    finally:
+        workers.cancel()
+        if own is not None:
+            own.close()
