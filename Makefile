@@ -3,7 +3,7 @@ BIN := .venv/bin
 # TransformerLens 3.9, for its HookedTransformer. It shares every other package with .venv.
 LEGACY := .venv/legacy
 
-.PHONY: test lint demo bench
+.PHONY: test lint docs browser demo bench
 
 .venv/ready: pyproject.toml Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -21,7 +21,17 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint $(LEGACY)/ready
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
+
+# The report's tests need Chromium. Root can have it installed; for anyone else they are skipped without it.
+browser:
+	@command -v chromium || command -v chromium-browser || command -v google-chrome || \
+	if [ "$$(id -u)" = 0 ] && command -v apt-get; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null; \
+	else echo "Install Chromium to run the tests of the report."; fi
+
+test: lint docs browser $(LEGACY)/ready
 	$(BIN)/pytest -n 2 --dist loadgroup
 	PYTHONPATH=$(abspath $(LEGACY)) INSTRLENS_EXPECT_LEGACY=1 $(BIN)/pytest -n 2 -m model
 

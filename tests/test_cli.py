@@ -29,6 +29,15 @@ def test_onset_writes_a_result_and_a_page(command, folder, tmp_path):
     assert "Plotly.newPlot" in (tmp_path / "r.html").read_text()
 
 
+def test_onset_takes_layers(command, folder, tmp_path):
+    options = ["onset", "--model", folder("llama"), "--dataset", "key_value", "--n", 1, "--layers"]
+    for given, expected in [("3, 0-1", [0, 1, 3]), ("search", "search")]:
+        assert command(*options, given, "--out", tmp_path / "r.json")[0] == 0
+        assert il.load_result(tmp_path / "r.json").settings["layers"] == expected
+    code, _, err = command(*options, "3-1")
+    assert code == 1 and "rising ranges" in err
+
+
 def test_generate_prints_the_librarys_answer(command, folder, llama):
     options = [
         "generate",

@@ -1,11 +1,12 @@
 """`instrlens onset`."""
 
+import re
 from typing import Annotated
 
 import typer
 
 from instrlens.cli import common, data
-from instrlens.errors import check_choice
+from instrlens.errors import InputError, check_choice
 
 
 def onset(
@@ -30,6 +31,12 @@ def onset(
             "Repeat it for several; the first gives the onset."
         ),
     ] = None,
+    layers: Annotated[
+        str | None,
+        typer.Option(
+            help="Only these layers, as in 0,8,16-23; or search, to choose a few from coarse to fine."
+        ),
+    ] = None,
     direction: Annotated[str, typer.Option(help="source_to_base or base_to_source.")] = "source_to_base",
     method: Annotated[str, typer.Option(help="patching or knockout.")] = "patching",
     align: data.Align = None,
@@ -45,6 +52,7 @@ def onset(
     check_choice("--scoring", scoring, plan.SCORINGS)
     check_choice("--direction", direction, plan.DIRECTIONS)
     check_choice("--method", method, plan.DEFAULT_SPANS)
+    chosen = _layers(layers)
     common.check_outputs(out, html)
     pairs = data.load_dataset(
         dataset, n=n, seed=seed, column=column, encoding=encoding, match_case=match_case
@@ -53,6 +61,7 @@ def onset(
         common.load_model(model, device, dtype, revision),
         pairs,
         spans=span or None,
+        layers=chosen,
         scoring=scoring,
         direction=direction,
         max_pairs=max_pairs,
@@ -67,3 +76,17 @@ def onset(
         print(f"Left out before the model ran ({len(unaligned)}); `instrlens check` explains each:")
         for drop in unaligned[:10]:
             print(f"  {pairs[drop.index].origin}: {drop.reason}")
+
+
+def _layers(text: str | None) -> list[int] | str | None:
+    if text is None or text == "search":
+        return text
+    layers: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip())
+        if not match or not (some := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise InputError(
+                f"--layers must be search, or layers and rising ranges such as 0,8,16-23; not {text!r}."
+            )
+        layers += some
+    return layers

@@ -9,6 +9,7 @@ import threading
 import time
 from dataclasses import asdict
 
+import psutil
 import pytest
 from distributed import Client, LocalCluster
 
@@ -47,7 +48,8 @@ def measuring(engine, prepared, *args, **options):
 
 jobs.load, jobs.measure_pairs = loading, measuring
 """
-LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard": False}}
+# Even without a dashboard the scheduler serves HTTP, by default on every interface.
+LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
 pytestmark = pytest.mark.xdist_group("cluster")
 
 
@@ -79,6 +81,8 @@ def test_a_cluster_gives_the_in_process_results(client, root, models, data, stud
     assert len(loads) == len(set(loads)), "a worker loaded a model twice"
     workers = {line.split()[0] for line in log(root, "shards")}
     assert len(workers) == 2 and str(os.getpid()) not in workers
+    sockets = [one for pid in (os.getpid(), *workers) for one in psutil.Process(int(pid)).net_connections()]
+    assert {one.laddr.ip for one in sockets if one.status == "LISTEN"} == {"127.0.0.1"}
 
 
 @pytest.mark.parametrize("options", [{"max_pairs": 5}, {"layers": "search"}], ids=str)

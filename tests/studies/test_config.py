@@ -60,9 +60,11 @@ def test_a_mistake_in_the_file_is_named(tmp_path, text, message):
 
 
 def test_tasks_take_their_options(tmp_path):
-    (tmp_path / "s.toml").write_text('seed = 2\ntasks = [{name = "privacy", filler = 3, max_new_tokens = 9}]')
+    (tmp_path / "s.toml").write_text(
+        'seed = 2\ntasks = [{name = "privacy", filler = 3, max_new_tokens = 29}]'
+    )
     [task] = read_config(tmp_path / "s.toml")["tasks"]
-    assert task.test == il.tasks.get("privacy", filler=3, seed=2).test and task.max_new_tokens == 9
+    assert task.test == il.tasks.get("privacy", filler=3, seed=2).test and task.max_new_tokens == 29
 
 
 @pytest.mark.parametrize("name", ["paper_study", "smollm2_study"])

@@ -1,0 +1,55 @@
+site_name: instrlens
+site_dir: build/site
+use_directory_urls: false
+hooks: [docs/site.py]
+exclude_docs: site.py
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 3
+            inherited_members: [save, save_html, summary, to_frame, plot, apply]
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: false
+            show_source: false
+nav:
+  - Start: index.md
+  - Finding the onset:
+      - prompts.md
+      - onset.md
+      - data.md
+      - studies.md
+      - replication.md
+      - mechanism.md
+  - Steering:
+      - steering.md
+      - comparing.md
+      - tasks.md
+      - judges.md
+      - theory.md
+  - Reference:
+      - api.md
+      - performance.md
+      - formats.md
+      - development.md

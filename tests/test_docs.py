@@ -1,0 +1,39 @@
+"""The README's code runs, and the reference is whole."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import instrlens as il
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "README.md").read_text(), re.S | re.M)
+
+
+@pytest.mark.real
+def test_the_readmes_python_runs_on_fewer_pairs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(re.sub(r"\bn=\d+", "n=3", "\n".join(blocks("python"))), names)
+    assert names["result"].n_pairs + len(names["result"].drops) == 3 and capsys.readouterr().out.strip()
+    assert not names["study"].failures and list(tmp_path.glob("*/report.html"))
+
+
+@pytest.mark.real
+def test_the_readmes_commands_run_on_fewer_pairs(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [shlex.split(line, comments=True) for block in blocks("bash") for line in block.splitlines()]
+    ours = [words[1:] for words in lines if words[0] == "instrlens"]
+    assert ours and all(command(*words, "--n", 3)[0] == 0 for words in ours)
+    targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.M)
+    assert {words[1] for words in lines if words[0] == "make"} <= set(targets)
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"^::: instrlens\.(\w+)$", (ROOT / "docs" / "api.md").read_text(), re.M))
+    assert set(il.__all__) - listed == {"Task"}  # It is listed with the tasks.
