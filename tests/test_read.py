@@ -254,3 +254,27 @@ def test_limits_on_size(read, tmp_path, monkeypatch):
     assert len(read(delimited())) == 2
     with pytest.raises(il.InputError, match="limit of 2 rows"):
         read(delimited(ROWS + ROWS[:1]))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "Add red.,Add blue.,a,b,\n" + HEADER.strip() + ",notes\nSay red.,Say blue.,a,b,\n",
+            "line 1 lies above",
+        ),
+        (HEADER + 'A red,A blue,",b\nB red,B blue,",b\n', "line 2: a quote joins 2 lines"),
+        (HEADER + "A red,A blue,a,b\nB red,B blue,a,b,\n", "line 3 ends with ','"),
+    ],
+)
+def test_a_doubtful_row_is_named(tmp_path, text, message):
+    (tmp_path / "pairs.csv").write_text(text)
+    with pytest.warns(UserWarning, match=message):
+        il.datasets.read(tmp_path / "pairs.csv")
+
+
+@pytest.mark.parametrize("orient", ["split", "index"])
+def test_other_layouts_of_pandas_are_refused_by_name(tmp_path, orient):
+    pd.DataFrame(OBJECTS).to_json(tmp_path / "pairs.json", orient=orient)
+    with pytest.raises(il.InputError, match="orient='records'"):
+        il.datasets.read(tmp_path / "pairs.json")

@@ -2,6 +2,7 @@
 
 import operator
 from bisect import bisect_left
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -31,8 +32,8 @@ def differences(base: str, source: str) -> list[Place]:
     """
     if base == source:
         return []
-    head = _shared_start(base, source)
-    tail = _shared_start(base[head:][::-1], source[head:][::-1])
+    head = shared_start(base, source)
+    tail = shared_start(base[head:][::-1], source[head:][::-1])
     head, tail = max(head - _MARGIN, 0), max(tail - _MARGIN, 0)
     left, right = (_UNIT.findall(text[head : len(text) - tail]) for text in (base, source))
     merged: list[Place] = []
@@ -52,7 +53,8 @@ def share_a_phrase(base: str, source: str) -> bool:
     return not set(pairwise(left)).isdisjoint(pairwise(right))
 
 
-def _shared_start(left: str | list[str], right: str | list[str]) -> int:
+def shared_start(left: Sequence[object], right: Sequence[object]) -> int:
+    """How many items both begin with."""
     sizes = range(1, min(len(left), len(right)) + 1)
     return bisect_left(sizes, True, key=lambda size: left[:size] != right[:size])
 
@@ -61,8 +63,8 @@ def _changed(left: list[str], right: list[str]) -> list[Place]:
     if len(left) == len(right):
         runs = regex.finditer(b"\x01+", bytes(map(operator.ne, left, right)))
         return [Place(*run.span(), *run.span()) for run in runs]
-    head = _shared_start(left, right)
-    tail = _shared_start(left[head:][::-1], right[head:][::-1])
+    head = shared_start(left, right)
+    tail = shared_start(left[head:][::-1], right[head:][::-1])
     return [Place(head, len(left) - tail, head, len(right) - tail)]
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from instrlens.models import Lens
-from instrlens.models.identity import of_loaded
+from instrlens.models.identity import of_arithmetic, of_buffers, of_loaded
 from instrlens.results.store import Store, digest
 
 T = TypeVar("T")
@@ -17,8 +17,12 @@ class Checkpoint:
 
     def __init__(self, lens: Lens, folder: str | os.PathLike[str] | None) -> None:
         self.store = None if folder is None else Store(folder)
-        self.model = None if folder is None else of_loaded(lens)
+        self.model = [] if folder is None else of_loaded(lens)
         self.memory: dict[str, Any] = {}
+        if folder is not None:
+            # These enter the keys only once they change, so a folder that doesn't record them stays valid.
+            state = [of_buffers(lens), of_arithmetic()]
+            self.model += [] if self.step("state", lambda: state) == state else state
 
     def step(self, inputs: Any, compute: Callable[[], T]) -> T:
         """What `compute` gives for these `inputs`. Both must be plain JSON values."""

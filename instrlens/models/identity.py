@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import zlib
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,16 +26,40 @@ def of_loaded(lens: Lens) -> list[Any]:
     """A model by its weights, so that one that was fine-tuned or edited never meets stale work."""
     if has_user_hooks(lens.model):
         raise InputError("A checkpoint can't tell what the model's hooks do. Remove them, or the checkpoint.")
-    checksum = 0
-    for weight in lens.model.parameters():
-        if not weight.is_meta:
-            checksum = zlib.crc32(
-                weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data, checksum
-            )
+    checksum = _crc(lens.model.parameters())
     about = lens._provenance()
     config = getattr(getattr(lens.model, "original_model", None), "config", lens.model.cfg)
     model = [about.model, about.revision, about.dtype, lens.device.type, checksum, repr(config)]
     return [*model, library_versions(), lens.tokenizer.chat_template, sorted(lens._stop_ids())]
+
+
+def of_buffers(lens: Lens) -> int:
+    """A loaded model's tensors that aren't weights, such as its rotary frequencies."""
+    return _crc(lens.model.buffers())
+
+
+def _crc(tensors: Iterable[torch.Tensor]) -> int:
+    checksum = 0
+    for tensor in tensors:
+        if not tensor.is_meta:
+            checksum = zlib.crc32(
+                tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data, checksum
+            )
+    return checksum
+
+
+def of_arithmetic() -> dict[str, str]:
+    """The settings in force, if any, that make torch round more coarsely than the model's dtype."""
+    found = {
+        f"autocast on {kind}": str(torch.get_autocast_dtype(kind))
+        for kind in ("cpu", "cuda")
+        if torch.is_autocast_enabled(kind)
+    }
+    try:
+        precision = torch.get_float32_matmul_precision()
+    except RuntimeError:  # It was set for each backend, in the newer way.
+        precision = str(torch.backends.cuda.matmul.fp32_precision)
+    return found | ({} if precision == "highest" else {"matmul precision": precision})
 
 
 def of_tokenizer(lens: Lens) -> list[Any]:
@@ -62,7 +87,7 @@ def of_source(
         except Exception as error:  # The hub's errors come from several libraries and share no base.
             raise load_error(name, error) from error
     machine = {"dtype": dtype_name, "device": target.type, "device_map": device_map}
-    return {"model": name, **source, **machine, "versions": library_versions()}
+    return {"model": name, **source, **machine, **of_arithmetic(), "versions": library_versions()}
 
 
 def _version(file: Path) -> tuple[Path, tuple[int, ...]]:

@@ -90,11 +90,17 @@ def _record_commit(config: Any, revision: str | None) -> None:
     config._commit_hash = Path(path).parent.name if isinstance(path, str) else revision
 
 
-def _device(device: str | torch.device | None) -> torch.device:
+def parse_device(device: str | torch.device) -> torch.device:
+    """A device by its name, whether or not this machine has it."""
     try:
-        target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError as error:
+        return torch.device(device)
+    except (RuntimeError, TypeError) as error:
         raise InputError(f"{device!r} is not a device. Use 'cpu', 'cuda' or 'cuda:1'.") from error
+
+
+def _device(device: str | torch.device | None) -> torch.device:
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    target = parse_device(default if device is None or device == "" else device)
     if target.type == "cuda" and not torch.cuda.is_available():
         raise InputError("PyTorch finds no CUDA device here. Use the device 'cpu'.")
     return target

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from instrlens.datasets import ContrastPair
+from instrlens.datasets.differences import shared_start
 from instrlens.errors import InputError, check_choice
 from instrlens.prompts import INSTRUCTION, Encoded, Encoder, SpanMask, answer_tokens
 
@@ -149,10 +150,17 @@ def _pad(encoder: Encoder, base: Encoded, source: Encoded) -> list[Encoded]:
 def token_diff(base: Encoded, source: Encoded) -> str:
     """Where two prompts' tokens differ."""
     left, right = base.str_tokens, source.str_tokens
-    changes = difflib.SequenceMatcher(
-        a=base.tokens.tolist(), b=source.tokens.tolist(), autojunk=False
-    ).get_opcodes()
-    places = [f"at {a}, {left[a:b]} against {right[c:d]}" for kind, a, b, c, d in changes if kind != "equal"]
+    ids = [base.tokens.tolist(), source.tokens.tolist()]
+    # difflib takes quadratic time, so it sees only what lies between the shared start and the shared end.
+    head = shared_start(*ids)
+    tail = shared_start(*(row[head:][::-1] for row in ids))
+    first, second = (row[head : len(row) - tail] for row in ids)
+    matcher = difflib.SequenceMatcher(None, first, second, autojunk=False)
+    places = [
+        f"at {head + a}, {left[head + a : head + b]} against {right[head + c : head + d]}"
+        for kind, a, b, c, d in matcher.get_opcodes()
+        if kind != "equal"
+    ]
     marked = " and ".join(str(prompt.spans[INSTRUCTION].indices) for prompt in (base, source))
     return "; ".join([f"{len(left)} and {len(right)} tokens, marked at {marked}", *places])
 

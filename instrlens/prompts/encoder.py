@@ -39,7 +39,7 @@ class Encoder:
     @property
     def templated(self) -> bool:
         """Whether prompts go through the chat template."""
-        return self.chat is not False and bool(self.tokenizer.chat_template)
+        return (self.chat is None or bool(self.chat)) and bool(self.tokenizer.chat_template)
 
     def __call__(self, prompt: PromptLike) -> Encoded:
         encoded = prompt if isinstance(prompt, Encoded) else self._encode(prompt)

@@ -88,19 +88,24 @@ def locate_onset(
         return _locate(flips, flips, seed, allow_few)
     if len(measured) < 2 * MIN_SIDE:
         return Onset(reason=f"a step needs at least {2 * MIN_SIDE} measured layers, not {len(measured)}")
-    first = int(measured[0])
-    bridged = np.stack([fill_gaps(row) for row in flips[:, first : measured[-1] + 1]])
+    # A level layer beyond each end of the window lets the break lie in its outermost gaps too.
+    depth = flips.shape[1]
+    first, last = max(int(measured[0]) - 1, 0), min(int(measured[-1]) + 1, depth - 1)
+    bridged = np.stack([fill_gaps(row) for row in flips[:, first : last + 1]])
     found = _locate(bridged, flips[:, measured if tested is None else tested], seed, allow_few)
     if found.layer is None:
         return found
-    low, high = found.interval or (found.layer, found.layer)
-    following = np.searchsorted(measured, first + np.array([found.layer, low, high]), side="right")
-    layer, low = measured[following[:2] - 1].tolist()
-    return replace(found, layer=layer, interval=found.interval and (low, int(measured[following[2]]) - 1))
+    breaks = first + np.array([found.layer, *(found.interval or (found.layer, found.layer))])
+    layer, low, high = (np.searchsorted(measured, breaks, side="right") - 1).tolist()
+    # In an outermost gap, the curve may be falling beyond the window as well.
+    start = MIN_SIDE - 1 if low == 0 and measured[0] > 0 else measured[low]
+    end = measured[high + 1] - 1
+    end = max(end, depth - MIN_SIDE - 1) if high == len(measured) - 2 else end
+    return replace(found, layer=int(measured[layer]), interval=found.interval and (int(start), int(end)))
 
 
 def fill_gaps(curve: Float[np.ndarray, " layer"]) -> Float[np.ndarray, " layer"]:
-    """The curve with a straight line across each run of NaN."""
+    """The curve with a straight line across each run of NaN, and level ones at its ends."""
     measured = np.flatnonzero(~np.isnan(curve))
     return np.interp(np.arange(len(curve)), measured, curve[measured])
 

@@ -3,16 +3,20 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from inspect import signature
 from typing import Any, TypeVar
 
+import pandas as pd
 from torch import nn
 
 from instrlens import datasets, tasks
 from instrlens.datasets import ContrastPair, Dataset
 from instrlens.datasets.catalog import BUILT_IN
 from instrlens.errors import InputError, check_choice
+from instrlens.evaluation import compare
+from instrlens.evaluation.grids import METHODS, by_label
 from instrlens.models import Lens, as_lens
-from instrlens.models.load import DTYPES
+from instrlens.models.load import DTYPES, parse_device
 from instrlens.patching.result import short_name
 from instrlens.prompts import Encoded
 from instrlens.prompts.markup import to_turns
@@ -20,6 +24,7 @@ from instrlens.studies.jobs import Source
 
 T = TypeVar("T")
 LOAD_OPTIONS = ("revision", "device", "dtype", "device_map")
+_ONE_DATASET = str | os.PathLike | Dataset | pd.DataFrame
 
 
 def labelled_models(given: Any, defaults: Mapping[str, Any]) -> dict[str, Source]:
@@ -29,6 +34,8 @@ def labelled_models(given: Any, defaults: Mapping[str, Any]) -> dict[str, Source
         options = (str(value) for key, value in source.options.items() if value != defaults.get(key))
         return [short_name(source.name), source.name, " ".join([short_name(source.name), *options])]
 
+    if isinstance(given, Mapping) and "name" in given and given.keys() <= {"name", *LOAD_OPTIONS}:
+        given = [given]  # One model's arguments, and not labels.
     single = str | os.PathLike | nn.Module | Lens
     return _labelled("models", given, single, lambda item: _source(item, defaults), names)
 
@@ -59,7 +66,21 @@ def labelled_tasks(given: Any, seed: int) -> dict[str, tasks.Task]:
     return _labelled("tasks", given, str | tasks.Task, task, lambda one: [one.name])
 
 
-_ONE_DATASET = str | os.PathLike | Dataset
+def compare_options(given: Any) -> dict[str, Any]:
+    """The options for `compare`. What can be checked without a model is checked now."""
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"compare must map options to values, as in {{'quick': True}}; not {given!r:.80}.")
+    options, ours = dict(given or {}), ("model", "tasks", "checkpoint", "seed", "progress")
+    for option in options:
+        check_choice(
+            "An option in compare", option, [key for key in signature(compare).parameters if key not in ours]
+        )
+    if "methods" in options:
+        options["methods"] = by_label(options["methods"])
+        for method in options["methods"].values():
+            if isinstance(method, str):
+                check_choice("A method", method, METHODS)
+    return options
 
 
 def _labelled(
@@ -106,6 +127,8 @@ def _source(item: Any, defaults: Mapping[str, Any]) -> Source:
     options = shared | options
     if options.get("dtype") is not None:
         check_choice("dtype", str(options["dtype"]).removeprefix("torch."), DTYPES)
+    if options.get("device") is not None:
+        parse_device(options["device"])
     return Source(os.path.abspath(name) if is_folder else name, options)
 
 
@@ -116,8 +139,11 @@ def _dataset(item: Any, seed: int) -> Dataset:
         check_choice("A dataset that is not a file", item, BUILT_IN)
     if isinstance(item, str | os.PathLike):
         return datasets.read(item)
-    if not isinstance(item, Iterable):
-        raise InputError(f"A dataset is a built-in's name, a file or a sequence of pairs, not {item!r:.80}.")
+    if not isinstance(item, Iterable) or isinstance(item, Mapping | pd.DataFrame):
+        raise InputError(
+            f"A dataset is a built-in's name, a file or a sequence of pairs, not a {type(item).__name__}. "
+            "Make one with il.datasets, as in key_value(n=8) or from_frame(frame)."
+        )
     return Dataset(
         tuple(item), name=getattr(item, "name", None) or "custom", seed=getattr(item, "seed", None)
     )

@@ -15,7 +15,7 @@ from instrlens.errors import ModelError
 from instrlens.evaluation import Comparison, compare
 from instrlens.models import Lens, load
 from instrlens.models.engine import running
-from instrlens.models.identity import of_loaded, of_source, of_tokenizer
+from instrlens.models.identity import of_arithmetic, of_buffers, of_loaded, of_source, of_tokenizer
 from instrlens.patching.measuring import measure_pairs
 from instrlens.patching.plan import Plan
 from instrlens.tasks import Task
@@ -40,7 +40,7 @@ def identify(source: Source) -> Any:
     """All about the model and this machine that can change a number."""
     if source.lens is None:
         return of_source(source.name, **source.options)
-    return [of_loaded(source.lens), of_tokenizer(source.lens)]
+    return [of_loaded(source.lens), of_buffers(source.lens), of_tokenizer(source.lens), of_arithmetic()]
 
 
 def release() -> None:

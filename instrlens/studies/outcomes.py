@@ -32,11 +32,9 @@ class OnsetCell:
             return FAILED
         if self.result.n_pairs >= MIN_PAIRS:
             return "no onset" if self.result.layer is None else FOUND
-        return (
-            "can't do the task"
-            if self.result.dropped.get("wrong_answer", 0) >= MIN_PAIRS
-            else "too few pairs"
-        )
+        stopped = self.result.n_pairs == self.result.settings["max_pairs"]
+        unable = not stopped and self.result.dropped.get("wrong_answer", 0) >= MIN_PAIRS
+        return "can't do the task" if unable else "too few pairs"
 
     @property
     def _name(self) -> str:

@@ -17,7 +17,6 @@ from instrlens.studies import export, report
 from instrlens.studies.outcomes import FAILED, FOUND, ComparisonCell, OnsetCell
 
 TABLES = ("onsets", "curves", "comparisons")
-OUTPUTS = ("study.json", "report.html", *(f"{table}.csv" for table in TABLES))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,8 +38,11 @@ class Study(Result):
     @property
     def failures(self) -> list[OnsetCell | ComparisonCell]:
         """The cells that ended in an error. Running the study again retries them."""
-        cells: list[OnsetCell | ComparisonCell] = [*self.onsets, *self.comparisons]
-        return [cell for cell in cells if cell.error is not None]
+        return [cell for cell in self._cells if cell.error is not None]
+
+    @property
+    def _cells(self) -> list[OnsetCell | ComparisonCell]:
+        return [*self.onsets, *self.comparisons]
 
     def onset(self, model: str, dataset: str) -> OnsetResult:
         """One cell's result, by its labels."""
@@ -108,15 +110,6 @@ class Study(Result):
     def save_figures(self, folder: str | os.PathLike[str], *, format: str = "pdf") -> list[Path]:
         """Write `figures()` as "pdf", "svg" or "png", and return their paths. It needs the `figures` extra."""
         return export.write_figures(folder, self.figures(), format)
-
-    def _write(self, folder: Path) -> None:
-        self.save(folder / "study.json")
-        self.save_html(folder / "report.html")
-        for table in TABLES:
-            if (frame := self.to_frame(table=table)).empty:
-                (folder / f"{table}.csv").unlink(missing_ok=True)  # It would pass for this run's.
-            else:
-                export.write_csv(folder / f"{table}.csv", frame)
 
     def _failure_lines(self) -> list[str]:
         return [f"Failed: {cell._name}: {cell.error}" for cell in self.failures]

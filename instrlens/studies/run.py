@@ -1,32 +1,25 @@
 """`run_study`: every model on every dataset and task."""
 
-import inspect
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from instrlens import evaluation
-from instrlens.errors import InputError, InstrlensError, check_choice, check_count
+from instrlens.errors import InputError, InstrlensError, check_count
 from instrlens.models.engine import check_memory
 from instrlens.patching.plan import Plan
-from instrlens.results import check_writable
 from instrlens.results.store import Store
-from instrlens.studies import inputs, jobs
+from instrlens.studies import folder, inputs, jobs
 from instrlens.studies.cells import Sharding, onset_cell, single
 from instrlens.studies.outcomes import ComparisonCell, OnsetCell
-from instrlens.studies.result import OUTPUTS, Study
+from instrlens.studies.result import Study
 from instrlens.studies.schedule import Job, Schedule, Work
 from instrlens.studies.workers import connect
-
-_OURS = ("model", "tasks", "checkpoint", "seed", "progress")
-COMPARE_OPTIONS = [name for name in inspect.signature(evaluation.compare).parameters if name not in _OURS]
 
 
 def run_study(
@@ -86,10 +79,7 @@ def run_study(
     check_count("shard_size", shard_size)
     check_count("max_pairs", 1 if max_pairs is None else max_pairs)
     check_memory(memory_mb)
-    if not isinstance(compare, Mapping | None):
-        raise InputError(f"compare must map options to values, as in {{'quick': True}}; not {compare!r:.80}.")
-    for option in compare or ():
-        check_choice("An option in compare", option, COMPARE_OPTIONS)
+    compare = inputs.compare_options(compare)
     sources = inputs.labelled_models(models, {"device": device, "dtype": dtype})
     data, steered = inputs.labelled_datasets(datasets, seed), inputs.labelled_tasks(tasks, seed)
     if not sources or not (data or steered):
@@ -100,13 +90,11 @@ def run_study(
         )
     if client is not None and any(source.lens is not None for source in sources.values()):
         raise InputError("Workers load their own models. Give hub ids or folders in place of loaded models.")
-    folder = Path(out).expanduser().absolute()
-    for file in OUTPUTS:
-        check_writable(folder / file)
-    store = Store(folder / "store")
+    home = folder.claim(out)
+    store = Store(home / folder.STORE)
     sharding = Sharding(plan, max_pairs, shard_size, seed, memory_mb)
     comparing = {
-        **(compare or {}),
+        **compare,
         "checkpoint": store.folder,
         "seed": seed,
         "progress": progress and not client,
@@ -137,9 +125,12 @@ def run_study(
             onsets += [OnsetCell(model, label, *_split(found["dataset", label])) for label in data]
             comparisons += [ComparisonCell(model, label, *_split(found["task", label])) for label in steered]
     settings = asdict(plan) | {"spans": list(plan.spans), "max_pairs": max_pairs, "seed": seed}
-    settings |= {"shard_size": shard_size, "template_date": jobs.TEMPLATE_DATE.date().isoformat()}
-    study = Study(folder.name if name is None else str(name), onsets, comparisons, settings)
-    study._write(folder)
+    settings |= {"shard_size": shard_size, "onset_template_date": jobs.TEMPLATE_DATE.date().isoformat()}
+    study = Study(home.name if name is None else str(name), onsets, comparisons, settings)
+    if kept := folder.write(home, study):
+        warnings.warn(
+            f"Cells that have now failed had results before. Those are kept in {kept}.", stacklevel=2
+        )
     if study.failures:
         warnings.warn("\n".join(["Some cells failed.", *study._failure_lines()]), stacklevel=2)
     return study

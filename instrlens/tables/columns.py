@@ -1,5 +1,6 @@
 """Find the columns that a reader needs among those that a table has."""
 
+import difflib
 import functools
 import re
 import unicodedata
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from instrlens.errors import InputError
-from instrlens.tables.records import Record
+from instrlens.tables.records import Record, warn
 
 
 class Columns:
@@ -25,7 +26,7 @@ class Columns:
                 f"Columns are renamed from our name ({', '.join(ours)}) to your table's, as in "
                 f"columns={{{ours[0]!r}: 'my_column'}}; got {renamed!r:.100}."
             )
-        self.renamed = dict(renamed)
+        self.renamed, self.doubted = dict(renamed), set[str]()
         self.required = {
             name: renamed.get(name, name) for name in ours if name in required or name in renamed
         }
@@ -74,7 +75,22 @@ class Columns:
                 return {}, f"the columns {[header[at] for at in found]} could each be {name}. Keep one"
             if found:
                 places[name] = found[0]
+            elif near := _near(name, tuple(keys)):
+                self._doubt(name, header[keys.index(near)])
         return places, ""
+
+    def _doubt(self, name: str, theirs: Any) -> None:
+        if name not in self.doubted and theirs not in self.names.values():
+            self.doubted.add(name)
+            warn(
+                f"The column {theirs!r} was not read. If it is {name!r}, pass columns={{{name!r}: {theirs!r}}}."
+            )
+
+
+@functools.lru_cache(maxsize=1024)
+def _near(name: str, keys: tuple[str, ...]) -> str | None:
+    """The column that may be a misspelling of an optional one."""
+    return next(iter(difflib.get_close_matches(plain(name), keys, cutoff=0.87)), None)
 
 
 @functools.lru_cache(maxsize=1024)

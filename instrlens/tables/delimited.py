@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Container, Iterator, Sequence
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,10 +31,11 @@ def with_header(file: Path, text: str, columns: Columns) -> Iterator[Record]:
         candidates, key=lambda found: (len(columns.missing(found.cells)), -min(_filled(found.cells), 4))
     )
     places = columns.locate(header.cells, f"{file}, line {header.line}")
+    required = {places[name] for name in columns.required}
     for at, line in enumerate(top[: header.line - 1], 1):
-        if _filled(_header(at, line, header.delimiter).cells) >= _filled(header.cells):
+        if _filled(_header(at, line, header.delimiter).cells) >= len(required):
             warn(f"{file}, line {at} lies above the header and was not read. If it is a row, move it down.")
-    return _rows(file, text, header, places, {places[name] for name in columns.required})
+    return _rows(file, text, header, places, required)
 
 
 def without_header(file: Path, text: str, names: Sequence[str]) -> Iterator[Record]:
@@ -60,13 +61,15 @@ def _filled(cells: Sequence[str]) -> int:
 def _rows(
     file: Path, text: str, header: _Header, places: dict[str, int], required: Container[int]
 ) -> Iterator[Record]:
-    below = islice(_lines(text), header.line, None)
+    below, again = tee(islice(_lines(text), header.line, None))
     reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     width = max(at for at, cell in enumerate(header.cells, 1) if cell.strip())
     # Spare separators may end a row, unless they could be a blank last value that a stray one pushed along.
-    spare = width - 1 in required
+    spare = width > 1 and width - 1 in required
+    endings: dict[bool, str] = {}  # The first row with a spare separator, and the first without.
     while True:
-        where = f"{file}, line {header.line + reader.line_num + 1}"
+        done = reader.line_num
+        where = f"{file}, line {header.line + done + 1}"
         try:
             cells = _next(reader)
         except csv.Error as error:
@@ -79,9 +82,22 @@ def _rows(
             yield Record(where, None, problem)
             return
         if cells is None:
+            if len(endings) == 2 and spare:
+                warn(
+                    f"{endings[True]} ends with {header.delimiter!r}, unlike some other rows. It was read as a "
+                    "spare separator. If it is part of the last value, put that in quotes."
+                )
             return
+        lines = list(islice(again, reader.line_num - done))
         if not _filled(cells):
             continue
+        if len(lines) > 1 < width and all(line.count(header.delimiter) == len(cells) - 1 for line in lines):
+            warn(
+                f"{where}: a quote joins {len(lines)} lines into one row, though each looks like a row itself. "
+                'If the quote is text, write it as """".'
+            )
+        if not _filled(cells[width:]):
+            endings.setdefault(len(cells) > len(header.cells), where)
         if len(cells) < width or _filled(cells[width:]) or (len(cells) > len(header.cells) and not spare):
             advice = f". Put a value that holds {header.delimiter!r} in quotes" * (len(cells) > width)
             problem = f"expected {width} fields separated by {header.delimiter!r}, not {len(cells)}{advice}"

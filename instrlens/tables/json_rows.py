@@ -74,6 +74,13 @@ def _document(file: Path, text: str, document: Any, columns: Columns) -> Iterato
             raise InputError(
                 f"{file} holds several lists, {lists}. Save the one to read in a file of its own."
             )
+        rows = list(document.values())
+        if (not lists and document.keys() >= {"columns", "data"}) or (
+            rows and _has_objects(rows) and not columns.missing(rows[0])
+        ):
+            raise InputError(
+                f"{file} is in a layout of pandas that isn't read. Save it with orient='records'."
+            )
         for key in lists:
             for opening in re.finditer(r'"\s*:\s*(?=\[\s*\{)', text):
                 if _value(file, text, opening.end())[0] == document[key]:

@@ -105,6 +105,7 @@ def test_a_cell_that_fails_on_a_worker_stops_no_other(client, models, data, tmp_
     assert [cell.status for cell in found.onsets] == ["failed", "onset"]
 
 
+@pytest.mark.real
 def test_a_comparison_runs_on_a_worker(client, models, tmp_path):
     task = il.tasks.get("privacy")
     options = {"methods": ["instruction"], "n_validation": 1, "n_test": 2}

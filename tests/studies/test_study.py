@@ -150,7 +150,41 @@ def test_a_loaded_model_is_known_by_its_weights(run, fresh, calls):
     with torch.no_grad():
         next(fresh.parameters()).mul_(1.01)
     run(fresh, pairs)
-    assert (len(calls["shards"]), calls["loads"]) == (2, [])
+    next(buffer for buffer in fresh.buffers() if buffer.is_floating_point() and buffer.ndim).mul_(0.5)
+    run(fresh, pairs)
+    assert (len(calls["shards"]), calls["loads"]) == (3, [])
+
+
+@pytest.mark.filterwarnings("ignore:Taking the slower")
+def test_work_done_under_autocast_is_not_reused(run, data):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        rough = run(pairs=data["for late"][:3]).onsets[0].result
+    exact = run(pairs=data["for late"][:3]).onsets[0].result
+    assert not np.array_equal(rough.curves["keyword"].logit_diff, exact.curves["keyword"].logit_diff)
+
+
+def test_stopping_early_is_not_being_unable(run, data):
+    wrong = [dataclasses.replace(pair, base_answer="zebra") for pair in data["for late"][:5]]
+    cell = run(pairs=[*wrong, *data["for late"][5:]], max_pairs=4, chat=0).onsets[0]
+    assert (cell.status, cell.result.n_pairs) == ("too few pairs", 4)
+
+
+@pytest.mark.parametrize("name", ["study.json", "report.html", "curves.csv", "comparisons.csv"])
+def test_a_users_own_file_is_never_replaced(run, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(il.InputError, match="not a study's"):
+        run(out=tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_failed_rerun_keeps_the_earlier_result(run, models, tmp_path):
+    folder = shutil.copytree(models[1], tmp_path / "model")
+    run({"name": folder})
+    shutil.rmtree(folder)
+    for _ in range(2):
+        with pytest.warns(UserWarning):
+            assert run(folder).failures
+    assert il.load_result(tmp_path / "out" / "study.previous.json").onsets[0].result.layer == 4
 
 
 def flip_a_value(text):
@@ -205,6 +239,7 @@ def test_a_failed_cell_stops_no_other(models, data, tmp_path):
         study.onset("late", "long")
 
 
+@pytest.mark.real
 def test_comparisons_resume_from_the_same_store(models, tmp_path, monkeypatch):
     examples = [Example(f"say {word}") for word in tiny.WORDS[:6]]
     task = il.Task(
@@ -259,6 +294,10 @@ UNCLOSED = il.ContrastPair("[INSTR]a", "[INSTR]b[/INSTR]", "x", "y")
         ({"dtype": "float8"}, "dtype"),
         ({"compare": {"fast": True}}, "quick"),
         ({"compare": {"quick": True}}, "there are none"),
+        ({"compare": {"methods": ["nope"]}, "tasks": ["privacy"]}, "instaboost"),
+        ({"datasets": [{"name": "key_value", "n": 8}]}, "from_frame"),
+        ({"device": "gpu"}, "not a device"),
+        ({"out": None}, "must name a folder"),
         ({"client": 5}, "Client"),
         ({"out": __file__}, "not a writable folder"),
     ],

@@ -57,3 +57,13 @@ def test_a_split_column_is_followed(read):
 def test_faulty_files(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+def test_a_lone_columns_last_comma_is_not_lost(read):
+    with pytest.raises(InputError, match=r"line 2.*in quotes"):
+        read("request\nOnce upon a time,\nDear John,\nHi there\n")
+
+
+def test_a_misspelt_column_is_named(read):
+    with pytest.warns(UserWarning, match="'answers' was not read"):
+        read("request,answers\na,1\nb,2\nc,3\n")

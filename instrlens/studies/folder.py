@@ -1,0 +1,58 @@
+"""A study's folder. Only files that a study wrote are ever replaced."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from instrlens.errors import InputError
+from instrlens.results import check_writable, read_json, write_atomic
+from instrlens.studies.result import TABLES, Study
+
+STORE = "store"
+# Each output, and what stands near its start if a study wrote it.
+_OUTPUTS = {
+    "study.json": b'{"format": "instrlens.study"',
+    "report.html": b'<meta name="generator" content="instrlens">',
+    "onsets.csv": b"model,dataset,status,layer,",
+    "curves.csv": b"model,dataset,span,layer,",
+    "comparisons.csv": b"model,task,method,",
+}
+
+
+def claim(out: str | os.PathLike[str]) -> Path:
+    """The folder, once it is certain that the outputs can be written and would replace nothing else."""
+    if not isinstance(out, str | os.PathLike) or out == "":
+        raise InputError(f"out must name a folder, not {out!r}.")
+    folder = Path(out).expanduser().absolute()
+    for name, mark in _OUTPUTS.items():
+        check_writable(path := folder / name)
+        # A damaged study.json has lost its mark, but the store beside it shows whose it is.
+        if path.exists() and not (name == "study.json" and (folder / STORE).is_dir()):
+            with path.open("rb") as file:
+                if mark not in file.read(500):
+                    raise InputError(
+                        f"The study would replace {path}, which is not a study's. Move it, or choose another out."
+                    )
+    return folder
+
+
+def write(folder: Path, study: Study) -> Path | None:
+    """Write the outputs. If a cell that had a result has now failed, keep the old result and give its path."""
+    path, kept = folder / "study.json", None
+    if study.failures and _finished(path) & {cell._name for cell in study.failures}:
+        write_atomic(kept := folder / "study.previous.json", path.read_bytes())
+    study.save(path)
+    study.save_html(folder / "report.html")
+    for table in TABLES:
+        if study.to_frame(table=table).empty:
+            (folder / f"{table}.csv").unlink(missing_ok=True)  # It would pass for this run's.
+        else:
+            study.save_csv(folder / f"{table}.csv", table=table)
+    return kept
+
+
+def _finished(path: Path) -> set[str]:
+    with suppress(InputError, AttributeError):
+        old = Study._from_saved(read_json(path), str(path))
+        return {cell._name for cell in old._cells if cell.result}
+    return set()
