@@ -121,10 +121,8 @@ def grid_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: st
 
 
 def heatmap_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: str) -> go.Figure:
-    """A row of colour for each panel's first line."""
-    values: list[list[float]] = [
-        next((line.values.tolist() for line in one.lines.values()), []) for one in panels.values()
-    ]
+    """A row of colour for each panel's first line. Grey shows through where nothing was measured."""
+    values = [next(iter(panel.lines.values())).values.tolist() for panel in panels.values()]
     depth, models = max(map(len, values)), {column for _, column in panels}
     labels = [plain(row if len(models) == 1 else f"{row}, {column}") for row, column in panels]
     cells = [row + [None] * (depth - len(row)) for row in values]
@@ -143,6 +141,7 @@ def heatmap_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure:
         "showgrid": False,
     }
     title = f"{next(iter(models))}: {title[0].lower()}{title[1:]}" if len(models) == 1 else title
-    return styled(
-        figure, title, xaxis_title="layer", yaxis=yaxis | {"zeroline": False}, height=230 + 45 * len(ticks)
-    )
+    gaps = any(cell is None or np.isnan(cell) for row in cells for cell in row)
+    xaxis = {"title": "layer" + " (grey: no measurement)" * gaps, "showgrid": False, "zeroline": False}
+    figure.update_layout(plot_bgcolor="#b5b5b5" if gaps else None)
+    return styled(figure, title, xaxis=xaxis, yaxis=yaxis | {"zeroline": False}, height=230 + 45 * len(ticks))

@@ -26,6 +26,7 @@ def render(
         "include_plotlyjs": False,
         "config": {"displaylogo": False},
     }
+    shared = next((cell.result.settings for cell in comparisons if cell.result), None)
     source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     return jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         name=name,
@@ -33,6 +34,7 @@ def render(
         comparisons=comparisons,
         failures=[cell for cell in cells if cell.error is not None],
         settings=settings,
+        settings_of={"onsets": settings if onsets else None, "comparisons": shared},
         models={cell.model: asdict(cell.result.provenance) for cell in cells if cell.result},
         datasets={cell.dataset: cell.result.settings for cell in onsets if cell.result},
         figures={key: figure.to_html(div_id=key, **options) for key, figure in figures.items()},

@@ -92,7 +92,8 @@ class Study(Result):
             if not all(one.curves[span].zero_by_causality or not one.n_pairs for one in results):
                 title = f"{self._measure().capitalize()} of {span}; lines mark the onset"
                 name = f"heatmap-{export.file_name(span)}"
-                found[name] = heatmap_figure(self._panels([span]), title, self._measure())
+                panels = {key: panel for key, panel in self._panels([span]).items() if panel.n}
+                found[name] = heatmap_figure(panels, title, self._measure())
         for number, cell in enumerate(self.comparisons, 1):
             if cell.result:
                 found[f"comparison-{number}"] = cell._plot()
