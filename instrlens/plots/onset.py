@@ -114,6 +114,7 @@ def grid_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: st
         _add_panel(figure, panel, legend=(row, column) == keyed, **place)
         if not panel.lines:
             figure.add_scatter(showlegend=False, **place)  # Without a trace, the axes aren't drawn.
+            figure.update_xaxes(showticklabels=False, showgrid=False, zeroline=False, **place)
     figure.update_annotations(font_size=12).update_yaxes(range=RATE_RANGE)
     figure.update_yaxes(title=measure, col=1).update_xaxes(title="layer", row=len(rows))
     legend = {"orientation": "h", "xanchor": "right", "x": 1, "yref": "container", "yanchor": "top", "y": 1}

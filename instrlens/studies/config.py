@@ -37,7 +37,7 @@ def read_config(path: Path) -> dict[str, Any]:
             check_choice("A key", key, _KEYS)
         out = given.get("out", f"{path.stem}-results")
         return given | {
-            "out": _path(folder, "out", out),
+            "out": _path(folder, "out", out).resolve(),
             "models": _entries(given, "models", lambda entry: _model(entry, folder)),
             "datasets": _entries(given, "datasets", lambda entry: _dataset(entry, folder, seed)),
             "tasks": _entries(given, "tasks", lambda entry: _task(entry, folder, seed)),

@@ -49,7 +49,7 @@ def write_figures(folder: str | os.PathLike[str], figures: Mapping[str, Figure],
     if not figures:
         raise InputError("No cell of this study has a result, so there are no figures. See its failures.")
     names, drawn = [f"{name}.{format}" for name in figures], list(figures.values())
-    columns = [len({trace.xaxis for trace in figure.data}) for figure in drawn]
+    columns = [len({axis.domain for axis in figure.select_xaxes()}) for figure in drawn]
     with tempfile.TemporaryDirectory() as scratch:
         try:
             plotly.io.write_images(

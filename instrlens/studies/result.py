@@ -13,8 +13,9 @@ from instrlens.evaluation import Comparison
 from instrlens.patching import OnsetResult
 from instrlens.plots.onset import Panel, grid_figure, heatmap_figure
 from instrlens.results import Result, write_atomic
+from instrlens.stats.step import MIN_PAIRS
 from instrlens.studies import export, report
-from instrlens.studies.outcomes import FAILED, FOUND, ComparisonCell, OnsetCell
+from instrlens.studies.outcomes import ComparisonCell, OnsetCell
 
 TABLES = ("onsets", "curves", "comparisons")
 
@@ -85,15 +86,13 @@ class Study(Result):
 
     def figures(self) -> dict[str, Figure]:
         """All of the report's figures, by a name that suits a file."""
-        found, results = {}, [cell.result for cell in self.onsets if cell.result]
-        if results:
-            found["curves"] = self.plot()
-        for span in self.settings["spans"] if results else ():
-            if not all(one.curves[span].zero_by_causality or not one.n_pairs for one in results):
+        found = {"curves": self.plot()} if any(cell.result for cell in self.onsets) else {}
+        drawn = [cell.result for cell in self.onsets if cell.result and cell.result.n_pairs >= MIN_PAIRS]
+        for span in self.settings["spans"]:
+            if not all(result.curves[span].zero_by_causality for result in drawn):
                 title = f"{self._measure().capitalize()} of {span}; lines mark the onset"
-                name = f"heatmap-{export.file_name(span)}"
-                panels = {key: panel for key, panel in self._panels([span]).items() if panel.n}
-                found[name] = heatmap_figure(panels, title, self._measure())
+                panels = {key: panel for key, panel in self._panels([span]).items() if panel.lines}
+                found[f"heatmap-{export.file_name(span)}"] = heatmap_figure(panels, title, self._measure())
         for number, cell in enumerate(self.comparisons, 1):
             if cell.result:
                 found[f"comparison-{number}"] = cell._plot()
@@ -122,12 +121,12 @@ class Study(Result):
         raise InputError("No onset cell of this study has a result to plot. See its failures or comparisons.")
 
     def _panels(self, spans: list[str]) -> dict[tuple[str, str], Panel]:
+        """A curve from fewer pairs than an onset needs would look surer than it is, so it is left out."""
         panels = {}
         for cell in self.onsets:
-            panel = cell.result._panel(spans) if cell.result else Panel({}, None, None, 0, FAILED)
-            panels[cell.dataset, cell.model] = (
-                panel if cell.status == FOUND else panel._replace(note=cell.status)
-            )
+            panel = cell.result._panel(spans) if cell.result else Panel({}, None, None, 0)
+            lines = panel.lines if panel.n >= MIN_PAIRS else {}
+            panels[cell.dataset, cell.model] = panel._replace(lines=lines, note=cell.status)
         return panels
 
 

@@ -107,7 +107,8 @@ def test_figures_for_papers(study, chromium, tmp_path):
         "heatmap-keyword.svg",
         "heatmap-answer_bottleneck.svg",
     ]
-    assert "onset 4 [4, 4], n = 12" in "".join(ElementTree.parse(paths[0]).getroot().itertext())
+    drawing = ElementTree.parse(paths[0]).getroot()
+    assert "onset 4 [4, 4], n = 12" in "".join(drawing.itertext()) and drawing.get("width") == "900"
 
 
 def test_figures_without_kaleido_name_the_extra(study, tmp_path, monkeypatch):
