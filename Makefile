@@ -31,7 +31,8 @@ browser:
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null; \
 	else echo "Install Chromium to run the tests of the report."; fi
 
-test: lint docs browser $(LEGACY)/ready
+test: .venv/ready
+	$(MAKE) --jobs 2 lint docs browser $(LEGACY)/ready
 	$(BIN)/pytest -n 2 --dist loadgroup
 	PYTHONPATH=$(abspath $(LEGACY)) INSTRLENS_EXPECT_LEGACY=1 $(BIN)/pytest -n 2 -m model
 

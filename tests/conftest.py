@@ -1,17 +1,16 @@
 import functools
 import os
 import sys
-from importlib.metadata import version
 
 import planted
 import pytest
 import tiny
 import torch
+from tiny import LEGACY
 
 import instrlens as il
 from instrlens.cli import main
 
-LEGACY = version("transformer-lens").startswith("3.")
 MODELS = [*tiny.FAMILIES, *(tiny.HOOKED if LEGACY else ())]
 assert LEGACY or not os.environ.get("INSTRLENS_EXPECT_LEGACY"), "this run should be on TransformerLens 3"
 

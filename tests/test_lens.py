@@ -3,7 +3,7 @@ import reference
 import tiny
 import torch
 import transformers as hf
-from conftest import LEGACY
+from tiny import LEGACY
 
 import instrlens as il
 from instrlens.models import SpanRows

@@ -4,7 +4,7 @@ import pytest
 import reference
 import tiny
 import torch
-from conftest import LEGACY
+from tiny import LEGACY
 
 import instrlens as il
 

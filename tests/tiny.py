@@ -1,9 +1,12 @@
 """Tiny random models of every supported family, with a tokenizer made on the spot."""
 
+from importlib.metadata import version
+
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+LEGACY = version("transformer-lens").startswith("3.")
 CHAT = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from instrlens.errors import InputError, InstrlensError, check_count
+from instrlens.errors import InputError, check_count
 from instrlens.models.engine import check_memory
 from instrlens.patching.plan import Plan
 from instrlens.results.store import Store
@@ -19,7 +19,7 @@ from instrlens.studies.cells import Sharding, onset_cell, single
 from instrlens.studies.outcomes import ComparisonCell, OnsetCell
 from instrlens.studies.result import Study
 from instrlens.studies.schedule import Job, Schedule, Work
-from instrlens.studies.workers import connect
+from instrlens.studies.workers import connect, in_words
 
 
 def run_study(
@@ -140,6 +140,4 @@ def _split(outcome: Any) -> tuple[Any, str | None]:
     """A cell's result and its error, of which one is None."""
     if not isinstance(outcome, Exception):
         return outcome, None
-    return None, str(outcome) if isinstance(
-        outcome, InstrlensError
-    ) else f"{type(outcome).__name__}: {outcome}"
+    return None, in_words(outcome)

@@ -26,11 +26,15 @@ def _attempt(call: Callable[[], Any]) -> Any:
     """The call's value, or its error in words alone: a traceback holds the model, and may not be picklable."""
     try:
         return call()
-    except InstrlensError as error:
-        return InstrlensError(str(error))
     except Exception as error:
-        logging.getLogger("instrlens").exception("A job of the study failed.")
-        return InstrlensError(f"{type(error).__name__}: {error}")
+        if not isinstance(error, InstrlensError):
+            logging.getLogger("instrlens").exception("A job of the study failed.")
+        return InstrlensError(in_words(error))
+
+
+def in_words(error: Exception) -> str:
+    """An error's message, with its class if it isn't one of ours."""
+    return str(error) if isinstance(error, InstrlensError) else f"{type(error).__name__}: {error}"
 
 
 class InProcess:
