@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 # TransformerLens 3.9, for its HookedTransformer. It shares every other package with .venv.
 LEGACY := .venv/legacy
+# Compiling every installed file takes minutes, so Python compiles those that it imports, and keeps them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint docs browser demo bench
 
 .venv/ready: pyproject.toml Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable '.[dev]'
 	touch $@
 
 $(LEGACY)/ready: .venv/ready

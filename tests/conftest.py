@@ -11,7 +11,8 @@ from tiny import LEGACY
 import instrlens as il
 from instrlens.cli import main
 
-MODELS = [*tiny.FAMILIES, *(tiny.HOOKED if LEGACY else ())]
+BRIDGES = ["llama"] if LEGACY and not os.environ.get("INSTRLENS_SLOW") else tiny.FAMILIES
+MODELS = [*BRIDGES, *(tiny.HOOKED if LEGACY else ())]
 assert LEGACY or not os.environ.get("INSTRLENS_EXPECT_LEGACY"), "this run should be on TransformerLens 3"
 
 torch.set_num_threads(1)
@@ -36,7 +37,7 @@ def shared(build):
 
 @pytest.fixture(params=MODELS)
 def model(request, shared):
-    """Each family as a bridge and, under TransformerLens 3, two HookedTransformers."""
+    """Each family as a bridge. Under TransformerLens 3, one bridge and two HookedTransformers."""
     return shared(request.param)
 
 
