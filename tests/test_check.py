@@ -8,7 +8,6 @@ import pytest
 import tiny
 
 import instrlens as il
-from instrlens.cli import main
 from instrlens.cli.check import verdicts
 from instrlens.models.tokenizer_only import load_encoder
 from instrlens.patching.pairs import Drop
@@ -27,17 +26,10 @@ FILE = ["--dataset", "pairs.csv", "--column", "base=clean"]
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
+def run(command, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     Path("pairs.csv").write_text(PAIRS)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["instrlens", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code or 0, *capsys.readouterr()
-
-    return run
+    return command
 
 
 @pytest.fixture
@@ -77,7 +69,7 @@ def test_sound_pairs_pass_and_a_guessed_encoding_is_shown(check):
     assert " of 3 pairs align" in check("--dataset", "letter_selection", "--n", 3)[1]
 
 
-@pytest.mark.parametrize("command", ["check", "onset"])
+@pytest.mark.parametrize("name", ["check", "onset"])
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -89,8 +81,8 @@ def test_sound_pairs_pass_and_a_guessed_encoding_is_shown(check):
         ("--dataset key_value", "config.json"),
     ],
 )
-def test_mistakes(run, command, arguments, message):
-    code, _, error = run(command, "--model", "./missing", *arguments.split())
+def test_mistakes(run, name, arguments, message):
+    code, _, error = run(name, "--model", "./missing", *arguments.split())
     assert code == 1 and message in error
 
 
