@@ -25,6 +25,7 @@ STRENGTHS = {
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--methods", nargs="*", default=[*STRENGTHS, "table"])
+parser.add_argument("--strengths", nargs="+", type=float, help="One for each method, in place of its grid.")
 parser.add_argument("--ways", nargs="+", default=list(any_instruction.WAYS), help="Of fitting the table.")
 parser.add_argument("--each", type=int, default=16, help="Prompts to sample from, for each constraint.")
 parser.add_argument("--steps", type=int, default=40)
@@ -69,6 +70,8 @@ if "table" in methods:  # Validation chooses the way and the scale.
     methods["table"] = [replace(fits[way][0], bias=scale * fits[way][0].bias) for way, scale in tried]
 options = {"n_validation": args.n_validation, "n_test": args.n_test, "checkpoint": folder / "steps"}
 options["strengths"] = {name: STRENGTHS[name] for name in methods if name in STRENGTHS}
+if args.strengths:
+    options["strengths"] = {name: [given] for name, given in zip(methods, args.strengths, strict=True)}
 # By IFEval's protocol the best strict accuracy wins, with no floors. So fluency can be a measure that costs no pass.
 unrepeated = il.judges.Measure("unrepeated", judge="rule", scale=(0, 1), floor=0, function=unrepeated_share)
 quality = replace(il.judges.quality(None, model), fluency=unrepeated)
