@@ -4,13 +4,15 @@ BIN := .venv/bin
 LEGACY := .venv/legacy
 # Compiling every installed file takes minutes, so Python compiles those that it imports, and keeps them.
 unexport PYTHONDONTWRITEBYTECODE
+export UV_HTTP_TIMEOUT ?= 180
 
 .PHONY: test lint docs browser demo bench
 
+# pip installs torch, so that its settings choose the build. uv is several times as fast for the rest.
 .venv/ready: pyproject.toml Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --no-deps torch==2.13.0 uv
+	$(BIN)/uv pip install --quiet --python .venv torch==2.13.0 --editable '.[dev]'
 	touch $@
 
 $(LEGACY)/ready: .venv/ready
