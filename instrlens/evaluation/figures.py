@@ -13,7 +13,7 @@ _FIXED = {"instaboost": 0, "pasta": 1, "best latent": 2, "spotlight": 3, "instru
 _RATE = (-0.03, 1.03)
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross")
 COSTS = {
-    "divergence": "divergence on neutral prompts (nats a token)",
+    "divergence": "divergence on neutral prompts<br>(nats a token)",
     "degenerate": "share of replies that loop or recite",
     "added_tokens": "tokens added to the instruction alone",
     "time": "time, against the instruction alone",
