@@ -3,7 +3,10 @@
 import argparse
 from pathlib import Path
 
+import numpy as np
+
 import instrlens as il
+from instrlens.results.intervals import difference_interval
 
 TASKS = ["privacy", "boundary", "tool_rules", "format"]
 METHODS = (
@@ -29,3 +32,24 @@ result.save(
     / f"{args.model.rpartition('/')[2]} {' '.join(args.tasks)} {len(args.methods)} {args.n_test}.json"
 )
 print(result.summary())
+result.plot_cost().write_html(args.out / "cost.html")
+
+
+def passes(method):
+    return np.concatenate([outcomes[method].test.scores("success") for outcomes in result.outcomes.values()])
+
+
+def describe_gain(method, baseline):
+    gains = passes(method) - passes(baseline)
+    low, high = difference_interval(gains, seed=0)
+    return f"{gains.mean():+.4f} [{low:+.4f}, {high:+.4f}]"
+
+
+columns = ["success", "validation_runs", "divergence", "degenerate", "added_tokens", "time"]
+pooled = result.to_frame().assign(time=result.costs()["time"]).groupby("method", sort=False)[columns].mean()
+pooled["gain"] = [
+    describe_gain(name, "instruction") if name != "instruction" else "" for name in pooled.index
+]
+print("\nOver all tasks:", pooled.round(4).to_string(), sep="\n")
+if {"headboost", "examples"} <= set(pooled.index):
+    print("headboost less examples:", describe_gain("headboost", "examples"))

@@ -1,4 +1,4 @@
-"""HeadBoost on the four rule tasks, beside its baselines and controls. It makes the tables of docs/head_boost.md.
+"""HeadBoost on the four rule tasks, beside its baselines and controls. docs/findings_steering.md has its tables.
 
 Each fit and each set of replies is kept in --out, so a rerun does only what is missing. Empty it after a change.
 """
