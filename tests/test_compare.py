@@ -122,6 +122,17 @@ def test_a_comparison_saves_and_plots(comparison, tmp_path):
         again.plot_context()
 
 
+def test_a_method_has_one_colour_in_every_figure(comparison):
+    bars, every_bar, points = (
+        {trace.name: trace.marker.color for trace in figure.data}
+        for figure in (comparison.plot(), comparison.plot(every_latent=True), comparison.plot_cost())
+    )
+    lines = {trace.name: trace.line.color for trace in comparison.plot_strength().data if trace.line.color}
+    assert len(set(bars.values())) == len(bars) and len(set(lines.values())) == len(lines) == 10
+    assert every_bar == points and lines.items() <= points.items()
+    assert bars.items() - points.items() == {("best latent", bars["best latent"])}
+
+
 def test_floors_rule_out_the_most_successful_setting(llama):
     by_strength = {m: replies(llama, EXAMPLES[:1], boosted(m))[0] for m in (0.01, 4, 1000)}
     assert len(set(by_strength.values())) == 3

@@ -8,7 +8,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from instrlens.errors import InputError, check_choice
-from instrlens.evaluation.figures import COSTS, context_figure, cost_figure, success_figure
+from instrlens.evaluation.figures import COSTS, context_figure, cost_figure, method_colours, success_figure
 from instrlens.evaluation.search import Search
 from instrlens.evaluation.summary import describe_task, footnotes
 from instrlens.evaluation.trials import TaskRecord, Trial, known, reply_frame
@@ -165,7 +165,7 @@ class Comparison(Result):
         """
         frame = self.to_frame().assign(series=lambda rows: rows["method"])
         for label in () if every_latent else self.outcomes:
-            latent = [found for found in self._searches(label).values() if found.strength_name == "c"]
+            latent = self._latent_searches(label)
             if len(latent) > 1:
                 best = latent[
                     self.tasks[label].choose([found.trials[found.chosen] for found in latent])
@@ -173,7 +173,7 @@ class Comparison(Result):
                 here = (frame["task"] == label) & frame["method"].isin([found.method for found in latent])
                 frame.loc[here, "series"] = "best latent"
                 frame = frame[~here | (frame["method"] == best)]
-        return success_figure(frame, "Success on test examples, with 95% intervals")
+        return success_figure(frame, self._colours(), "Success on test examples, with 95% intervals")
 
     def plot_cost(
         self, cost: Literal["divergence", "degenerate", "added_tokens", "time"] = "divergence"
@@ -195,7 +195,7 @@ class Comparison(Result):
         frame = self.costs()
         if frame[cost].isna().all():
             raise InputError("This comparison was saved without its costs. Run it again.")
-        return cost_figure(frame, cost)
+        return cost_figure(frame, self._colours(), cost)
 
     def plot_strength(self, task: str | None = None) -> Figure:
         """Success, fluency and relevance against each method's strength, on one task's validation examples.
@@ -214,7 +214,7 @@ class Comparison(Result):
             raise InputError(
                 "This comparison tuned no method. Compare one that has a strength, such as instaboost."
             )
-        return plot_searches(self.tasks[label], searches, self.settings["seed"])
+        return plot_searches(self.tasks[label], searches, self._colours(), self.settings["seed"])
 
     def plot_context(self) -> Figure:
         """Success against context length, for tasks that were compared at several lengths.
@@ -238,7 +238,7 @@ class Comparison(Result):
                 "No task was compared at several lengths. Give compare a list such as "
                 "[il.tasks.get('privacy', filler=n) for n in (0, 10, 40)]."
             )
-        return context_figure(varied, "Success against context length, with 95% intervals")
+        return context_figure(varied, self._colours(), "Success against context length, with 95% intervals")
 
     def _label(self, task: str | None) -> str:
         label = next(iter(self.tasks)) if task is None and len(self.tasks) == 1 else task
@@ -247,6 +247,15 @@ class Comparison(Result):
 
     def _searches(self, label: str) -> dict[str, Search]:
         return {method: outcome.search for method, outcome in self.outcomes[label].items() if outcome.search}
+
+    def _latent_searches(self, label: str) -> list[Search]:
+        return [found for found in self._searches(label).values() if found.strength_name == "c"]
+
+    def _colours(self) -> dict[str, int]:
+        """One colour for a method in every figure. Latent methods pick last, since `plot` shows them as one."""
+        latent = [found.method for label in self.outcomes for found in self._latent_searches(label)]
+        others = [method for methods in self.outcomes.values() for method in methods if method not in latent]
+        return method_colours([*others, *(["best latent"] if len(latent) > 1 else []), *latent])
 
     def _trials(self, label: str) -> list[Trial]:
         tuning = [

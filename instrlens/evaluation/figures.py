@@ -1,4 +1,7 @@
-"""Figures that compare steering methods. Each takes a table with `task`, `method` and a measure's interval."""
+"""Figures that compare steering methods.
+
+Each takes a table with `task`, `method` and a measure's interval, and the result's `method_colours`.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -20,18 +23,18 @@ COSTS = {
 }
 
 
-def _colours(methods: Iterable[str]) -> dict[str, int]:
-    """A palette index for each method. The paper's five keep theirs from figure to figure."""
+def method_colours(methods: Iterable[str]) -> dict[str, int]:
+    """A palette index for each method. The paper's methods keep theirs from result to result."""
     names = list(dict.fromkeys(methods))
     taken = {_FIXED[name] for name in names if name in _FIXED}
     spare = (index for index in range(len(names) + len(_FIXED)) if index not in taken)
     return {name: _FIXED[name] if name in _FIXED else next(spare) for name in names}
 
 
-def success_figure(frame: pd.DataFrame, title: str) -> go.Figure:
+def success_figure(frame: pd.DataFrame, colours: Mapping[str, int], title: str) -> go.Figure:
     """Bars by task and `series`. Hatched bars did not reach the floors."""
     figure, tasks = go.Figure(), list(dict.fromkeys(frame["task"]))
-    for series, index in _colours(frame["series"]).items():
+    for series in frame["series"].unique():
         rows = frame[frame["series"] == series]
         reach = {
             "array": rows["success_high"] - rows["success"],
@@ -43,7 +46,7 @@ def success_figure(frame: pd.DataFrame, title: str) -> go.Figure:
             name=plain(series),
             error_y={side: values.tolist() for side, values in reach.items()} | {"thickness": 1, "width": 3},
             marker={
-                "color": colour(index),
+                "color": colour(colours[series]),
                 "pattern_shape": ["" if ok else "/" for ok in rows["passed_floors"]],
             },
             hovertext=[plain(f"{row.method} {row.setting}") for row in rows.itertuples()],
@@ -74,9 +77,9 @@ def success_figure(frame: pd.DataFrame, title: str) -> go.Figure:
     )
 
 
-def cost_figure(frame: pd.DataFrame, cost: str) -> go.Figure:
+def cost_figure(frame: pd.DataFrame, colours: Mapping[str, int], cost: str) -> go.Figure:
     """A point for each method, with a panel for each task."""
-    tasks, colours = list(dict.fromkeys(frame["task"])), _colours(frame["method"])
+    tasks = list(dict.fromkeys(frame["task"]))
     columns, rows = min(len(tasks), 2), -(-len(tasks) // 2)
     figure = make_subplots(rows, columns, subplot_titles=list(map(plain, tasks)), vertical_spacing=0.3 / rows)
     shown = frame["method"].duplicated()
@@ -106,10 +109,14 @@ def cost_figure(frame: pd.DataFrame, cost: str) -> go.Figure:
 
 
 def strength_figure(
-    frame: pd.DataFrame, measures: Mapping[str, str], floors: Mapping[str, float], title: str
+    frame: pd.DataFrame,
+    colours: Mapping[str, int],
+    measures: Mapping[str, str],
+    floors: Mapping[str, float],
+    title: str,
 ) -> go.Figure:
     """A row for each measure that has values, and a column for each `axis` of strength."""
-    axes, colours = list(dict.fromkeys(frame["axis"])), _colours(frame["method"])
+    axes = list(dict.fromkeys(frame["axis"]))
     shown = [measure for measure in measures if frame[measure].notna().any()] or ["success"]
     figure = make_subplots(len(shown), len(axes), shared_xaxes=True, shared_yaxes=True, vertical_spacing=0.05)
     for row, measure in enumerate(shown, start=1):
@@ -155,12 +162,12 @@ def strength_figure(
     )
 
 
-def context_figure(frame: pd.DataFrame, title: str) -> go.Figure:
+def context_figure(frame: pd.DataFrame, colours: Mapping[str, int], title: str) -> go.Figure:
     """Success against `context_tokens`, with a panel for each `name`."""
-    names, colours = list(dict.fromkeys(frame["name"])), _colours(frame["method"])
+    names = list(dict.fromkeys(frame["name"]))
     figure = make_subplots(1, len(names), shared_yaxes=True, subplot_titles=[plain(name) for name in names])
     for column, name in enumerate(names, start=1):
-        for method, index in colours.items():
+        for method in frame["method"].unique():
             rows = frame[(frame["name"] == name) & (frame["method"] == method)].sort_values("context_tokens")
             band = (rows["success_low"], rows["success_high"])
             place: dict[str, Any] = {"row": 1, "col": column}
@@ -170,7 +177,7 @@ def context_figure(frame: pd.DataFrame, title: str) -> go.Figure:
                 rows["success"],
                 band,
                 name=method,
-                index=index,
+                index=colours[method],
                 legend=column == 1,
                 **place,
             )

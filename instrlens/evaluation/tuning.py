@@ -1,7 +1,7 @@
 """`tune`: the best setting of one method on validation examples."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ from instrlens.engine.running import memory_limit
 from instrlens.errors import InputError
 from instrlens.evaluation.dials import UNTUNED, TunableName
 from instrlens.evaluation.evaluator import Options, QualityJudge, evaluators
-from instrlens.evaluation.figures import strength_figure
+from instrlens.evaluation.figures import method_colours, strength_figure
 from instrlens.evaluation.search import Search, make_grid, search
 from instrlens.evaluation.trials import MEASURES, TaskRecord, Trial, reply_frame
 from instrlens.results import Provenance, Result
@@ -24,7 +24,9 @@ from instrlens.tasks import Task
 AT_END = "The best setting lies at an end of those tried. Look beyond it with strengths=."
 
 
-def plot_searches(task: TaskRecord, searches: Sequence[Search], seed: int) -> Figure:
+def plot_searches(
+    task: TaskRecord, searches: Sequence[Search], colours: Mapping[str, int], seed: int
+) -> Figure:
     """Each measure against strength. A latent method is shown at its chosen layer, or the one that its grid was at."""
     rows = [
         trial.row(seed)
@@ -36,7 +38,8 @@ def plot_searches(task: TaskRecord, searches: Sequence[Search], seed: int) -> Fi
     ]
     names = {measure: task.measures.get(measure, measure) for measure in MEASURES}
     sizes = " to ".join(map(str, sorted({min(row["n"] for row in rows), max(row["n"] for row in rows)})))
-    return strength_figure(pd.DataFrame(rows), names, task.floors, f"{task.label}, validation (n = {sizes})")
+    title = f"{task.label}, validation (n = {sizes})"
+    return strength_figure(pd.DataFrame(rows), colours, names, task.floors, title)
 
 
 def _shown_layer(found: Search) -> int | None:
@@ -109,7 +112,8 @@ class Tuning(Result):
 
     def plot(self) -> Figure:
         """Success, fluency and relevance against strength."""
-        return plot_searches(self.task, [self.search], self.settings["seed"])
+        colours = method_colours([self.search.method])
+        return plot_searches(self.task, [self.search], colours, self.settings["seed"])
 
 
 def describe_unparsed(trials: Iterable[Trial]) -> list[str]:

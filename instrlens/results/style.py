@@ -8,10 +8,10 @@ import plotly.graph_objects as go
 from numpy.typing import ArrayLike
 from plotly.colors import hex_to_rgb
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart, then four more for crowded figures.
+# Okabe and Ito's palette, which colour-blind readers can tell apart, then enough for every method of a comparison.
 COLOURS = (
     *("#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#D55E00", "#555555", "#B8A900"),
-    *("#332288", "#882255", "#44AA99", "#8C6D31"),
+    *("#332288", "#882255", "#44AA99", "#8C6D31", "#AA4499", "#000000", "#EE8866", "#225522", "#AAAAAA"),
 )
 MARK = "#D55E00"
 
