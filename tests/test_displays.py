@@ -125,6 +125,17 @@ def test_latex_escapes_what_tex_would_act_on():
     ]
 
 
+def test_straight_quotes_and_control_characters_stay_what_they_are():
+    frame = pd.DataFrame({"token": ["\"a'", "\x00\x1b"], "logit": [-np.inf, np.inf]})
+    assert il.to_latex(frame).splitlines()[4:6] == [
+        r"\texttt{\char34}a\textquotesingle{} & $-$inf \\",
+        r"\textbackslash{}x00\textbackslash{}x1b & inf \\",
+    ]
+    assert (
+        Page(MarkdownIt("gfm-like", {"linkify": False}).render(il.to_markdown(frame))).cells[4] == r"\x00\x1b"
+    )
+
+
 def test_a_tokens_spaces_stay_visible():
     frame = pd.DataFrame({"token": [" the", "the", " ", "\t", "a b  c"]})
     assert il.to_markdown(frame).splitlines()[2:] == ["| ␣the |", "| the |", "| ␣ |", "| ⇥ |", "| a b␣␣c |"]

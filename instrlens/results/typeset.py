@@ -22,6 +22,8 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "`": r"\textasciigrave{}",
+        "'": r"\textquotesingle{}",
+        '"': r"\texttt{\char34}",  # LaTeX's default text font has no straight double quote.
         "\n": r"$\hookleftarrow$",
         "␣": r"\textvisiblespace{}",
         "⇥": r"$\rightarrow$",
@@ -62,8 +64,8 @@ def to_latex(table: HasTable | pd.DataFrame, *, digits: int = 3) -> str:
     def cell(text: str, is_number: bool) -> str:
         if is_number and _is_figure(text):
             return text.replace("-", "$-$")
-        # TeX would join -- into a dash, and '' into a quotation mark.
-        return re.sub(r"(?<=[-',])(?=[-',])", "{}", text.translate(_LATEX))
+        # TeX would join -- into a dash, and ,, into a quotation mark.
+        return re.sub(r"(?<=[-,])(?=[-,])", "{}", text.translate(_LATEX))
 
     head, *body = (" & ".join(map(cell, row, are_numbers)) + r" \\" for row in rows)
     columns = "".join("r" if is_number else "l" for is_number in are_numbers)
@@ -115,9 +117,11 @@ def _text(value: object, digits: int) -> str:
         number = float(value)
         return f"{number:.1e}" if number and not round(number, digits) else f"{number + 0.0:.{digits}f}"
     text = re.sub(r"\r\n?", "\n", str(value)).replace("\t", "⇥")
+    # Byte-level tokenizers have a token for each control character. TeX stops at one, and Markdown hides it.
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: f"\\x{ord(control[0]):02x}", text)
     # Both formats would drop these spaces, and the token " the" is not "the".
     return re.sub(r"^ +| +$| {2,}", lambda spaces: "␣" * len(spaces[0]), text)
 
 
 def _is_figure(text: str) -> bool:
-    return re.fullmatch(r"-?[\d.]+(e-\d+)?", text) is not None
+    return re.fullmatch(r"-?([\d.]+(e-\d+)?|inf)", text) is not None
