@@ -89,6 +89,8 @@ def test_both_onsets_find_the_planted_layer(planted_model, planted_pairs, plante
     assert (difference.difference, difference.interval, difference.n_shared) == (0, (0, 0), 12)
     survives(difference, tmp_path)
     assert il.InstABoost.from_onset(knocked, 2.0) == il.InstABoost(2.0, layers=[0, 1, 2, 3, 4])
+    with pytest.raises(il.InputError, match="chooses the layers"):
+        il.InstABoost.from_onset(knocked, 2.0, layers=[1])
     with pytest.raises(il.InputError, match="no onset: too few"):
         il.InstABoost.from_onset(il.find_onset(planted_model, planted_pairs[:2], chat=False), 2.0)
 

@@ -57,9 +57,12 @@ def test_the_marked_occurrence_is_the_span_and_a_search_must_be_unique():
     assert prompt.spans["instruction"] == prompt.find("cat", occurrence=1) != prompt.find("cat", occurrence=0)
     assert marked(prompt, "x") == " sun moon" and marked(prompt, prompt.chars(6, 7)) == " red"
     assert marked(prompt.with_spans(instruction=prompt.find("field"))) == " field"
-    for search, message in [("cat", "2 times"), ("owl", "not in the prompt")]:
+    for search, message in [("cat", "2 times"), ("owl", "not in the prompt"), (3, "takes text")]:
         with pytest.raises(il.InputError, match=message):
             prompt.find(search)
+    for occurrence in ("last", 1.0, True):
+        with pytest.raises(il.InputError, match="whole number"):
+            prompt.find("cat", occurrence=occurrence)
 
 
 @pytest.mark.parametrize("word", ["café", "日本語", "🙂", "e\u0301", "👩‍👩‍👧"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import numbers
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,12 @@ from torch import Tensor
 from instrlens.errors import InputError, check_choice, check_count
 from instrlens.prompts.spans import SpanMask
 from instrlens.results.style import colour
+
+
+def check_occurrence(occurrence: Any) -> None:
+    """Refuse anything but None or a match's index."""
+    if isinstance(occurrence, bool) or not isinstance(occurrence, numbers.Integral | None):
+        raise InputError(f"occurrence must be a whole number, such as 0 or -1, not {occurrence!r}.")
 
 
 class MissingSpanError(InputError, KeyError):
@@ -126,6 +133,9 @@ class Encoded:
         Examples:
             >>> il.encode(model, "Be brief. What is a cat?").find("brief")
         """
+        if not isinstance(substring, str):
+            raise InputError(f"find takes text, not {substring!r:.80}. For positions, use chars(start, end).")
+        check_occurrence(occurrence)
         starts = [match.start() for match in re.finditer(f"(?={re.escape(substring)})", self.text)]
         if not substring or not starts:
             raise InputError(f"{substring!r} is not in the prompt. Copy it from the prompt's .text.")

@@ -79,6 +79,10 @@ class InstABoost(AttentionMethod):
         """
         if not hasattr(onset, "layer") or not hasattr(onset, "reason"):
             raise InputError(f"from_onset takes a result of find_onset or knockout_sweep, not {onset!r}.")
+        if "layers" in where:
+            raise InputError(
+                "from_onset chooses the layers. To choose your own, call InstABoost(bias, layers=...)."
+            )
         if onset.layer is None:
             raise InputError(f"This result has no onset: {onset.reason}. Choose layers= yourself.")
         return cls(bias, layers=range(onset.layer + 1), **where)

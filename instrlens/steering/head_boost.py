@@ -162,8 +162,8 @@ class HeadBoost(AttentionMethod):
             )
         if self.fingerprint and not are_alike(self.fingerprint, fingerprint(model)):
             warnings.warn(
-                f"This table was fitted on {self.model}, and the weights of {model.name} are not the same as "
-                "those were. Check that it still works, or fit it again.",
+                f"This table was fitted on {self.model or 'another model'}, and the weights of {model.name} are not "
+                "the same as those were. Check that it still works, or fit it again.",
                 stacklevel=1,  # One place, so that Python shows it once and not for each prompt.
             )
         return super()._edits(model, rows)
