@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import sys
@@ -17,6 +18,11 @@ MODELS = [*BRIDGES, *(tiny.HOOKED if LEGACY else ())]
 assert LEGACY or not os.environ.get("INSTRLENS_EXPECT_LEGACY"), "this run should be on TransformerLens 3"
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Spare the collector the libraries' objects. A study collects garbage at each change of model."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

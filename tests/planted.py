@@ -3,6 +3,7 @@
 The instruction can reach the last token in that layer alone, so the onset is known in advance.
 """
 
+import functools
 import itertools
 
 import reference
@@ -28,14 +29,16 @@ def text(content, keyword):
 
 def pairs(model, n, steer_hooks=lambda prompt: (), make=text):
     """Pairs whose answers are the model's own top tokens, where those are different whole words."""
-    top, found = {}, []
-    for content, keyword in itertools.product(CONTENTS, KEYWORDS):
+
+    @functools.cache
+    def top(content, keyword):
         prompt = il.encode(model, make(content, keyword), chat=False)
-        top[content, keyword] = model.tokenizer.decode(
-            reference.logits(model, prompt.tokens, steer_hooks(prompt))[-1].argmax()
-        )
+        logits = reference.logits(model, prompt.tokens, steer_hooks(prompt))
+        return model.tokenizer.decode(logits[-1].argmax())
+
+    found = []
     for (first, second), content in itertools.product(itertools.combinations(KEYWORDS, 2), CONTENTS):
-        answers = top[content, first], top[content, second]
+        answers = top(content, first), top(content, second)
         words = [answer.strip() for answer in answers]
         if (
             all(word.isalpha() and word.isascii() for word in words)

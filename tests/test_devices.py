@@ -74,13 +74,18 @@ def everything(model, pairs, fast):
     return [*found, il.generate(model, PROMPTS, temperature=1.0, max_new_tokens=3, fast=fast)[1].tokens]
 
 
+@pytest.fixture(scope="module")
+def on_cpu(shared):
+    pairs = planted.pairs(shared("llama"), 2)
+    return pairs, everything(shared("llama"), pairs, True)
+
+
 @pytest.mark.parametrize(
     ("kind", "devices", "fast"),
     [("plain", 1, True), ("plain", 2, True), ("plain", 2, False), ("bridge", 1, True), ("bridge", 2, True)],
 )
-def test_every_analysis_gives_the_cpus_result(llama, folder, kind, devices, fast):
-    pairs, plain = planted.pairs(llama, 2), families.plain(folder("llama"))
-    expected = everything(llama, pairs, True)
+def test_every_analysis_gives_the_cpus_result(on_cpu, folder, kind, devices, fast):
+    (pairs, expected), plain = on_cpu, families.plain(folder("llama"))
     with SimulatedDevices():
         model = wrapped(placed(plain, devices), kind)
         assert {weight.device.index for weight in il.Lens(model).model.parameters()} == set(range(devices))
