@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import html
 import os
 import platform
@@ -23,12 +24,14 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", bound="Result")
 SHOWN_ROWS, SHOWN_DROPS = 40, 5
+# Read once: that is slow, and an upgrade on disk doesn't change the code that this process has imported.
+_version = functools.cache(metadata.version)
 
 
 def library_versions() -> dict[str, str]:
     """Versions of Python and of the libraries that can change a number."""
     names = ("instrlens", "transformer-lens", "transformers", "torch", "numpy", "scipy")
-    return {"python": platform.python_version()} | {name: metadata.version(name) for name in names}
+    return {"python": platform.python_version()} | {name: _version(name) for name in names}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,7 +29,9 @@ def mean_interval(
     data = np.asarray(values, dtype=float)
     if len(data) < 2:
         return np.full(data.shape[1:], np.nan), np.full(data.shape[1:], np.nan)
-    means = np.stack([data[rows].mean(axis=0) for rows in resample(len(data), seed=seed)])
+    draws = resample(len(data), seed=seed)
+    # A map takes one resample at a time, since all of them at once might not fit in memory.
+    means = data[draws].mean(axis=1) if data.ndim == 1 else [data[rows].mean(axis=0) for rows in draws]
     low, high = np.percentile(means, [2.5, 97.5], axis=0)
     return low, high
 
