@@ -6,7 +6,7 @@ LEGACY := .venv/legacy
 unexport PYTHONDONTWRITEBYTECODE
 export UV_HTTP_TIMEOUT ?= 180
 
-.PHONY: test lint docs browser demo bench
+.PHONY: test test-current test-legacy lint docs browser demo bench
 
 # pip installs torch, so that its settings choose the build. uv is several times as fast for the rest.
 .venv/ready: pyproject.toml Makefile
@@ -36,9 +36,15 @@ browser:
 	else echo "Install Chromium to run the tests of the report and the widget."; fi
 
 test: .venv/ready
-	$(MAKE) --jobs 2 lint docs browser $(LEGACY)/ready
+	$(MAKE) --jobs 2 lint browser docs test-legacy test-current
+
+test-current: lint browser
 	$(BIN)/pytest -n 2 --dist loadgroup
-	PYTHONPATH=$(abspath $(LEGACY)) INSTRLENS_EXPECT_LEGACY=1 $(BIN)/pytest -n 2 -m model
+
+# This runs beside the other targets, so it holds its output until it ends.
+test-legacy: $(LEGACY)/ready browser
+	PYTHONPATH=$(abspath $(LEGACY)) INSTRLENS_EXPECT_LEGACY=1 $(BIN)/pytest -m model -p no:cacheprovider \
+		>$(LEGACY)/tests.log 2>&1; status=$$?; cat $(LEGACY)/tests.log; exit $$status
 
 demo: .venv/ready
 	$(BIN)/instrlens onset --model HuggingFaceTB/SmolLM2-360M-Instruct --dataset key_value \
