@@ -60,7 +60,8 @@ def test_the_marked_occurrence_is_the_span_and_a_search_must_be_unique():
     for search, message in [("cat", "2 times"), ("owl", "not in the prompt"), (3, "takes text")]:
         with pytest.raises(il.InputError, match=message):
             prompt.find(search)
-    for occurrence in ("last", 1.0, True):
+    assert prompt.find("cat", occurrence=torch.tensor(1)) == prompt.spans["instruction"]
+    for occurrence in ("last", 1.0):
         with pytest.raises(il.InputError, match="whole number"):
             prompt.find("cat", occurrence=occurrence)
 

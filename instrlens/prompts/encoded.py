@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-import numbers
+import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,12 +16,6 @@ from torch import Tensor
 from instrlens.errors import InputError, check_choice, check_count
 from instrlens.prompts.spans import SpanMask
 from instrlens.results.style import colour
-
-
-def check_occurrence(occurrence: Any) -> None:
-    """Refuse anything but None or a match's index."""
-    if isinstance(occurrence, bool) or not isinstance(occurrence, numbers.Integral | None):
-        raise InputError(f"occurrence must be a whole number, such as 0 or -1, not {occurrence!r}.")
 
 
 class MissingSpanError(InputError, KeyError):
@@ -135,7 +129,12 @@ class Encoded:
         """
         if not isinstance(substring, str):
             raise InputError(f"find takes text, not {substring!r:.80}. For positions, use chars(start, end).")
-        check_occurrence(occurrence)
+        try:
+            chosen = operator.index(occurrence or 0)
+        except TypeError:
+            raise InputError(
+                f"occurrence must be a whole number, such as 0 or -1, not {occurrence!r}."
+            ) from None
         starts = [match.start() for match in re.finditer(f"(?={re.escape(substring)})", self.text)]
         if not substring or not starts:
             raise InputError(f"{substring!r} is not in the prompt. Copy it from the prompt's .text.")
@@ -144,11 +143,11 @@ class Encoded:
                 f"{substring!r} occurs {len(starts)} times, at characters {starts}. "
                 "Mark the one you mean, or pass occurrence=."
             )
-        if not -len(starts) <= (occurrence or 0) < len(starts):
+        if not -len(starts) <= chosen < len(starts):
             raise InputError(
                 f"{substring!r} occurs {len(starts)} times; use occurrence=0 to {len(starts) - 1}."
             )
-        start = starts[occurrence or 0]
+        start = starts[chosen]
         return self.chars(start, start + len(substring))
 
     def with_spans(self, **spans: SpanMask) -> Encoded:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,6 @@ from instrlens.engine import Lens, adapter_of
 from instrlens.engine.attached import AttachedScope, Attachment, RowSpans
 from instrlens.errors import InputError
 from instrlens.prompts import INSTRUCTION
-from instrlens.prompts.encoded import check_occurrence
 from instrlens.prompts.locating import locate
 from instrlens.steering.attention import InstABoost, SpotLight
 from instrlens.steering.attention_method import AttentionMethod
@@ -72,7 +72,8 @@ def attach(
         )
     if not hasattr(tokenizer, "decode"):
         raise InputError(f"tokenizer must be the model's tokenizer, not {tokenizer!r:.80}.")
-    check_occurrence(occurrence)
+    if isinstance(occurrence, bool) or not isinstance(occurrence, numbers.Integral | None):
+        raise InputError(f"occurrence must be a whole number, such as 0 or -1, not {occurrence!r}.")
     attending = [part for part in parts_of(method) if isinstance(part, AttentionMethod)]
     texts = _texts(instruction, sorted({part.span for part in attending}))
 
