@@ -177,7 +177,7 @@ function repliesPanel({ model, watch }) {
       column("steered", method || "Steered", steered, top, method || error ? "" : "Mark some tokens to steer toward."),
     );
     legend.textContent = top
-      ? `A token's shade is the attention that it gave the span, as a mean over layers and heads. The darkest is ${top.toFixed(3)}.`
+      ? `A token's shade is the attention that it gave the span, as a mean over layers and heads. The strongest is ${top.toFixed(3)}.`
       : "";
   });
   return make("section", {}, columns, legend);
@@ -273,7 +273,7 @@ function headsPanel({ model, setup, choices, choose, watch }) {
     const advice = isLocked()
       ? "The method has its own heads."
       : `${boosted} heads are boosted. Click a cell, or the number of a layer, to pick it. `;
-    state.textContent = (top ? `The darkest is ${top.toFixed(3)}. ` : "") + advice;
+    state.textContent = (top ? `The strongest is ${top.toFixed(3)}. ` : "") + advice;
   });
   return section("Heads: unsteered attention on the span", map.node, hint(state, clear));
 }
