@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
+from plotly.colors import hex_to_rgb
+from scipy.spatial.distance import pdist
 
 import instrlens as il
 from instrlens.results.style import COLOURS
@@ -49,6 +51,26 @@ class Page(HTMLParser):
     def handle_data(self, data):
         if self.is_in_cell:
             self.cells[-1] += data
+
+
+# Maps of linear RGB, from Machado, Oliveira and Fernandes, "A Physiologically-based Model for Simulation of Color
+# Vision Deficiency", at full severity.
+VISIONS = {
+    "typical": np.eye(3),
+    "red-blind": [[0.152, 1.053, -0.205], [0.115, 0.786, 0.099], [-0.004, -0.048, 1.052]],
+    "green-blind": [[0.367, 0.861, -0.228], [0.280, 0.673, 0.047], [-0.012, 0.043, 0.969]],
+    "blue-blind": [[1.256, -0.077, -0.179], [-0.078, 0.931, 0.148], [0.005, 0.691, 0.304]],
+}
+
+
+@pytest.mark.parametrize("vision", VISIONS)
+def test_every_two_colours_stay_apart_in_cielab(vision):
+    rgb = np.array([hex_to_rgb(colour) for colour in COLOURS]) / 255
+    linear = np.where(rgb > 0.04045, ((rgb + 0.055) / 1.055) ** 2.4, rgb / 12.92)
+    to_xyz = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]])
+    xyz = to_xyz @ (VISIONS[vision] @ linear.T).clip(0, 1) / to_xyz.sum(axis=1, keepdims=True)
+    x, y, z = np.where(xyz > 0.008856, np.cbrt(xyz), 7.787 * xyz + 16 / 116)
+    assert pdist(np.column_stack([116 * y - 16, 500 * (x - y), 200 * (y - z)])).min() > 15
 
 
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.stem)
@@ -140,6 +162,15 @@ def test_a_tokens_spaces_stay_visible():
     frame = pd.DataFrame({"token": [" the", "the", " ", "\t", "a b  c"]})
     assert il.to_markdown(frame).splitlines()[2:] == ["| ␣the |", "| the |", "| ␣ |", "| ⇥ |", "| a b␣␣c |"]
     assert il.to_latex(frame).splitlines()[4] == r"\textvisiblespace{}the \\"
+
+
+@pytest.mark.parametrize("export", [il.to_latex, il.to_markdown])
+def test_a_token_reads_the_same_as_a_heading_and_in_a_cell(export):
+    for token in ["\x1b", " the", "the ", "\t", "a\rb", "\n"]:
+        for heading in (token, (token, "")):
+            lines = export(pd.DataFrame({heading: [token]})).splitlines()
+            head, _, cell = lines[2:5] if export is il.to_latex else lines
+            assert head == cell
 
 
 def test_an_index_that_means_something_is_kept():

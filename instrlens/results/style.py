@@ -8,10 +8,11 @@ import plotly.graph_objects as go
 from numpy.typing import ArrayLike
 from plotly.colors import hex_to_rgb
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart, then enough for every method of a comparison.
+# Six colours of Okabe and Ito's palette and a grey. The rest were chosen to stay apart from these and from each
+# other in simulated colour blindness, so that every method of a comparison has its own.
 COLOURS = (
-    *("#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#D55E00", "#555555", "#B8A900"),
-    *("#332288", "#882255", "#44AA99", "#8C6D31", "#AA4499", "#000000", "#EE8866", "#225522", "#AAAAAA"),
+    *("#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#D55E00", "#555555", "#AACC77"),
+    *("#662200", "#4433AA", "#9988FF", "#AA5533", "#552266", "#DDBBBB", "#774433", "#885588", "#BB9944"),
 )
 MARK = "#D55E00"
 

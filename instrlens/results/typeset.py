@@ -105,7 +105,8 @@ def _cells(table: HasTable | pd.DataFrame, digits: int) -> tuple[list[list[str]]
     if any(name is not None for name in frame.index.names) or frame.index.dtype.kind not in "iu":
         names = ["" if name is None else name for name in frame.index.names]
         frame = frame.rename_axis(names).reset_index(allow_duplicates=True)
-    heads = [" ".join(map(str, name)).strip() if isinstance(name, tuple) else str(name) for name in frame]
+    levels = [name if isinstance(name, tuple) else (name,) for name in frame]
+    heads = [" ".join(_visible(str(level)) for level in head).strip(" ") for head in levels]
     rows = [[_text(value, digits) for value in row] for row in frame.itertuples(index=False, name=None)]
     return [heads, *rows], [dtype.kind in "iuf" for dtype in frame.dtypes]
 
@@ -116,7 +117,11 @@ def _text(value: object, digits: int) -> str:
     if isinstance(value, Real) and not isinstance(value, Integral):
         number = float(value)
         return f"{number:.1e}" if number and not round(number, digits) else f"{number + 0.0:.{digits}f}"
-    text = re.sub(r"\r\n?", "\n", str(value)).replace("\t", "⇥")
+    return _visible(str(value))
+
+
+def _visible(text: str) -> str:
+    text = re.sub(r"\r\n?", "\n", text).replace("\t", "⇥")
     # Byte-level tokenizers have a token for each control character. TeX stops at one, and Markdown hides it.
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: f"\\x{ord(control[0]):02x}", text)
     # Both formats would drop these spaces, and the token " the" is not "the".
