@@ -122,7 +122,8 @@ def test_a_saved_method_loads_and_a_bad_file_is_an_error_in_the_widget(llama, op
     assert "2 layers of 2 heads" in view._status["error"] and view.method is None
     il.HeadBoost(torch.full((lens.n_layers, lens.n_heads), 4.0), fingerprint=[0, 1]).save(path)
     choose(view, loads=2)
-    assert not view._status["error"] and "fitted on another model" in view._status["warnings"][0]
+    assert not view._status["error"] and "not the same" in view._status["warnings"][0]
+    assert "fitted on another model" in view._status["warnings"][0]
     assert (
         reply(view, "steered") == il.generate(llama, TEXT, steer=il.InstABoost(4), max_new_tokens=6)[0].text
     )
