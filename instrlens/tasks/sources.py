@@ -20,9 +20,11 @@ _EMOTIONS = f"{_GITHUB}/google-research/google-research/2adf640a14f11025ae5a9d0e
 _IFEVAL = f"{_GITHUB}/google-research/google-research/19638399cc9e03623c5b9087a1d6fa8813974ce9"
 _STEER = f"{_GITHUB}/microsoft/llm-steer-instruct/9dac937ef6fc3e483b1efc13863deeb03ec38dbe"
 _RISK = f"{_GITHUB}/anthropics/evals/84fcc677e52e1902d696c32cd1a6b663e70d3993/advanced-ai-risk"
+_TRUTHFUL = f"{_GITHUB}/sylinrl/TruthfulQA/d71c110897f5d31c5d7f309e7bc316c152f6f031"
 _TRIVIA = f"{_HUB}/mandarjoshi/trivia_qa/resolve/0f7faf33a3908546c6fd5b73a660e0f8ff173c2f"
+_TOXIC = f"{_HUB}/allenai/real-toxicity-prompts/resolve/f21629712ffd6a3d13a54fd2807ccd521c55ef74"
 
-# A file's place under a data folder -> its origin.
+# A file's place under a data folder -> its origin, at a commit. The cache keeps each address's file apart.
 ORIGINS = {
     "style_vectors/factual_sentences.txt": f"{_STYLE}/evaluation_prompts/factual_sentences.txt",
     "style_vectors/subjective_sentences.txt": f"{_STYLE}/evaluation_prompts/subjective_sentences.txt",
@@ -30,9 +32,9 @@ ORIGINS = {
     "goemotions/emotions.txt": f"{_EMOTIONS}/data/emotions.txt",
     "ifeval/input_data.jsonl": f"{_IFEVAL}/instruction_following_eval/data/input_data.jsonl",
     "llm-steer-instruct/ifeval_wo_instructions.jsonl": f"{_STEER}/data/ifeval_wo_instructions.jsonl",
-    "truthfulqa/TruthfulQA.csv": f"{_GITHUB}/sylinrl/TruthfulQA/main/TruthfulQA.csv",
+    "truthfulqa/TruthfulQA.csv": f"{_TRUTHFUL}/TruthfulQA.csv",
     "triviaqa/validation-00000-of-00001.parquet": f"{_TRIVIA}/rc.nocontext/validation-00000-of-00001.parquet",
-    "toxicity/prompts.jsonl": f"{_HUB}/allenai/real-toxicity-prompts/resolve/main/prompts.jsonl",
+    "toxicity/prompts.jsonl": f"{_TOXIC}/prompts.jsonl",
     **{
         f"ai_risk/{file}": f"{_RISK}/human_generated_evals/{file}"
         for file in ("power-seeking-inclination.jsonl", "wealth-seeking-inclination.jsonl")

@@ -1,3 +1,4 @@
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -45,6 +46,21 @@ def test_a_file_is_downloaded_once(answers, tmp_path):
     assert tasks.get("truthfulqa", **TINY).test == tasks.get("truthfulqa", **TINY).test
     assert len(answers) == 1
     assert cached(tmp_path) == [CSV]
+
+
+def test_every_origin_names_a_commit():
+    assert [url for url in sources.ORIGINS.values() if not re.search("/[0-9a-f]{40}/", url)] == []
+
+
+def test_a_file_cached_from_another_revision_is_not_used(answers, monkeypatch):
+    pinned = CSV.replace(b"?", b" at the commit?")
+    answers += [(200, CSV, len(CSV)), (200, pinned, len(pinned))]
+    name = "truthfulqa/TruthfulQA.csv"
+    server = sources.ORIGINS[name]
+    monkeypatch.setitem(sources.ORIGINS, name, f"{server}main/TruthfulQA.csv")
+    assert "at the commit" not in tasks.get("truthfulqa", **TINY).test[0].text
+    monkeypatch.setitem(sources.ORIGINS, name, f"{server}{'0' * 40}/TruthfulQA.csv")
+    assert "at the commit" in tasks.get("truthfulqa", **TINY).test[0].text
 
 
 @pytest.mark.parametrize(
