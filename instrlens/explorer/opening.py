@@ -52,7 +52,9 @@ def explore(
         >>> view = il.explore(model, "[INSTR]Answer in French.[/INSTR] What is a cat?")
     """
     if find_spec("anywidget") is None:
-        raise InputError("il.explore needs anywidget. Install it with: pip install 'instrlens[widget]'")
+        raise InputError(
+            "il.explore needs anywidget. In your clone of instrlens, run: pip install '.[widget]'"
+        )
     check_count("max_new_tokens", max_new_tokens)
     if not isinstance(steer, Method | str | os.PathLike | None):
         raise InputError(f"steer must be a method, such as il.InstABoost(2.0), or its file, not {steer!r}.")

@@ -50,7 +50,9 @@ class Endpoint(ChatJudge):
         try:
             import openai
         except ImportError:
-            raise InputError("This judge needs the openai client: pip install 'instrlens[openai]'.") from None
+            raise InputError(
+                "This judge needs the openai client. In your clone of instrlens, run: pip install '.[openai]'"
+            ) from None
         if not isinstance(model, str) or not model.strip() or "://" in model:
             raise InputError("model must be the name of a model at the endpoint. The URL goes in base_url.")
         check_finite("timeout", timeout)

@@ -19,7 +19,8 @@ def read_adapter_config(adapter: Location) -> "PeftConfig":
     """The settings of the adapter at `adapter`, if it is of a kind that changes weights."""
     if find_spec("peft") is None:
         raise refusal(
-            adapter.name, "it holds an adapter, which needs peft: pip install 'instrlens[adapters]'."
+            adapter.name,
+            "it holds an adapter, which needs peft. In your clone of instrlens, run: pip install '.[adapters]'",
         )
     from peft import PeftConfig
 

@@ -27,7 +27,9 @@ def _lm_eval() -> Any:
         with mock.patch.dict(os.environ, LOCAL_RANK="1"):
             from lm_eval.tasks.ifeval import utils
     except ImportError as error:
-        raise InputError(f"IFEval needs lm-eval ({error}). Run: pip install 'instrlens[ifeval]'") from error
+        raise InputError(
+            f"IFEval needs lm-eval ({error}). In your clone of instrlens, run: pip install '.[ifeval]'"
+        ) from error
     return utils
 
 
