@@ -61,11 +61,12 @@ def test_overlong_prompts_are_listed_with_the_other_problems(check):
     assert "line 7: it repeats pairs.csv, line 3" in out and "1 of 7 pairs align" in out
 
 
-def test_sound_pairs_pass_and_a_guessed_encoding_is_shown(check):
+def test_sound_pairs_pass_once_their_code_page_is_named(check):
     Path("pairs.csv").write_text("\n".join(PAIRS.splitlines()[:3]).replace("please", "é"), encoding="cp1252")
-    code, out, error = check(*FILE)
-    assert code == 0 and "1 of 1 pairs align" in out and error.startswith("Warning: pairs.csv is not UTF-8")
-    assert check(*FILE, "--encoding", "cp1252") == (0, out, "")
+    code, _, error = check(*FILE)
+    assert code == 1 and "pairs.csv, line 3: this is not UTF-8" in error and "--encoding" in error
+    code, out, error = check(*FILE, "--encoding", "cp1252")
+    assert code == 0 and "1 of 1 pairs align" in out and error == ""
     assert " of 3 pairs align" in check("--dataset", "letter_selection", "--n", 3)[1]
 
 

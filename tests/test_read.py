@@ -93,11 +93,8 @@ def test_every_saved_form_gives_the_same_pairs(read, file):
     ("encoding", "text"),
     [("cp1252", "“crème” – 5 €"), ("cp1251", "Переведи слово кошка"), ("cp932", "この単語を翻訳して")],
 )
-def test_a_guessed_encoding_is_shown_and_a_named_one_is_trusted(read, encoding, text):
+def test_a_named_encoding_is_trusted(read, encoding, text):
     content = f"{HEADER}{text} a,{text} b,x,y\n".encode(encoding)
-    with pytest.warns(UserWarning, match=f"guess.*{text[:5]}.*encoding='{encoding}'") as caught:
-        assert read(content)[0].base == f"{text} [INSTR]a[/INSTR]"
-    assert caught[0].filename == __file__
     assert read(content, encoding=encoding)[0].source == f"{text} [INSTR]b[/INSTR]"
 
 
@@ -166,8 +163,9 @@ def test_a_long_report_counts_the_rest(read):
 
 
 def test_a_row_above_the_header_is_not_passed_over_in_silence(read):
-    with pytest.warns(UserWarning, match="line 1 lies above the header"):
+    with pytest.warns(UserWarning, match="line 1 lies above the header") as caught:
         assert len(read("a 1,a 2,x,y\n" + delimited())) == 2
+    assert caught[0].filename == __file__
 
 
 ONE = '{"base": "a", "source": "b", "base_answer": "x", "source_answer": %s}'

@@ -3,6 +3,7 @@
 import pytest
 
 import instrlens as il
+from instrlens.studies.config import read_config
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -21,6 +22,7 @@ CODE_PAGES = [
     ("cp1252", "¿Dónde está el niño?"),
     ("cp1252", "Où est la crème brûlée"),
     ("cp1252", "São Paulo não é"),
+    ("mac_roman", "Où est la crème brûlée"),
     ("cp1251", "Назови столицу"),
     ("cp1253", "Μετάφρασε τη λέξη γάτα"),
     ("cp1255", "תרגם את המילה חתול"),
@@ -30,41 +32,37 @@ CODE_PAGES = [
     ("cp949", "이 단어를 번역하세요"),
     ("cp950", "把這個詞翻譯成法語"),
 ]
-WESTERN = [
-    *("Say naïve", "Say Zürich", "Say señor", "Say piñata", "Say Tromsø", "Say déjà vu", "Say à la"),
-    *("Perché è così", "Qual è la città più grande?", "It is 20 °C", "2 × 3 ½", "Pay £5", "Say ‘no’"),
-]
 
 
 def table(text, english_rows=0):
     return f"{HEADER}{ENGLISH * english_rows}{text} a,{text} b,x,y\r\n"
 
 
-def last_base(folder, data):
+def last_base(folder, data, **options):
     (folder / "p.csv").write_bytes(data)
-    return il.datasets.read(folder / "p.csv")[-1].base.removesuffix(" [INSTR]a[/INSTR]")
+    return il.datasets.read(folder / "p.csv", **options)[-1].base.removesuffix(" [INSTR]a[/INSTR]")
 
 
 @pytest.mark.parametrize("english_rows", [0, 30])
 @pytest.mark.parametrize(("encoding", "text"), CODE_PAGES)
-def test_a_code_page_is_guessed_with_a_warning(tmp_path, encoding, text, english_rows):
-    with pytest.warns(UserWarning, match="its encoding is a guess"):
-        assert last_base(tmp_path, table(text, english_rows).encode(encoding)) == text
+def test_a_code_page_is_refused_until_it_is_named(tmp_path, encoding, text, english_rows):
+    data = table(text, english_rows).encode(encoding)
+    message = f"line {english_rows + 2}: this is not UTF-8.*encoding=.*--encoding.*{encoding}"
+    with pytest.raises(il.InputError, match=message):
+        last_base(tmp_path, data)
+    assert last_base(tmp_path, data, encoding=encoding) == text
 
 
-@pytest.mark.parametrize("english_rows", [0, 1, 30])
-@pytest.mark.parametrize("text", WESTERN)
-def test_a_few_western_accents_among_english(tmp_path, text, english_rows):
-    with pytest.warns(UserWarning, match="guess: cp1252"):
-        assert last_base(tmp_path, table(text, english_rows).encode("cp1252")) == text
+@pytest.mark.parametrize("line_end", ["\n", "\r", "\r\n"])
+def test_the_line_is_counted_under_any_line_end(tmp_path, line_end):
+    with pytest.raises(il.InputError, match="line 4002: "):
+        last_base(tmp_path, table("Say café", 4000).replace("\r\n", line_end).encode("mac_roman"))
 
 
-def test_the_first_accent_may_come_late(tmp_path):
-    with pytest.warns(UserWarning, match="guess: cp1250"):
-        assert (
-            last_base(tmp_path, table("Podaj stolicę państwa", 4000).encode("cp1250"))
-            == "Podaj stolicę państwa"
-        )
+def test_a_study_file_is_not_offered_an_option_that_it_lacks(tmp_path):
+    (tmp_path / "s.toml").write_bytes('seed = 1\nname = "Łódź"'.encode("cp1250"))
+    with pytest.raises(il.InputError, match=r"line 2: this is not UTF-8 text\. Save it as UTF-8\.$"):
+        read_config(tmp_path / "s.toml")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -86,9 +84,3 @@ def test_damaged_utf8_is_refused(tmp_path, encoding, damage):
 def test_damaged_utf8_with_little_else_to_show_for_it_is_refused(tmp_path, data):
     with pytest.raises(il.InputError, match="line 2: this is not UTF-8"):
         last_base(tmp_path, data)
-
-
-@pytest.mark.parametrize("answer", ["café", "voilà", "5 €"])
-def test_a_last_byte_with_an_accent_is_not_damage(tmp_path, answer):
-    with pytest.warns(UserWarning, match=f"guess: cp1252, which gives '{answer.split()[-1]}'"):
-        last_base(tmp_path, f"{HEADER}Say a,Say b,x,{answer}".encode("cp1252"))

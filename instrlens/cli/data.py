@@ -29,7 +29,7 @@ Column = Annotated[
     typer.Option(help="The file's name for a column, as in base=clean. Repeat it for several."),
 ]
 Encoding = Annotated[
-    str | None, typer.Option(help="The file's encoding, such as cp1252.  [default: found from the file]")
+    str | None, typer.Option(help="The file's encoding, such as cp1252.  [default: UTF-8 or UTF-16]")
 ]
 MatchCase = Annotated[bool, typer.Option("--match-case", help="Tell a file's answer Sigma from sigma.")]
 TokenIds = Annotated[

@@ -26,7 +26,7 @@ def read(
         path: A CSV, TSV, JSON, JSON Lines, Parquet or .xlsx file.
         columns: Our names to the file's, as in `{"source": "corrupted_hard"}`.
         name: What results call the dataset. By default the file's name without its extension.
-        encoding: By default it is found from the file, with a warning if that takes a guess.
+        encoding: The file's encoding, such as "cp1252". UTF-8, and UTF-16 with its byte-order mark, need none.
         match_case: Tell the answer `Sigma` from `sigma`.
         token_ids: Whether the answers are token ids. By default only columns named so are, such as
             `correct_idx`; others are text, with a warning if they look like ids.

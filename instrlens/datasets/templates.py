@@ -36,7 +36,7 @@ def from_template(
         rows: A list of dicts, a DataFrame, a Hugging Face dataset, or the path of a file that `read` takes.
         columns: The names above to those of the rows, as in `{"base_word": "clean"}`.
         name: What results call the dataset.
-        encoding: The file's, if `rows` is a path. By default it is found as in `read`.
+        encoding: The file's encoding if `rows` is a path, as in `read`.
         match_case: Tell the answer `Sigma` from `sigma`.
         token_ids: Whether the answers are token ids, as in `read`.
 

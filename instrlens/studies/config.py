@@ -13,7 +13,7 @@ from instrlens.datasets.catalog import BUILT_IN
 from instrlens.errors import InputError, check_choice
 from instrlens.studies import inputs
 from instrlens.studies.run import run_study
-from instrlens.tables.decoding import decode
+from instrlens.tables.decoding import SAVE_AS_UTF8, decode
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -26,7 +26,7 @@ _KEYS = [key for key in inspect.signature(run_study).parameters if key not in ("
 def read_config(path: Path) -> dict[str, Any]:
     """Its keys are the arguments' names. Paths in it start from the file's folder."""
     try:
-        given = tomllib.loads(decode(path, path.expanduser().read_bytes(), None))
+        given = tomllib.loads(decode(path, path.expanduser().read_bytes(), None, advice=SAVE_AS_UTF8))
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror or error}. Check the path.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:

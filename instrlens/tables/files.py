@@ -8,7 +8,7 @@ from pathlib import Path
 from instrlens.errors import InputError
 from instrlens.tables import delimited, json_rows, limits, workbooks
 from instrlens.tables.columns import Columns
-from instrlens.tables.decoding import decode
+from instrlens.tables.decoding import NAME_THE_ENCODING, SAVE_AS_UTF8, decode
 from instrlens.tables.records import Record
 
 Location = str | os.PathLike[str]
@@ -35,7 +35,7 @@ def read(file: Path, columns: Columns, *, encoding: str | None = None) -> Iterat
         return workbooks.rows(file, data, columns)
     if suffix == ".parquet" or data[:4] == data[-4:] == b"PAR1":
         return _parquet(file, data, columns)
-    text = _text(file, data, encoding)
+    text = _text(file, data, encoding, NAME_THE_ENCODING)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_rows.rows(file, text, columns)
     return delimited.with_header(file, text, columns)
@@ -43,12 +43,13 @@ def read(file: Path, columns: Columns, *, encoding: str | None = None) -> Iterat
 
 def headerless(file: Path, names: Sequence[str]) -> Iterator[Record]:
     """The rows of a tab-separated file without a header. `names` are all of its columns."""
-    return delimited.without_header(file, _text(file, _bytes(file), None), names)
+    return delimited.without_header(file, _text(file, _bytes(file), None, SAVE_AS_UTF8), names)
 
 
 def lines(file: Path) -> list[str]:
     """The lines that aren't blank."""
-    return [line.strip() for line in _text(file, _bytes(file), None).split("\n") if line.strip()]
+    text = _text(file, _bytes(file), None, SAVE_AS_UTF8)
+    return [line.strip() for line in text.split("\n") if line.strip()]
 
 
 def _bytes(file: Path) -> bytes:
@@ -64,11 +65,11 @@ def _bytes(file: Path) -> bytes:
     return data
 
 
-def _text(file: Path, data: bytes, encoding: str | None) -> str:
+def _text(file: Path, data: bytes, encoding: str | None, advice: str) -> str:
     for magic, kind in _OTHER_KINDS.items():
         if data.startswith(magic):
             raise InputError(f"{file} is {kind}. Save the table as plain text, such as CSV.")
-    text = decode(file, data, encoding)
+    text = decode(file, data, encoding, advice=advice)
     if not text or text.isspace():
         raise InputError(f"{file} is empty. Check that it was saved whole.")
     if re.match(r"\s*<(!doctype|html)", text, re.IGNORECASE):

@@ -36,7 +36,7 @@ def read(
         scorer: Judges a reply to an example, as in `Task`.
         columns: Our names to the file's, as in `{"request": "question"}`.
         name: What results call the task. By default the file's name without its extension.
-        encoding: By default it is found from the file, with a warning if that takes a guess.
+        encoding: The file's encoding, such as "cp1252". UTF-8, and UTF-16 with its byte-order mark, need none.
         seed: Divides the rows if the file has no `split`.
         options: The other keywords of `Task`, such as `positive` and `negative`.
 
