@@ -2,10 +2,12 @@
 
 import datetime
 import sys
+import tracemalloc
 import zipfile
 
 import openpyxl
 import pytest
+from openpyxl.styles import Font
 
 import instrlens as il
 from instrlens.tables import limits
@@ -100,7 +102,7 @@ def test_a_formula_gives_its_saved_result():
     assert read_with_cell('<c r="D2" t="str"><f>UPPER("na")</f><v>NA</v></c>')[0] == PAIR
     with pytest.raises(il.InputError, match="source_answer is blank"):
         read_with_cell('<c r="D2" t="str"><f>""</f><v></v></c>')
-    with pytest.warns(UserWarning, match="formula in D2 gives 0"):
+    with pytest.raises(il.InputError, match="row 2: cell D2 is the formula '=1.1' with the result 0"):
         read_with_cell('<c r="D2"><f>1+1</f><v>0</v></c>')
 
 
@@ -158,7 +160,7 @@ def test_limits(monkeypatch):
 def test_without_the_library(monkeypatch):
     with_answer("x").save("p.xlsx")
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(il.InputError, match=r"pip install 'instrlens\[excel\]'"):
+    with pytest.raises(il.InputError, match=r"clone of instrlens, run: pip install '\.\[excel\]'"):
         il.datasets.read("p.xlsx")
 
 
@@ -170,3 +172,97 @@ def test_a_task_with_merged_cells():
     task = il.tasks.read("task.xlsx", "Be brief.", lambda example, text: True)
     found = {(example.kind, example.answer) for example in [*task.validation, *task.test]}
     assert found == {("sum", "2"), ("sum", "3"), ("", "Lima")}
+
+
+def save_task(rows, *merges, change=lambda sheet: None):
+    """The merges are only declared, so covered cells keep their values, as LibreOffice may leave them."""
+    book = workbook(Task=rows)
+    change(book["Task"])
+    book.save("plain.xlsx")
+    areas = "".join(f'<mergeCell ref="{area}"/>' for area in merges)
+    ending = f"</sheetData><mergeCells>{areas}</mergeCells>".encode()
+    with zipfile.ZipFile("plain.xlsx") as plain, zipfile.ZipFile("task.xlsx", "w") as edited:
+        for name in plain.namelist():
+            edited.writestr(name, plain.read(name).replace(b"</sheetData>", ending))
+
+
+def contexts():
+    task = il.tasks.read("task.xlsx", "Be brief.", lambda example, text: True)
+    return sorted((example.request, example.context) for example in [*task.validation, *task.test])
+
+
+MERGED = {
+    "down": ([["context", "request"], ["doc", "a"], ["old", "b"], [None, "c"]], ["A2:A4"]),
+    "from a column to the left": (
+        [["id", "context", "request"], ["doc", None, "a"], [None, None, "b"], [None, None, "c"]],
+        ["A2:B4"],
+    ),
+    "past the last row": ([["context", "request"], ["doc", "a"], [None, "b"], [None, "c"]], ["A2:A9"]),
+    "rows of double height": (
+        [["context", "request"], ["doc", "a"], [None, "old"], [None, "b"], [], [None, "c"]],
+        ["A2:A7", "B2:B3", "B4:B5", "B6:B7"],
+    ),
+    "below a header of two rows": (
+        [["context", "Questions"], [None, "request"], ["doc", "a"], [None, "b"], [None, "c"]],
+        ["A1:A2", "A3:A5"],
+    ),
+    "below a header of two columns": (
+        [["request", "context"], ["a", "doc"], ["b"], ["c"]],
+        ["B1:C1", "B2:C4"],
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", MERGED)
+def test_each_row_has_its_merged_context(layout):
+    rows, merges = MERGED[layout]
+    save_task(rows, *merges)
+    assert contexts() == [("a", "doc"), ("b", "doc"), ("c", "doc")]
+
+
+@pytest.mark.parametrize(
+    ("rows", "merge", "message"),
+    [
+        ([["request", "context", "id"], ["a"]], "A2:B2", "A2:B2 is merged across .*'request' and 'context'"),
+        ([["request", "id"], ["Part one"]], "A2:B2", "A2:B2 is merged across .*'request' and 'id'"),
+        ([["request", "context"], ["a", None, "doc"]], "B1:C1", "cell C2 lies under the merged header"),
+        ([["request", "context"], ["a"]], "B1:B2", "context is merged with its header"),
+    ],
+)
+def test_a_merge_that_could_mean_two_things_is_a_bad_row(rows, merge, message):
+    save_task([*rows, ["b"], ["c"]], merge)
+    with pytest.raises(il.InputError, match=f"row 2: {message}"):
+        contexts()
+
+
+def add_far_note(sheet):
+    sheet["XFD1"] = "a note"
+
+
+def add_bold_last_row(sheet):
+    sheet["A1048576"].font = Font(bold=True)
+
+
+@pytest.mark.parametrize(
+    ("merges", "change"),
+    [
+        (["A2:A31"], add_far_note),
+        (["A2:A31"], add_bold_last_row),
+        (["A2:A1048576", "D1:E1048576"], lambda sheet: None),
+    ],
+    ids=["note", "bold", "merged columns"],
+)
+def test_memory_follows_the_filled_cells(merges, change):
+    requests = [f"question {number:02}" for number in range(30)]
+    rows = [["context", "request"], ["doc", requests[0]], *([None, request] for request in requests[1:])]
+    save_task(rows, "A2:A31")
+    contexts()  # Imports are not to be counted.
+    save_task(rows, *merges, change=change)
+    tracemalloc.start()
+    try:
+        found = contexts()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert found == [(request, "doc") for request in requests]
+    assert peak < 2_000_000

@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING
 from instrlens.errors import InputError
 
 if TYPE_CHECKING:
-    from openpyxl.cell import Cell
+    from openpyxl.cell.read_only import ReadOnlyCell
 
 _AS_TEXT = "Format the column as Text, and type the value again"
 _DIGITS_KEPT = 15  # By a spreadsheet, of any number.
 
 
-def shown(cell: Cell, formula: str | None) -> str:
+def shown(cell: ReadOnlyCell, formula: str | None) -> str:
     """A cell as its author sees it. One whose look depends on the spreadsheet's language is refused."""
     from openpyxl.utils.escape import unescape
 
-    value, where = cell.value, f"cell {cell.coordinate}"
+    value = cell.value
+    where = f"cell {cell.coordinate}"
     if value is None:
         # A formula whose result is empty text is saved with the type "str" and no value.
         if formula and cell.data_type != "str":
@@ -34,6 +35,11 @@ def shown(cell: Cell, formula: str | None) -> str:
         return unescape(value).replace("\r\n", "\n").replace("\r", "\n")
     if isinstance(value, bool):
         return str(value).upper()
+    if formula and value == 0:
+        raise InputError(
+            f"{where} is the formula {formula!r:.60} with the result 0, which some programs save in place of any "
+            "result. Recalculate the workbook in a spreadsheet, then paste the column as values"
+        )
     if isinstance(value, int | float):
         return _number(where, value, cell.number_format)
     raise InputError(f"{where} is a date or time ({value}), so what was typed is lost. {_AS_TEXT}")

@@ -1,39 +1,32 @@
 """Rows of an Excel workbook."""
 
-from __future__ import annotations
-
 import io
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from instrlens.errors import InputError
 from instrlens.tables import limits
 from instrlens.tables.cell_text import shown
 from instrlens.tables.columns import Columns, plain
-from instrlens.tables.records import Record, select, warn
-
-if TYPE_CHECKING:
-    from openpyxl import Workbook
-    from openpyxl.cell import Cell
-    from openpyxl.worksheet.worksheet import Worksheet
+from instrlens.tables.records import Record, warn
+from instrlens.tables.sheets import Sheet, read_sheets
 
 
 class _Header(NamedTuple):
-    sheet: Worksheet
+    sheet: Sheet
     row: int
-    cells: list[str]
+    names: dict[int, str]  # By column, from left to right.
 
 
 def rows(file: Path, data: bytes, columns: Columns) -> Iterator[Record]:
-    """The rows of the one sheet that has the columns."""
+    """The rows of the one sheet that has the `columns`. `data` is the bytes of `file`."""
     _check_archive(file, data)
-    header = _find_table(file, _open(file, data, results=True), columns)
-    # openpyxl gives either the formulas or their results, and a result alone looks like an empty cell if unsaved.
-    formulas = _open(file, data, results=False)[header.sheet.title]
-    return _records(f"{file}, sheet {header.sheet.title!r}", header, formulas, columns)
+    header = _find_table(file, _open(file, data), columns)
+    return _records(f"{file}, sheet {header.sheet.title!r}", header, columns)
 
 
 def _check_archive(file: Path, data: bytes) -> None:
@@ -48,20 +41,18 @@ def _check_archive(file: Path, data: bytes) -> None:
     limits.check_bytes(f"{file}, once unpacked,", sum(part.file_size for part in parts))
 
 
-def _open(file: Path, data: bytes, *, results: bool) -> Workbook:
-    try:
-        import openpyxl
-    except ImportError as error:
+def _open(file: Path, data: bytes) -> list[Sheet]:
+    if find_spec("openpyxl") is None:
         raise InputError(
-            f"{file} is a workbook, and reading it needs openpyxl. Run: pip install 'instrlens[excel]'"
-        ) from error
+            f"{file} is a workbook, and reading it needs openpyxl. "
+            "In your clone of instrlens, run: pip install '.[excel]'"
+        )
+    # Damage raises whatever the zip reader, the XML parser or openpyxl meets first.
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # About styles and drawings that it drops.
-            return openpyxl.load_workbook(io.BytesIO(data), data_only=results, keep_links=False)
-    except (
-        Exception
-    ) as error:  # Damage raises whatever the zip reader, the XML parser or openpyxl meets first.
+            return read_sheets(data)
+    except Exception as error:
         raise _unreadable(file, error) from error
 
 
@@ -69,12 +60,12 @@ def _unreadable(file: Path, error: Exception) -> InputError:
     return InputError(f"Can't read {file} as a workbook ({error}). Check that it was saved whole.")
 
 
-def _find_table(file: Path, book: Workbook, columns: Columns) -> _Header:
+def _find_table(file: Path, sheets: list[Sheet], columns: Columns) -> _Header:
     """The header of the only sheet with all the columns, or else of the one that comes nearest."""
-    headers = [header for sheet in book.worksheets if (header := _best_header(sheet, columns))]
+    headers = [header for sheet in sheets if (header := _best_header(sheet, columns))]
     if not headers:
         raise InputError(f"{file} has nothing in the first {limits.HEADER_WITHIN} rows of any sheet.")
-    complete = [header for header in headers if not columns.missing(header.cells)]
+    complete = [header for header in headers if not columns.missing(header.names.values())]
     if len(complete) > 1:
         names = ", ".join(_name(header.sheet) for header in complete)
         raise InputError(
@@ -83,7 +74,7 @@ def _find_table(file: Path, book: Workbook, columns: Columns) -> _Header:
     if not complete:
         return min(headers, key=lambda header: _distance(header, columns))
     for header in headers:
-        missing = columns.missing(header.cells)
+        missing = columns.missing(header.names.values())
         if 0 < len(missing) <= len(columns.required) / 2:
             warn(
                 f"{file}: the sheet {_name(header.sheet)} was not read, since it lacks {', '.join(missing)}."
@@ -91,72 +82,107 @@ def _find_table(file: Path, book: Workbook, columns: Columns) -> _Header:
     return complete[0]
 
 
-def _name(sheet: Worksheet) -> str:
-    return repr(sheet.title) if sheet.sheet_state == "visible" else f"{sheet.title!r} (hidden)"
+def _name(sheet: Sheet) -> str:
+    return f"{sheet.title!r} (hidden)" if sheet.is_hidden else repr(sheet.title)
 
 
-def _best_header(sheet: Worksheet, columns: Columns) -> _Header | None:
-    top = sheet.iter_rows(max_row=min(sheet.max_row, limits.HEADER_WITHIN), values_only=True)
-    headers = [
-        _Header(sheet, number, ["" if value is None else str(value) for value in values])
-        for number, values in enumerate(top, 1)
-        if any(values)
-    ]
-    return min(headers, key=lambda header: _distance(header, columns), default=None)
+def _best_header(sheet: Sheet, columns: Columns) -> _Header | None:
+    headers = [_header(sheet, row) for row in sorted(sheet.rows) if row <= limits.HEADER_WITHIN]
+    named = [header for header in headers if header.names]
+    return min(named, key=lambda header: _distance(header, columns), default=None)
+
+
+def _header(sheet: Sheet, row: int) -> _Header:
+    """A row as a header. In a header of two rows, a name may be merged down from the row above."""
+    merged = [area.min_col for area in sheet.merges if area.min_row < row <= area.max_row]
+    names = {}
+    for column in sorted({*merged, *(cell.column for cell in sheet.own_cells(row))}):
+        cell = sheet.shown_at(row, column)
+        if cell is not None and cell.value not in (None, ""):
+            names[column] = str(cell.value)
+    return _Header(sheet, row, names)
 
 
 def _distance(header: _Header, columns: Columns) -> tuple[int, int]:
     """How far a row is from being the header. Of rows that lack columns, a wide one is likelier than a title."""
-    missing = len(columns.missing(header.cells))
-    return (missing, -sum(map(bool, header.cells))) if missing else (0, 0)
+    missing = len(columns.missing(header.names.values()))
+    return (missing, -len(header.names)) if missing else (0, 0)
 
 
-def _records(what: str, header: _Header, formulas: Worksheet, columns: Columns) -> Iterator[Record]:
+def _records(what: str, header: _Header, columns: Columns) -> Iterator[Record]:
     sheet = header.sheet
-    places = columns.locate(header.cells, f"{what}, row {header.row}")
-    limits.check_rows(f"{what}, with its formatted empty rows,", sheet.max_row - header.row)
-    for number in range(1, header.row):
-        if all(sheet.cell(number, places[name] + 1).value is not None for name in columns.required):
-            warn(
-                f"{what}, row {number} lies above the header and was not read. If it is a row, move it down."
-            )
-    width = max(at for at, name in enumerate(header.cells, 1) if name)
-    merged_from = {
-        (number, area.min_col): area.min_row
-        for area in sheet.merged_cells.ranges
-        for number in range(area.min_row, area.max_row + 1)
-        if area.min_row > header.row
-    }
-    hidden, zeros = [], []
-    for number in range(header.row + 1, sheet.max_row + 1):
-        where = f"{what}, row {number}"
-        row = [sheet.cell(merged_from.get((number, at), number), at) for at in range(1, width + 1)]
+    named = list(header.names)
+    found = columns.locate(list(header.names.values()), f"{what}, row {header.row}")
+    places = {name: named[at] for name, at in found.items()}
+    headings = {name: header.names[column].strip() for name, column in places.items()}
+    merges = [sheet.merge_at(header.row, column) for column in places.values()]
+    header_top = min((area.min_row for area in merges if area), default=header.row)
+    hidden = []
+    for row in sorted(sheet.rows):
+        where = f"{what}, row {row}"
+        if row < header_top and all(places[name] in sheet.rows[row] for name in columns.required):
+            warn(f"{where} lies above the header and was not read. If it is a row, move it down.")
+        if row <= header.row:
+            continue
         try:
-            texts = {at: shown(row[at], _formula(formulas, row[at])) for at in places.values()}
+            fields = _fields(header, row, places)
         except InputError as error:
             yield Record(where, None, str(error))
             continue
-        if all(cell.value is None or not str(cell.value).strip() for cell in row):
+        if fields is None:
             continue
-        if sheet.row_dimensions[number].hidden:
-            hidden.append(number)
-        zeros += [row[at].coordinate for at in texts if row[at].value == 0 and _formula(formulas, row[at])]
-        if all(plain(text[:200]) == plain(header.cells[at]) for at, text in texts.items()):
+        if row in sheet.hidden_rows:
+            hidden.append(row)
+        if all(plain(text[:200]) == plain(headings[name]) for name, text in fields.items()):
             yield Record(where, None, "this repeats the header")
         else:
-            yield select(where, header.cells, [texts.get(at) for at in range(width)], places)
+            yield Record(where, fields, headings=headings)
     if hidden:
         warn(
             f"{what} has hidden or filtered rows, and they were read: {len(hidden)}, from row {hidden[0]}. "
             "To leave them out, delete them."
         )
-    if zeros:
-        warn(
-            f"{what}: the formula in {zeros[0]} gives 0, which some programs save in place of a result. "
-            "If that is wrong, recalculate the workbook in a spreadsheet and save it."
-        )
 
 
-def _formula(formulas: Worksheet, cell: Cell) -> str | None:
-    written = formulas.cell(cell.row, cell.column)
-    return str(getattr(written.value, "text", written.value)) if written.data_type == "f" else None
+def _fields(header: _Header, row: int, places: Mapping[str, int]) -> dict[str, str] | None:
+    """The text in each of our columns, or None if the row adds nothing of its own to the table."""
+    sheet = header.sheet
+    own = sheet.own_cells(row)
+    texts = {cell.column: _text(sheet, row, cell.column) for cell in own if cell.column in places.values()}
+    last_column = max(header.names)
+    if area := sheet.merge_at(header.row, last_column):
+        last_column = area.max_col
+    others = [cell.value for cell in own if cell.column <= last_column and cell.column not in texts]
+    if not any(value is not None and str(value).strip() for value in [*texts.values(), *others]):
+        return None
+    _check_merges(header, row, places)
+    return {name: _text(sheet, row, column) for name, column in places.items()}
+
+
+def _text(sheet: Sheet, row: int, column: int) -> str:
+    cell = sheet.shown_at(row, column)
+    if cell is None:
+        return ""
+    return shown(cell, sheet.formulas.get((cell.row, cell.column)))
+
+
+def _check_merges(header: _Header, row: int, places: Mapping[str, int]) -> None:
+    """Refuse a merge that leaves it open which value belongs to which column."""
+    sheet = header.sheet
+    for name, column in places.items():
+        area = sheet.merge_at(row, column)
+        if area and area.min_row <= header.row:
+            raise InputError(f"{name} is merged with its header, in {area.coord}. Unmerge those cells")
+        if area and _text(sheet, row, column).strip():
+            covered = [other for other in header.names if area.min_col <= other <= area.max_col]
+            is_heading = 1 < len(covered) == len(header.names)
+            if is_heading or len(set(covered) & set(places.values())) > 1:
+                names = " and ".join(repr(header.names[other]) for other in covered)
+                raise InputError(f"{area.coord} is merged across the columns {names}. Give each its own cell")
+        if above := sheet.merge_at(header.row, column):
+            for cell in sheet.own_cells(row):
+                if column < cell.column <= above.max_col:
+                    raise InputError(
+                        f"cell {cell.coordinate} lies under the merged header of {name}, but not in its first "
+                        "column. Give each column its own header"
+                    )
