@@ -68,7 +68,7 @@ def read(
             return "", example
         split = record.cell("split").strip().lower()
         check_choice("split", split, SPLITS)
-        if split == "train" and isinstance(record.get().get("reply"), str) and record.has("reply"):
+        if split == "train" and record.has("reply"):
             example = replace(example, reply=record.cell("reply").strip())
         return split, example
 

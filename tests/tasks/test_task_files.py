@@ -67,3 +67,23 @@ def test_a_lone_columns_last_comma_is_not_lost(read):
 def test_a_misspelt_column_is_named(read):
     with pytest.warns(UserWarning, match="'answers' was not read"):
         read("request,answers\na,1\nb,2\nc,3\n")
+
+
+def read_with_reply(read, reply):
+    rows = [
+        '{"request": "a", "split": "validation"}',
+        '{"request": "b", "split": "test"}',
+        f'{{"request": "c", "split": "train", "reply": {reply}}}',
+    ]
+    return read("\n".join(rows), "mine.jsonl")
+
+
+@pytest.mark.parametrize("reply", ["42", "0", "1.50", "false"])
+def test_a_reply_that_is_a_number_is_read_as_written(read, reply):
+    assert read_with_reply(read, reply).train[0].reply == reply
+
+
+@pytest.mark.parametrize("reply", ['{"text": "hi"}', '["hi"]', "{}"])
+def test_a_reply_that_is_an_object_or_a_list_is_refused(read, reply):
+    with pytest.raises(InputError, match="line 3: reply must be text"):
+        read_with_reply(read, reply)
