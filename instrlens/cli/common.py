@@ -1,10 +1,13 @@
 """Options and steps that several commands share."""
 
+from collections.abc import Mapping, Sequence
+from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
 
+from instrlens.cli.model_files import harm_to_hub_cache, harm_to_model, is_same_file, real_path
 from instrlens.errors import InputError
 
 ModelName = Annotated[str, typer.Option("--model", help="A hub id or a folder.")]
@@ -29,15 +32,32 @@ def load_model(name: str, device: str | None, dtype: str | None, revision: str |
     return load(name, device=device, dtype=cast(DtypeName | None, dtype), revision=revision)
 
 
-def check_outputs(out: Path | None, html: Path | None) -> None:
-    """Refuse paths that can't be written, before the run."""
+def check_outputs(
+    outputs: Mapping[str, Path | None], *, inputs: Sequence[str | Path], models: Sequence[str]
+) -> None:
+    """Refuse, before the run, an output that can't be written or that would destroy something the run reads.
+
+    Args:
+        outputs: Each file to be written, by the flag that names it. None stands for a flag that wasn't given.
+        inputs: The files that the command reads.
+        models: The hub id or folder of each model that it loads.
+    """
     from instrlens.results import check_writable
 
-    paths = [path for path in (out, html) if path is not None]
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise InputError("--out and --html name the same file. Give each its own.")
-    for path in paths:
+    given = {flag: path for flag, path in outputs.items() if path is not None}
+    for flag, path in given.items():
         check_writable(path)
+        harms = [
+            f"would replace {file}, which this command reads" for file in inputs if is_same_file(path, file)
+        ]
+        for harm in [*harms, *(harm_to_model(path, model) for model in models), harm_to_hub_cache(path)]:
+            if harm:
+                raise InputError(f"{flag} is {path}, and {harm}. Choose another path.")
+    for (flag, path), (other_flag, other) in permutations(given.items(), 2):
+        if is_same_file(path, other):
+            raise InputError(f"{flag} and {other_flag} name the same file. Give two different files.")
+        if real_path(path) in real_path(other).parents:
+            raise InputError(f"{flag} is the file {path}, which {other_flag} needs as a folder. Change one.")
 
 
 def report(result: Any, out: Path | None, html: Path | None) -> None:

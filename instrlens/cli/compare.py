@@ -1,6 +1,8 @@
 """`instrlens compare`."""
 
+import os
 from dataclasses import replace
+from glob import escape, glob
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -11,6 +13,7 @@ from instrlens.cli import common
 from instrlens.errors import InputError, check_choice
 
 _JUDGES = "chat:MODEL or openai:MODEL[@URL]"
+_DIGEST = "[0-9a-f]" * 64  # The name of a finished step.
 
 
 def compare(
@@ -60,7 +63,13 @@ def compare(
 
     for name in method or ():
         check_choice("--method", name, METHODS)
-    common.check_outputs(out, html)
+    if checkpoint is None and out is not None:
+        checkpoint = Path(f"{out}.steps")
+    common.check_outputs(
+        {"--out": out, "--html": html, "A file of --checkpoint": checkpoint and checkpoint / "step.json"},
+        inputs=_files_read(data, checkpoint),
+        models=[model, *_judge_models(judge), *_judge_models(task_judge)],
+    )
     quality_judge, success_judge = (judges.parse(spec) if spec else None for spec in (judge, task_judge))
     flags: dict[str, tuple[str, list[Any]]] = {
         "path": ("--data", [data]),
@@ -87,7 +96,28 @@ def compare(
         exhaustive=exhaustive,
         n_validation=n_validation,
         n_test=n_test,
-        checkpoint=checkpoint or (out and out.with_name(f"{out.name}.steps")),
+        checkpoint=checkpoint,
         seed=seed,
     )
     common.report(result, out, html)
+
+
+def _files_read(data: Path | None, checkpoint: Path | None) -> list[str | Path]:
+    """Wherever a task's data or a finished step may be read from."""
+    from instrlens.results import cache_folder
+    from instrlens.tasks.sources import ORIGINS
+
+    files: list[str | Path] = [*cache_folder().glob("data/*/*")]
+    if data is not None:
+        files += [data, *(data / name for name in ORIGINS), *(data / Path(name).name for name in ORIGINS)]
+    if checkpoint is not None:
+        files += glob(f"{escape(os.path.expanduser(checkpoint))}/{_DIGEST}.json")
+    return files
+
+
+def _judge_models(spec: str | None) -> list[str]:
+    """The hub id or folder that a judge such as classifier:MODEL#LABEL loads, if it names one."""
+    kind, _, name = (spec or "").strip().partition(":")
+    if kind == "classifier":
+        name = name.partition("#")[0]
+    return [name] if name and kind != "openai" else []

@@ -52,6 +52,13 @@ Direction = Annotated[str, typer.Option(help="source_to_base or base_to_source."
 Align = Annotated[str | None, typer.Option(help="pad, to keep instructions of unequal length.")]
 
 
+def files(name: str) -> list[str]:
+    """The file that `--dataset name` reads, unless that is a built-in dataset."""
+    from instrlens.datasets.catalog import BUILT_IN
+
+    return [] if name in BUILT_IN else [name]
+
+
 def load_dataset(
     name: str,
     *,

@@ -35,9 +35,7 @@ def fit(
     """Fit a HeadBoost to replies that follow an instruction."""
     if not instruction.strip():
         raise InputError("--instruction is empty. Give the text that the replies follow.")
-    common.check_outputs(out, None)
-    if out.expanduser().resolve() == data.expanduser().resolve():
-        raise InputError("--out would overwrite --data. Give it a name of its own.")
+    common.check_outputs({"--out": out}, inputs=[data], models=[model])
 
     from instrlens.prompts import Prompt
     from instrlens.steering import HeadBoost, fitting

@@ -1,5 +1,6 @@
 """`instrlens onset`."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal, cast
@@ -53,7 +54,7 @@ def onset(
     check_choice("--direction", direction, plan.DIRECTIONS)
     check_choice("--method", method, plan.DEFAULT_SPANS)
     chosen = _layers(layers)
-    common.check_outputs(out, html)
+    common.check_outputs(_outputs(out, html), inputs=data.files(dataset), models=[model])
     pairs = data.load_dataset(
         dataset,
         n=n,
@@ -91,9 +92,20 @@ def onset(
             print(f"  {pairs[drop.index].origin}: {drop.reason}")
 
 
+def _outputs(out: Path | None, html: Path | None) -> dict[str, Path | None]:
+    """Every file that the run may write, whether it finishes or is interrupted."""
+    outputs = {"--out": out, "--html": html}
+    for flag, path in list(outputs.items()):
+        if _beside(path) != path:
+            outputs[f"The file that Ctrl-C writes beside {flag}"] = _beside(path)
+    return outputs
+
+
 def _beside(path: Path | None) -> Path | None:
     """Where a partial result goes, so that it never replaces a finished one."""
-    return path.with_suffix(f".partial{path.suffix}") if path and path.expanduser().exists() else path
+    if path is not None and os.path.isfile(os.path.expanduser(path)):
+        return path.with_suffix(f".partial{path.suffix}")
+    return path
 
 
 def _layers(text: str | None) -> list[int] | Literal["search"] | None:

@@ -58,7 +58,7 @@ def sites(
         "receiver": _receiver(receiver),
     }
     check_options(**options)
-    common.check_outputs(out, html)
+    common.check_outputs({"--out": out, "--html": html}, inputs=data.files(dataset), models=[model])
     pairs = data.load_dataset(
         dataset,
         n=n,

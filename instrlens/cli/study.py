@@ -20,6 +20,7 @@ def study(
     figures: Annotated[str | None, typer.Option(help="Also save the figures, as pdf, svg or png.")] = None,
 ) -> None:
     """Run a grid of models and datasets, and write its report. Run it again to resume."""
+    from instrlens.results import check_writable
     from instrlens.results.images import ImageFormat, check_images
     from instrlens.studies import run_study
     from instrlens.studies.config import read_config
@@ -28,6 +29,8 @@ def study(
         check_images(figures)
     options = read_config(file)
     options["out"] = out or options["out"]
+    if figures is not None:
+        check_writable(options["out"] / "figures" / f"curves.{figures}")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some cells failed")  # The summary lists them.
         result = run_study(**options, client=scheduler)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from instrlens.errors import InputError
+from instrlens.cli import common
 
 
 def theory(
@@ -20,13 +20,10 @@ def theory(
 
     The weights are cached, so only the first run with a seed trains. INSTRLENS_CACHE sets the folder.
     """
-    from instrlens.results import check_writable
+    from instrlens.results import cache_folder
 
-    paths = [path for path in (out, html) if path is not None]
-    for path in paths:
-        check_writable(path)
-    if len({path.expanduser().resolve() for path in paths}) < len(paths):
-        raise InputError(f"--out and --html are both {out}. Give two different files.")
+    weights = list(cache_folder().glob("reasoners/*"))
+    common.check_outputs({"--out": out, "--html": html}, inputs=weights, models=[])
 
     from instrlens.theory import Training, run_theory
 

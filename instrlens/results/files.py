@@ -1,7 +1,10 @@
 """Atomic writes, and strict JSON that carries NumPy arrays."""
 
+import errno
 import json
 import os
+import stat
+import tempfile
 import uuid
 from pathlib import Path
 from typing import Any
@@ -20,19 +23,54 @@ def cache_folder() -> Path:
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
-    """Refuse a path that can't be written. Call it before a long run, so that the run isn't lost."""
-    target = Path(path).expanduser().absolute()
-    folder = next(parent for parent in target.parents if parent.exists())
-    if target.is_dir():
-        raise InputError(f"{path} is a folder. Give a file name.")
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"Can't write {path}: {folder} is not a writable folder. Choose another path.")
+    """Refuse a `path` that can't be written. Call it before a long run, so that the run isn't lost.
+
+    Permissions don't show a read-only file system or a name that is too long, and mean little for root. So the
+    path's missing parts are really made, in a scratch folder that is then removed.
+    """
+    target = _target(path)
+    folder = next(parent for parent in target.parents if os.path.exists(parent))
+    try:
+        with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=folder) as scratch:
+            trial = Path(scratch, target.relative_to(folder))
+            trial.parent.mkdir(parents=True, exist_ok=True)
+            trial.write_bytes(b"\n")
+    except OSError as error:
+        if error.errno in (errno.ENAMETOOLONG, errno.EINVAL):
+            raise _unwritable(path, error.strerror) from error
+        raise _unwritable(path, f"{folder} is not a writable folder ({error.strerror})") from error
+
+
+def _target(path: str | os.PathLike[str]) -> Path:
+    """The file that `path` leads to. If something is there, it must be a plain file that may be changed."""
+    _check_path(path)
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    try:
+        mode = target.stat().st_mode
+        if stat.S_ISDIR(mode):
+            raise InputError(f"{path} is a folder. Give a file name.")
+        if not stat.S_ISREG(mode):
+            raise _unwritable(path, "it is a device or a pipe, which a file would replace")
+        os.close(os.open(target, os.O_WRONLY))
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        raise _unwritable(path, error.strerror) from error
+    return target
+
+
+def _check_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InputError(f"path must name a file, not {path!r:.60}.")
+
+
+def _unwritable(path: str | os.PathLike[str], cause: object) -> InputError:
+    return InputError(f"Can't write {path}: {cause}. Choose another path.")
 
 
 def write_atomic(path: str | os.PathLike[str], data: bytes) -> None:
     """Write all of `data` or leave the old file as it was. Missing folders are made."""
-    check_writable(path)
-    target = Path(path).expanduser().resolve()
+    target = _target(path)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +83,7 @@ def write_atomic(path: str | os.PathLike[str], data: bytes) -> None:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"Can't write {path}: {error.strerror or error}. Choose another path.") from error
+        raise _unwritable(path, error.strerror or error) from error
 
 
 def write_json(path: str | os.PathLike[str], value: Any) -> None:
@@ -55,11 +93,12 @@ def write_json(path: str | os.PathLike[str], value: Any) -> None:
 
 def read_json(path: str | os.PathLike[str]) -> Any:
     """Read what `write_json` wrote."""
+    _check_path(path)
     try:
-        return json.loads(Path(path).expanduser().read_bytes(), object_hook=_decode)
+        return json.loads(Path(os.path.expanduser(path)).read_bytes(), object_hook=_decode)
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror or error}. Check the path.") from error
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InputError(f"{path} is not a whole JSON file ({error}). Give a file from save().") from error
 
 

@@ -3,7 +3,7 @@
 import errno
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,6 +21,7 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 # Each output, and what stands near its start if a study wrote it.
 _OUTPUTS = {
     "study.json": b'{"format": "instrlens.study"',
+    "study.previous.json": b'{"format": "instrlens.study"',
     "report.html": b'<meta name="generator" content="instrlens">',
     "onsets.csv": b"model,dataset,status,layer,",
     "curves.csv": b"model,dataset,span,layer,",
@@ -30,15 +31,29 @@ _OUTPUTS = {
 
 
 @contextmanager
-def claim(out: str | os.PathLike[str], *, has_sites: bool = False) -> Iterator[Path]:
+def claim(
+    out: str | os.PathLike[str], *, has_sites: bool = False, models: Iterable[str] = ()
+) -> Iterator[Path]:
     """The folder, for this study alone until the block ends.
 
     The operating system holds the lock, and frees it when its process dies. The file itself means nothing.
+
+    Args:
+        out: The folder, which is made if it is missing.
+        has_sites: Whether the study will write sites.csv.
+        models: The hub ids and folders that it will load.
     """
     if not isinstance(out, str | os.PathLike) or out == "":
         raise InputError(f"out must name a folder, not {out!r}.")
-    folder = Path(out).expanduser().absolute()
+    folder = Path(os.path.expanduser(out)).absolute()
     _check_outputs(folder, [name for name in _OUTPUTS if has_sites or name != "sites.csv"])
+    for model in models:
+        if not os.path.exists(model) and Path(os.path.realpath(folder)).is_relative_to(
+            os.path.realpath(model)
+        ):
+            raise InputError(
+                f"The folder {folder} would be found in place of the model {model}. Choose another out."
+            )
     lock = FileLock(folder / LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -64,11 +79,11 @@ def _check_outputs(folder: Path, names: list[str]) -> None:
     """Refuse unless the outputs can be written, and would replace nothing but a study's."""
     for name in names:
         check_writable(path := folder / name)
-        # A damaged study.json has lost its mark, but the store beside it shows whose it is.
-        if path.exists() and not (name == "study.json" and (folder / STORE).is_dir()) and not _is_ours(path):
+        if path.exists() and not _is_ours(path):
             raise InputError(
                 f"The study would replace {path}, which is not a study's. Move it, or choose another out."
             )
+    check_writable(folder / STORE / "step.json")
 
 
 def _is_ours(path: Path) -> bool:

@@ -129,7 +129,8 @@ def run_study(
     settings |= {"shard_size": shard_size, "onset_template_date": jobs.TEMPLATE_DATE.date().isoformat()}
     onsets, comparisons, effects = [], [], []
     patched = {} if sites is None else data
-    with connect(client) as workers, folder.claim(out, has_sites=bool(patched)) as home:
+    to_load = [source.name for source in sources.values() if source.lens is None]
+    with connect(client) as workers, folder.claim(out, has_sites=bool(patched), models=to_load) as home:
         store = Store(home / folder.STORE)
         comparing = {
             "memory_mb": memory_mb,
