@@ -102,7 +102,7 @@ def test_a_formula_gives_its_saved_result():
     assert read_with_cell('<c r="D2" t="str"><f>UPPER("na")</f><v>NA</v></c>')[0] == PAIR
     with pytest.raises(il.InputError, match="source_answer is blank"):
         read_with_cell('<c r="D2" t="str"><f>""</f><v></v></c>')
-    with pytest.raises(il.InputError, match="row 2: cell D2 is the formula '=1.1' with the result 0"):
+    with pytest.raises(il.InputError, match=r"row 2: cell D2 is the formula '=1\+1' with the result 0"):
         read_with_cell('<c r="D2"><f>1+1</f><v>0</v></c>')
 
 

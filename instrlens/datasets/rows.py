@@ -63,6 +63,7 @@ def build(
 
 def as_prompt(name: str, value: Any) -> Written:
     """A table's value as text or as a list of chat messages."""
+    limits.check_depth(name, value)
     value = value.tolist() if hasattr(value, "tolist") else value  # pandas holds Parquet's lists as arrays.
     if not isinstance(value, list | tuple):
         text = as_text(name, value)

@@ -13,7 +13,9 @@ from instrlens.datasets.catalog import BUILT_IN
 from instrlens.errors import InputError, check_choice
 from instrlens.studies import inputs
 from instrlens.studies.run import run_study
+from instrlens.tables import as_path
 from instrlens.tables.decoding import SAVE_AS_UTF8, decode
+from instrlens.tables.limits import check_depth
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -25,19 +27,22 @@ _KEYS = [key for key in inspect.signature(run_study).parameters if key not in ("
 
 def read_config(path: Path) -> dict[str, Any]:
     """Its keys are the arguments' names. Paths in it start from the file's folder."""
+    path = as_path(path)
     try:
-        given = tomllib.loads(decode(path, path.expanduser().read_bytes(), None, advice=SAVE_AS_UTF8))
+        given = tomllib.loads(decode(path, path.read_bytes(), None, advice=SAVE_AS_UTF8))
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror or error}. Check the path.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. Mend that place.") from error
-    folder, seed = path.expanduser().parent, given.get("seed", 0)
+    folder = path.parent
+    seed = given.get("seed", 0)
     try:
+        check_depth("The file", given)
         for key in given:
             check_choice("A key", key, _KEYS)
         out = given.get("out", f"{path.stem}-results")
         return given | {
-            "out": _path(folder, "out", out).resolve(),
+            "out": Path(os.path.realpath(_path(folder, "out", out))),
             "models": _entries(given, "models", lambda entry: _model(entry, folder)),
             "datasets": _entries(given, "datasets", lambda entry: _dataset(entry, folder, seed)),
             "tasks": _entries(given, "tasks", lambda entry: _task(entry, folder, seed)),
@@ -74,21 +79,23 @@ _SHARED = ("name", "seed", "chat", *inputs.LOAD_OPTIONS)
 
 
 def _path(folder: Path, what: str, name: Any) -> Path:
-    if not isinstance(name, str) or not name.strip():
+    if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise InputError(f"{what} must be a path in quotes, not {name!r}.")
     return folder / os.path.expanduser(name)
 
 
 def _model(options: dict[str, Any], folder: Path) -> dict[str, Any]:
     local = _path(folder, "A model", options["name"])
-    return options | ({"name": str(local.absolute())} if local.exists() or options["name"][0] == "." else {})
+    return options | (
+        {"name": str(local.absolute())} if os.path.exists(local) or options["name"][0] == "." else {}
+    )
 
 
 def _dataset(options: dict[str, Any], folder: Path, seed: Any) -> datasets.Dataset:
     name = options.pop("name")
     if name in BUILT_IN:
         return _call(name, BUILT_IN[name], **{"seed": seed} | options)
-    if not (file := _path(folder, "A dataset", name)).suffix and not file.exists():
+    if not (file := _path(folder, "A dataset", name)).suffix and not os.path.exists(file):
         check_choice("A dataset that is not a file", name, BUILT_IN)
     return _call(name, datasets.read, file, **options)
 

@@ -13,6 +13,7 @@ from plotly.graph_objects import Figure
 from instrlens.errors import InputError
 from instrlens.results import write_atomic
 from instrlens.results.images import check_images, write_images
+from instrlens.tables import as_path
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
@@ -38,6 +39,6 @@ def write_figures(folder: str | os.PathLike[str], figures: Mapping[str, Figure],
     check_images(format)
     if not figures:
         raise InputError("No cell of this study has a result, so there are no figures. See its failures.")
-    files = {Path(folder, f"{name}.{format}").expanduser(): figure for name, figure in figures.items()}
+    files = {as_path(folder) / f"{name}.{format}": figure for name, figure in figures.items()}
     write_images(files, format)
     return list(files)

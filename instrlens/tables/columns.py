@@ -3,6 +3,7 @@
 import difflib
 import functools
 import re
+import reprlib
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -75,7 +76,7 @@ class Columns:
     def pick(self, where: str, row: Any) -> Record:
         """Our columns of a row that names its own, as a JSON object does."""
         if not isinstance(row, Mapping):
-            return Record(where, None, f"expected an object with named fields, not {row!r:.60}")
+            return Record(where, None, f"expected an object with named fields, not {reprlib.repr(row):.60}")
         places, problem = self._match(list(row))
         return Record(where, {}, problem) if problem else select(where, list(row), list(row.values()), places)
 

@@ -9,7 +9,7 @@ from instrlens.errors import InputError
 from instrlens.tables import delimited, json_rows, limits, workbooks
 from instrlens.tables.columns import Columns
 from instrlens.tables.decoding import NAME_THE_ENCODING, SAVE_AS_UTF8, decode
-from instrlens.tables.records import Record
+from instrlens.tables.records import Record, select
 
 Location = str | os.PathLike[str]
 
@@ -23,7 +23,7 @@ _OTHER_KINDS = {
 
 def as_path(path: Location) -> Path:
     """A user's path argument."""
-    if not isinstance(path, str | os.PathLike) or path == "":
+    if not isinstance(path, str | os.PathLike) or path == "" or "\0" in str(path):
         raise InputError(f"path must name a file, not {path!r:.60}.")
     return Path(os.path.expanduser(path))
 
@@ -87,14 +87,14 @@ def _parquet(file: Path, data: bytes, columns: Columns) -> Iterator[Record]:
         limits.check_rows(file, table.metadata.num_rows)
         header = table.schema_arrow.names
         names = {name: header[at] for name, at in columns.locate(header, file).items()}
+        kept = list(names.values())
+        places = {name: at for at, name in enumerate(names)}
         batches, size = [], 0
-        for batch in table.iter_batches(batch_size=256, columns=list(names.values())):
+        for batch in table.iter_batches(batch_size=256, columns=kept):
             size += batch.nbytes
             limits.check_bytes(f"{file}, once unpacked,", size)
             batches.append(batch)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield Record(
-                f"{file}, row {number}", {name: row[theirs] for name, theirs in names.items()}, headings=names
-            )
+            yield select(f"{file}, row {number}", kept, [row[theirs] for theirs in kept], places)
     except (OSError, UnicodeError, pyarrow.ArrowException) as error:
         raise InputError(f"Can't read {file} as Parquet ({error}). Check that it was saved whole.") from error

@@ -76,6 +76,11 @@ class Record(NamedTuple):
 def select(where: str, header: Sequence[Any], values: Sequence[Any], places: Mapping[str, int]) -> Record:
     """The values at `places`, under our names."""
     fields = {name: values[at] for name, at in places.items()}
+    try:
+        for name, value in fields.items():
+            limits.check_depth(name, value)
+    except InputError as error:
+        return Record(where, None, str(error).removesuffix("."))
     return Record(where, fields, headings={name: str(header[at]).strip() for name, at in places.items()})
 
 
