@@ -367,8 +367,9 @@ def test_a_multimodal_checkpoint_runs_on_text(kind, tmp_path):
     reply = expected.generate(tokens, max_new_tokens=5, do_sample=False)[0, tokens.shape[1] :]
     assert il.generate(model, BASE, chat=False, max_new_tokens=5)[0].text == model.tokenizer.decode(reply)
 
-    prompts = [f"say the [INSTR]{word}[/INSTR] now" for word in tiny.WORDS[:12]]
-    pairs = [il.ContrastPair(base, source, "red", "blue") for base, source in permutations(prompts, 2)]
+    # The weights are random, so of many different answers only some pass the screen.
+    say = "say the [INSTR]{}[/INSTR] now".format
+    pairs = [il.ContrastPair(say(a), say(b), a, b) for a, b in permutations(tiny.WORDS[:12], 2)]
     assert il.find_onset(model, pairs, chat=False, scoring="choice").n_pairs > 0
 
 
