@@ -2,11 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 # TransformerLens 3.9, for its HookedTransformer. It shares every other package with .venv.
 LEGACY := .venv/legacy
+# An environment of its own, with the lowest version that pyproject.toml allows of each direct dependency.
+LOWEST := .venv/lowest
 # Compiling every installed file takes minutes, so Python compiles those that it imports, and keeps them.
 unexport PYTHONDONTWRITEBYTECODE
 export UV_HTTP_TIMEOUT ?= 180
 
-.PHONY: test test-current test-legacy lint docs browser demo bench
+.PHONY: test test-current test-legacy test-lowest lint docs browser demo bench
 
 # pip installs torch, so that its settings choose the build. uv is several times as fast for the rest.
 .venv/ready: pyproject.toml Makefile
@@ -17,6 +19,16 @@ export UV_HTTP_TIMEOUT ?= 180
 
 $(LEGACY)/ready: .venv/ready
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(LEGACY) 'transformer-lens==3.9.*' better-abc
+	touch $@
+
+# The floors have wheels for Python 3.10 and 3.11. On Linux, torch's is a CUDA build of several gigabytes.
+# The tools of the tests have no floors, so they come afterwards, at their newest.
+$(LOWEST)/ready: pyproject.toml Makefile
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
+		--editable '.[adapters,cluster,excel,figures,ifeval,openai,widget]'
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) pytest pytest-timeout pytest-xdist playwright ruptures
 	touch $@
 
 lint: .venv/ready
@@ -45,6 +57,12 @@ test-current: lint browser
 test-legacy: $(LEGACY)/ready browser
 	PYTHONPATH=$(abspath $(LEGACY)) INSTRLENS_EXPECT_LEGACY=1 $(BIN)/pytest -m model -p no:cacheprovider \
 		>$(LEGACY)/tests.log 2>&1; status=$$?; cat $(LEGACY)/tests.log; exit $$status
+
+# Between them, these files use every direct dependency. `make test` leaves this target out.
+test-lowest: $(LOWEST)/ready browser
+	INSTRLENS_EXPECT_LOWEST=1 $(LOWEST)/bin/pytest -m "not real" -p no:cacheprovider tests/tasks tests/judges tests/studies \
+		$(patsubst %,tests/test_%.py,dependencies attach chats check checkpoints cli converters datasets engine explorer \
+		generate head_boost images latent method_files onset read read_workbooks results saved stats)
 
 demo: .venv/ready
 	$(BIN)/instrlens onset --model HuggingFaceTB/SmolLM2-360M-Instruct --dataset key_value \
