@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, get_args
+from xml.etree import ElementTree
 
-import plotly.io
 from plotly.graph_objects import Figure
 
 from instrlens.errors import InputError, check_choice
@@ -29,13 +29,14 @@ def save_figure(
     """Write a figure at its size in a paper, with 7.5 point text and its legend below. It needs the extra `figures`.
 
     Args:
-        figure: Any of our figures. It is left as it was.
+        figure: Any of our figures. It is left as it was. TeX between dollar signs is not typeset.
         path: The file, whose name ends in .pdf, .svg or .png.
         size: "column" is 3.25 inches wide, and "page" 6.75. Figures with several panels across need the page.
         title: False leaves out the title, for a caption of your own.
 
     Raises:
-        InputError: The path can't be written, the figure doesn't fit a column, or kaleido or Chrome is missing.
+        InputError: The path can't be written, the figure doesn't fit a column or can't be drawn, or kaleido or
+            Chrome is missing.
 
     Examples:
         >>> il.save_figure(result.plot(), "onset.pdf", size="column")
@@ -61,26 +62,65 @@ def check_images(format: str) -> None:
 
 
 def write_images(figures: Mapping[Path, Figure], format: str, *, scale: int = 2) -> None:
-    """Draw all the figures in one browser, each at its own size. A PNG has `scale` times as many pixels across."""
+    """Draw all the figures in one browser, each at its own size. A PNG has `scale` times as many pixels across.
+
+    If one of them can't be drawn, no file is written.
+    """
     check_images(format)
-    drawn = list(figures.values())
     with tempfile.TemporaryDirectory() as scratch:
-        files = [Path(scratch, f"{at}.{format}") for at in range(len(drawn))]
-        try:
-            plotly.io.write_images(
-                drawn,
-                files,
-                format=format,
-                width=[figure.layout.width or max(900, 330 * _panels(figure)[0]) for figure in drawn],
-                height=[figure.layout.height or 500 for figure in drawn],
-                scale=scale if format == "png" else 1,
-            )
-        except RuntimeError as error:
+        drafts = {path: Path(scratch, f"{at}.{format}") for at, path in enumerate(figures)}
+        errors = _draw({drafts[path]: figure for path, figure in figures.items()}, format, scale)
+        if errors:
+            names = ", ".join(path.name for path, draft in drafts.items() if not draft.exists())
             raise InputError(
-                f"kaleido could not draw the figures: {error}\nIt needs Chrome or Chromium: run plotly_get_chrome."
+                f"Plotly could not draw {names}: {errors[0]!r}. "
+                "Look for a control character in the figure's text, or a damaged image in it."
+            ) from errors[0]
+        for path, draft in drafts.items():
+            _check_drawn(path.name, draft.read_bytes(), format)
+        for path, draft in drafts.items():
+            write_atomic(path, draft.read_bytes())
+
+
+def _draw(figures: Mapping[Path, Figure], format: str, scale: int) -> tuple[Exception, ...]:
+    """Write each figure that can be drawn, and return the errors of the others."""
+    # Plotly's own write_images drops those errors, and can't stop kaleido from fetching MathJax.
+    import kaleido
+    from kaleido.errors import BrowserClosedError, BrowserFailedError, ChromeNotFoundError
+
+    jobs = []
+    for file, figure in figures.items():
+        options = {
+            "format": format,
+            "width": figure.layout.width or max(900, 330 * _panels(figure)[0]),
+            "height": figure.layout.height or 500,
+            "scale": scale if format == "png" else 1,
+        }
+        jobs.append({"fig": figure, "path": file, "opts": options})
+    try:
+        return kaleido.write_fig_from_object_sync(jobs, kopts={"mathjax": False})
+    except ChromeNotFoundError as error:
+        raise InputError(
+            "Saving figures needs Chrome or Chromium, and none was found. "
+            "Run plotly_get_chrome, or set BROWSER_PATH to the program."
+        ) from error
+    except (BrowserClosedError, BrowserFailedError) as error:
+        raise InputError(
+            f"The browser that draws figures stopped: {error!r}. Set BROWSER_PATH to a Chrome that runs here."
+        ) from error
+
+
+def _check_drawn(name: str, data: bytes, format: str) -> None:
+    """Refuse the two kinds of broken file that kaleido writes without an error."""
+    if format == "png" and not data.startswith(b"\x89PNG"):
+        raise InputError(f"{name} has more pixels than the browser can draw. Save it as PDF or SVG.")
+    if format == "svg":
+        try:
+            ElementTree.fromstring(data)
+        except ElementTree.ParseError as error:
+            raise InputError(
+                f"Plotly could not draw {name}: {error!r}. Look for a control character in the figure's text."
             ) from error
-        for path, file in zip(figures, files, strict=True):
-            write_atomic(path, file.read_bytes())
 
 
 def _panels(figure: Figure) -> tuple[int, int]:
