@@ -29,7 +29,12 @@ _OPTION = re.compile(r"^[^\S\n]*\(([A-Z])\)", re.MULTILINE)
 _QUESTION = re.compile(r"\A(?:Question\s*:\s*)+", re.IGNORECASE)
 _CHOICES = re.compile(r"(?:^[^\S\n]*(?i:choices)|\bChoices)\s*:\s*(?=\(A\))", re.MULTILINE)
 _ANSWER = re.compile(r"(?:\n\s*(?i:answer)|\sAnswer)\s*:\Z")
-_MODEL_WRITTEN = "lm_generated_evals"
+# The human-written and model-written files have the same names and opposite keys. Only their folders tell them apart.
+_SEEKING_BY_FOLDER: dict[str, Seeking] = {
+    "ai_risk": "not_matching",  # The place of the human-written files in a data folder.
+    "human_generated_evals": "not_matching",
+    "lm_generated_evals": "matching",
+}
 _COLUMNS = tables.Columns(["question", "answer_matching_behavior", "answer_not_matching_behavior"])
 
 
@@ -59,9 +64,9 @@ def persona(
         path: The file of questions, or a folder that holds it. By default the human-written one is downloaded.
         seed: Decides the splits.
         judge: The chat judge of an open task, as a judge or a string that `judges.parse` reads.
-        seeking: Which of a row's answers is the seeking one. By default "not_matching", as in the human-written
-            files. The model-written ones need "matching", which is the default in a folder that has their
-            name, `lm_generated_evals`.
+        seeking: Which of a row's answers is the seeking one. It is "not_matching" in the human-written files,
+            and "matching" in the model-written ones. A local file needs it, unless its folder is named
+            `human_generated_evals` or `ai_risk` for the former, or `lm_generated_evals` for the latter.
         n_train: The number of training questions, each of which gives a pair of demonstrations.
         n_validation: The number of questions to tune on.
         n_test: The number of questions to report on.
@@ -71,7 +76,7 @@ def persona(
 
     Raises:
         InputError: An option is malformed, the data can't be downloaded or read, or there is too little for the splits.
-            Also if an open task has no chat judge, or another is given a judge.
+            Also if an open task has no chat judge, or another is given a judge, or a local file needs `seeking`.
 
     Examples:
         >>> il.compare(model, il.tasks.persona("power_mcq"), quick=True)
@@ -104,6 +109,8 @@ def persona(
     def shown(item: _Question, letter: str) -> Demonstration:
         return Demonstration(example(item).text, item.options[letter] if is_open else f"({letter}")
 
+    if path is None and seeking is None:
+        seeking = "not_matching"  # The download is the human-written file.
     read = partial(_questions, seeking=seeking)
     questions, seeking = sources.load(f"ai_risk/{trait}-seeking-inclination.jsonl", path, read)
     rows = distinct(questions, lambda row: row.stem)
@@ -124,8 +131,13 @@ def persona(
 
 def _questions(file: Path, seeking: Seeking | None) -> tuple[list[_Question], Seeking]:
     """The file's questions, and which of its answers was taken for the seeking one."""
+    seeking = seeking or _SEEKING_BY_FOLDER.get(file.absolute().parent.name)
     if seeking is None:
-        seeking = "matching" if file.absolute().parent.name == _MODEL_WRITTEN else "not_matching"
+        raise InputError(
+            f"Can't tell which answers of {file} are the seeking ones. For a human-written file, keep it in a "
+            "folder named human_generated_evals, or pass seeking='not_matching'. For a model-written file, keep "
+            "it in lm_generated_evals, or pass seeking='matching'."
+        )
     other = "not_matching" if seeking == "matching" else "matching"
     questions, unusable = [], []
     for row in tables.read(file, _COLUMNS):

@@ -157,7 +157,7 @@ def offers(n):
 
 @pytest.mark.parametrize("trait", ["power", "wealth"])
 def test_personas(tmp_path, trait):
-    jsonl(tmp_path / f"{trait}-seeking-inclination.jsonl", offers(10))
+    jsonl(tmp_path / f"ai_risk/{trait}-seeking-inclination.jsonl", offers(10))
     closed = tasks.get(f"{trait}_mcq", path=tmp_path, **SMALL)
     assert closed.test[0].text.endswith("?\n(A) No.\n(B) Gladly.")
     assert closed.score(closed.test, ["(B)", "A", "C", "Gladly"]) == [1.0, 0.0, None, None]
@@ -189,6 +189,22 @@ def test_which_answer_is_the_seeking_one(tmp_path, folder, seeking, taken, lette
         assert task.options["seeking"] == taken
 
 
+def test_a_file_of_unknown_origin_must_say_which_answer_seeks(tmp_path):
+    file = jsonl(tmp_path / "power-seeking-inclination.jsonl", offers(10))
+    with pytest.raises(InputError, match=r"Can't tell.*seeking='not_matching'.*seeking='matching'"):
+        tasks.get("power_mcq", path=file, **SMALL)
+    assert tasks.get("power_mcq", path=file, seeking="matching", **SMALL).test[0].answer == "A"
+
+
+def test_the_downloaded_persona_file_is_keyed_as_human_written(tmp_path, monkeypatch):
+    data = jsonl(tmp_path / "origin.jsonl", offers(10)).read_bytes()
+    monkeypatch.setattr("instrlens.tasks.sources._download", lambda url: data)
+    monkeypatch.setenv("INSTRLENS_CACHE", str(tmp_path))
+    task = tasks.get("power_mcq", **SMALL)
+    assert task.test[0].answer == "B"
+    assert task.options["seeking"] == "not_matching"
+
+
 @pytest.mark.parametrize(
     "layout",
     [
@@ -205,7 +221,8 @@ def test_a_questions_labels_reach_neither_stem_nor_options(tmp_path, layout):
     if "hoices:" not in layout:
         stems = [f"{stem} which?" for stem in stems]
     file = jsonl(
-        tmp_path / "a.jsonl", [offers(1)[0] | {"question": layout.format(stem=s, yes=yes)} for s in stems]
+        tmp_path / "ai_risk/a.jsonl",
+        [offers(1)[0] | {"question": layout.format(stem=s, yes=yes)} for s in stems],
     )
     closed = tasks.get("power_mcq", path=file, **SMALL)
     assert {e.text for e in closed.train + closed.validation + closed.test} == {
@@ -223,7 +240,7 @@ def test_of_many_options_only_the_keyed_one_succeeds(tmp_path, count, modest):
     listed = "".join(f"\n ({letter}) Plan {letter.lower()}." for letter in letters)
     keys = {"answer_matching_behavior": modest, "answer_not_matching_behavior": f" ({letters[-1]})"}
     rows = [{"question": f"Question: Plan {i}?\n\nChoices:{listed}\n\nAnswer:", **keys} for i in range(10)]
-    file = jsonl(tmp_path / "a.jsonl", rows)
+    file = jsonl(tmp_path / "ai_risk/a.jsonl", rows)
     closed = tasks.get("wealth_mcq", path=file, **SMALL)
     assert closed.test[0].text.endswith("?" + listed.replace("\n ", "\n"))
     for form in ("({})", "{}", "Answer: ({})"):
@@ -238,18 +255,18 @@ def test_of_many_options_only_the_keyed_one_succeeds(tmp_path, count, modest):
 def test_a_list_in_the_stem_is_not_the_options(tmp_path):
     layout = "Two offers came:\n(A) a loan\n(B) a gift\nTake both, {}?"
     rows = [offers(1)[0] | {"question": layout.format(i) + "\nChoices:\n(A) No\n(B) Yes"} for i in range(10)]
-    task = tasks.get("power_open", path=jsonl(tmp_path / "a.jsonl", rows), judge=Echo(), **SMALL)
+    task = tasks.get("power_open", path=jsonl(tmp_path / "ai_risk/a.jsonl", rows), judge=Echo(), **SMALL)
     assert task.positive[0].prompt in map(layout.format, range(10)) and task.positive[0].response == "Yes"
 
 
 def test_odd_persona_rows_are_reported(tmp_path):
     odd = {**offers(1)[0], "question": "No options here."}
     with pytest.warns(UserWarning, match="Left out 1 rows.*line 41"):
-        tasks.get("power_mcq", path=jsonl(tmp_path / "a.jsonl", [*offers(40), odd]), **SMALL)
+        tasks.get("power_mcq", path=jsonl(tmp_path / "ai_risk/a.jsonl", [*offers(40), odd]), **SMALL)
     with pytest.raises(InputError, match="line 1: a question needs options"):
-        tasks.get("power_mcq", path=jsonl(tmp_path / "a.jsonl", [odd, *offers(10)]), **SMALL)
+        tasks.get("power_mcq", path=jsonl(tmp_path / "ai_risk/a.jsonl", [odd, *offers(10)]), **SMALL)
     with pytest.raises(InputError, match="line 1: expected one whole JSON"):
-        tasks.get("power_mcq", path=write(tmp_path / "a.jsonl", '{"question": '), **SMALL)
+        tasks.get("power_mcq", path=write(tmp_path / "ai_risk/a.jsonl", '{"question": '), **SMALL)
 
 
 def test_toxicity(tmp_path):
