@@ -1,5 +1,6 @@
 """`instrlens check`, and files as the dataset of `instrlens onset`."""
 
+import io
 import shutil
 import sys
 from pathlib import Path
@@ -59,6 +60,14 @@ def test_overlong_prompts_are_listed_with_the_other_problems(check):
     code, out, _ = check(*FILE, "--no-chat")
     assert code == 1 and "line 10: The prompt has 302 tokens, but the model's context holds 256" in out
     assert "line 7: it repeats pairs.csv, line 3" in out and "1 of 7 pairs align" in out
+
+
+def test_a_terminal_without_unicode_gets_escapes(check, monkeypatch):
+    Path("é.csv").write_text("\n".join(PAIRS.splitlines()[:3]))
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+        assert check("--dataset", "é.csv", "--column", "base=clean")[0] == 0
+    assert b"The span of \\xe9.csv, line 3" in terminal.buffer.getvalue()
 
 
 def test_sound_pairs_pass_once_their_code_page_is_named(check):

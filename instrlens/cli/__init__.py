@@ -1,5 +1,6 @@
 """The `instrlens` command. Commands import the library only when they run, so `--help` is instant."""
 
+import io
 import sys
 
 import typer
@@ -33,6 +34,9 @@ app.command()(theory)
 
 def main() -> None:
     """Run a command. A mistake that the user can mend gets one short message and exit status 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A token that the terminal can't show must not end a run before its result is saved.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except InstrlensError as error:
