@@ -86,9 +86,9 @@ def _path(folder: Path, what: str, name: Any) -> Path:
 
 def _model(options: dict[str, Any], folder: Path) -> dict[str, Any]:
     local = _path(folder, "A model", options["name"])
-    return options | (
-        {"name": str(local.absolute())} if os.path.exists(local) or options["name"][0] == "." else {}
-    )
+    if os.path.exists(local) or options["name"].startswith("."):
+        return options | {"name": str(local.absolute())}
+    return options
 
 
 def _dataset(options: dict[str, Any], folder: Path, seed: Any) -> datasets.Dataset:

@@ -47,10 +47,9 @@ def claim(
         raise InputError(f"out must name a folder, not {out!r}.")
     folder = Path(os.path.expanduser(out)).absolute()
     _check_outputs(folder, [name for name in _OUTPUTS if has_sites or name != "sites.csv"])
+    place = Path(os.path.realpath(folder))
     for model in models:
-        if not os.path.exists(model) and Path(os.path.realpath(folder)).is_relative_to(
-            os.path.realpath(model)
-        ):
+        if not os.path.exists(model) and place.is_relative_to(os.path.realpath(model)):
             raise InputError(
                 f"The folder {folder} would be found in place of the model {model}. Choose another out."
             )
