@@ -76,6 +76,10 @@ def compare_options(given: Any) -> dict[str, Any]:
         check_choice(
             "An option in compare", option, [key for key in signature(compare).parameters if key not in ours]
         )
+    for switch in ("quick", "exhaustive"):
+        # In a study's file, "false" in quotes would count as true.
+        if options.get(switch) not in (None, True, False):
+            raise InputError(f"{switch} in compare must be true or false, not {options[switch]!r:.60}.")
     if options.get("methods") is not None:
         options["methods"] = by_label(options["methods"])
         for method in options["methods"].values():

@@ -293,6 +293,7 @@ UNCLOSED = il.ContrastPair("[INSTR]a", "[INSTR]b[/INSTR]", "x", "y")
         ({"memory_mb": "lots"}, "memory_mb"),
         ({"dtype": "float8"}, "dtype"),
         ({"compare": {"fast": True}}, "quick"),
+        ({"compare": {"quick": "false"}, "tasks": ["privacy"]}, "must be true or false"),
         ({"compare": {"quick": True}}, "there are none"),
         ({"compare": {"methods": ["nope"]}, "tasks": ["privacy"]}, "instaboost"),
         ({"datasets": [{"name": "key_value", "n": 8}]}, "from_frame"),
