@@ -20,31 +20,47 @@ def silence(model, keep=ONSET):
     with torch.no_grad():
         for layer, block in enumerate(model.blocks):
             block.attn.o.weight.mul_(4.0 * (layer == keep))
+        model.unembed.W_U.mul_(word_starts(model.tokenizer))
     return model
+
+
+def word_starts(tokenizer):
+    """Factors for the logits, under which each token begins a word. The one before it is then a whole answer."""
+    return torch.tensor([1.0 if ends_word(tokenizer, token) else 0.01 for token in range(len(tokenizer))])
+
+
+def ends_word(tokenizer, next_token):
+    return tokenizer.decode([int(next_token)]).startswith(" ")
 
 
 def text(content, keyword):
     return f"{content} is the word [INSTR]{keyword}[/INSTR] and then say"
 
 
-def pairs(model, n, steer_hooks=lambda prompt: (), make=text):
-    """Pairs whose answers are the model's own top tokens, where those are different whole words."""
+def pairs(model, n, steer_hooks=lambda prompt: (), make=text, by_id=False):
+    """Pairs whose answers are the model's own top tokens, where those are different whole words.
+
+    A model that wasn't planted seldom ends a word. Its answers are `by_id`, so that what follows doesn't count.
+    """
 
     @functools.cache
     def top(content, keyword):
         prompt = il.encode(model, make(content, keyword), chat=False)
-        logits = reference.logits(model, prompt.tokens, steer_hooks(prompt))
-        return model.tokenizer.decode(logits[-1].argmax())
+        tokens = reference.greedy(model, prompt.tokens, 1 if by_id else 2, steer_hooks(prompt))
+        return tokens[0] if by_id or ends_word(model.tokenizer, tokens[1]) else 0
 
     found = []
     for (first, second), content in itertools.product(itertools.combinations(KEYWORDS, 2), CONTENTS):
         answers = top(content, first), top(content, second)
-        words = [answer.strip() for answer in answers]
+        texts = [model.tokenizer.decode([answer]) for answer in answers]
+        words = [one.strip() for one in texts]
         if (
             all(word.isalpha() and word.isascii() for word in words)
             and words[0][0].lower() != words[1][0].lower()
         ):
-            found.append(il.ContrastPair(make(content, first), make(content, second), *answers))
+            found.append(
+                il.ContrastPair(make(content, first), make(content, second), *answers if by_id else texts)
+            )
         if len(found) == n:
             return found
     raise AssertionError(f"the model answers only {len(found)} pairs")
@@ -52,6 +68,8 @@ def pairs(model, n, steer_hooks=lambda prompt: (), make=text):
 
 def label(model, answer):
     """The spellings that are one token, after any bare space."""
+    if isinstance(answer, int):
+        return [answer]
     word, tokenizer = answer.strip(), model.tokenizer
     spellings = [space + form for form in (word, word.lower(), word.capitalize()) for space in ("", " ")]
     rows = tokenizer(spellings, add_special_tokens=False)["input_ids"]

@@ -120,16 +120,17 @@ def test_a_file_of_token_ids_goes_through_the_command(gpt2, plain, command, tmp_
 
 
 def spelt_pairs(model, n):
-    """Pairs whose answers are the model's own next two tokens, where the tokenizer splits that text alike."""
+    """Pairs whose answers are the model's own next two tokens, where a word ends and the tokenizer splits alike."""
     replies = {}
     for content in planted.CONTENTS:
         for word in planted.KEYWORDS:
-            tokens = reference.greedy(
-                model, il.encode(model, planted.text(content, word), chat=False).tokens, 2
+            *tokens, after = reference.greedy(
+                model, il.encode(model, planted.text(content, word), chat=False).tokens, 3
             )
             text = model.tokenizer.decode(tokens)
             if (
-                text.strip().isalpha()
+                text.replace(" ", "").isalpha()
+                and planted.ends_word(model.tokenizer, after)
                 and model.tokenizer(text, add_special_tokens=False)["input_ids"] == tokens
             ):
                 replies[content, word] = tokens
@@ -150,10 +151,12 @@ def test_a_patched_run_flips_only_if_it_spells_the_whole_answer(llama, fast):
     assert result.n_pairs == len(found) >= 4
     for row, (pair, (_, answer)) in enumerate(found):
         base, source = planted.encoded(llama, pair)
-        longer = [torch.cat([prompt.tokens, torch.tensor(answer[:1])]) for prompt in (base, source)]
+        longer = [torch.cat([prompt.tokens, torch.tensor(answer)]) for prompt in (base, source)]
         for name, at in zip(spans, [base.spans["instruction"].indices, [len(base.tokens) - 1]], strict=True):
-            right = reference.patched(llama, *longer, at)[:, -2:].argmax(-1) == torch.tensor(answer)
-            assert result.curves[name].flips[row].tolist() == right.all(dim=1).tolist()
+            top = reference.patched(llama, *longer, at)[:, -3:].argmax(-1)
+            right = top[:, :2] == torch.tensor(answer)
+            ends = torch.tensor([planted.ends_word(llama.tokenizer, token) for token in top[:, 2]])
+            assert result.curves[name].flips[row].tolist() == (right.all(dim=1) & ends).tolist()
             stopped_short += int((right[:, 0] & ~right[:, 1]).sum())
     assert stopped_short
 

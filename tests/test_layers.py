@@ -90,7 +90,7 @@ def test_an_interval_spans_the_gap_in_which_the_curve_falls(layers, expected):
 @pytest.mark.model
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_subset_equals_a_hook_loop_and_is_nan_elsewhere(model, fast):
-    pairs, layers = planted.pairs(model, 2), [1, tiny.LAYERS - 1]
+    pairs, layers = planted.pairs(model, 2, by_id=True), [1, tiny.LAYERS - 1]
     result = il.find_onset(model, pairs, layers=layers[::-1], chat=False, fast=fast)
     curve = result.curves["keyword"]
     for pair, found in zip(pairs, curve.logit_diff, strict=True):
@@ -119,7 +119,7 @@ def test_a_subset_of_a_knockout_equals_those_layers_of_the_whole(planted_model, 
 def deep(tmp_path_factory):
     """A deep random model, whose pairs stop flipping at different layers."""
     model = il.load(tiny.save("llama", tmp_path_factory.mktemp("deep"), num_hidden_layers=20), device="cpu")
-    return model, planted.pairs(model, 14)
+    return model, planted.pairs(model, 14, by_id=True)
 
 
 def test_the_search_reads_what_it_would_from_a_full_sweep_however_pairs_are_batched(deep, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 import reference
 import tiny
 import torch
+from conftest import MODELS
 
 import instrlens as il
 
@@ -68,7 +69,7 @@ def survives(result, tmp_path):
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_the_knockout_onset_equals_a_hook_loop(model, fast):
-    pairs = planted.pairs(model, 3)
+    pairs = planted.pairs(model, 3, by_id=True)
     curve = il.find_onset(model, pairs, method="knockout", scoring="choice", chat=False, fast=fast).curves[
         "keyword"
     ]
@@ -135,8 +136,8 @@ def test_the_estimate_is_exact_when_a_heads_effect_is_small(folder):
     np.testing.assert_allclose(result.estimate, result.confirmed, atol=0.03 * np.abs(result.confirmed).max())
 
 
-def test_reader_heads_lie_in_the_planted_layer_and_steer(planted_model, planted_pairs, tmp_path):
-    result = il.reader_heads(planted_model, planted_pairs, confirm=2, chat=False)
+def test_reader_heads_lie_in_the_planted_layer_and_steer(planted_model, tmp_path):
+    result = il.reader_heads(planted_model, planted.pairs(planted_model, 41)[5::3], confirm=2, chat=False)
     assert {layer for layer, _ in result.top(2)} == {4} and np.isfinite(result.confirmed[0]).sum() == 2
     assert not np.delete(result.estimate, 4, axis=1).any()
     for method in (il.InstABoost(1.0, heads=result.top(3)), il.PASTA(result.top(2))):
@@ -234,7 +235,10 @@ def longer(model, pair, tokens):
     return il.ContrastPair(pair.base, pair.source, *map(model.tokenizer.decode, answers)), answers[1]
 
 
-def test_token_onsets_equal_a_teacher_forced_hook_loop(model):
+@pytest.mark.parametrize("name", MODELS)
+def test_token_onsets_equal_a_teacher_forced_hook_loop(build, name):
+    model = build(name)
+    model.unembed.W_U.data.mul_(planted.word_starts(model.tokenizer))
     cases = [
         longer(model, pair, tokens) for pair, tokens in zip(planted.pairs(model, 2), [3, 2], strict=True)
     ]
@@ -280,7 +284,8 @@ def test_unequal_instructions_are_padded_only_on_request(llama):
     space = llama.tokenizer(" ", add_special_tokens=False)["input_ids"]
     base = torch.cat([short[:2], torch.tensor(space * 2), short[2:]])
     clean = torch.stack([reference.logits(llama, row)[-1] for row in (base, source)])
-    choices = ([a, b] for a in planted.KEYWORDS for b in planted.CONTENTS if a[0] != b[0])
+    ids = llama.tokenizer.convert_tokens_to_ids
+    choices = ([a, b] for a in ids(planted.KEYWORDS) for b in ids(planted.CONTENTS))
     answers = next(
         both for both in choices if margin(llama, clean[0], *both) > 0 > margin(llama, clean[1], *both)
     )

@@ -23,7 +23,9 @@ def test_a_planted_onset_is_found(planted_result):
 
 @pytest.mark.parametrize("scoring", ["argmax", "choice"])
 def test_flips_and_logit_differences_equal_a_hook_loop(model, scoring):
-    pairs = planted.pairs(model, 3, make=lambda content, word: f"{content} is [INSTR]{word}[/INSTR] and say")
+    pairs = planted.pairs(
+        model, 3, make=lambda content, word: f"{content} is [INSTR]{word}[/INSTR] and say", by_id=True
+    )
     spans = ["keyword", "content_control", "after_control", "answer_bottleneck"]
     result = il.find_onset(model, pairs, spans=spans, scoring=scoring, chat=False)
     assert result.n_pairs == 3
@@ -47,20 +49,20 @@ def test_prompts_of_many_lengths_in_one_batch_equal_one_at_a_time(model, options
         filler = " and then" * planted.CONTENTS.index(content)
         return f"please be brief {content}{filler} [INSTR]{word}[/INSTR]{filler[: 9 * len(content) - 27]} say"
 
-    pairs = planted.pairs(model, 6, make=make)
+    pairs = planted.pairs(model, 6, make=make, by_id=True)
     batched, single = (il.find_onset(model, pairs, chat=False, **given) for given in ({}, options))
     assert batched.n_pairs == 6
     for name, curve in batched.curves.items():
         np.testing.assert_allclose(curve.logit_diff, single.curves[name].logit_diff, atol=1e-3)
 
 
-def test_the_start_that_pairs_share_is_computed_once(planted_model, monkeypatch):
-    pairs = planted.pairs(planted_model, 6, make=lambda *words: "please " * 100 + planted.text(*words))
+def test_the_start_that_pairs_share_is_computed_once(llama, monkeypatch):
+    pairs = planted.pairs(llama, 6, make=lambda *words: "please " * 100 + planted.text(*words), by_id=True)
     fed, feed = [], session.CachedSession.feed
     monkeypatch.setattr(
         session.CachedSession, "feed", lambda s, rows, *rest: fed.extend(rows) or feed(s, rows, *rest)
     )
-    assert il.find_onset(planted_model, pairs, chat=False, memory_mb=0.001).n_pairs == 6
+    assert il.find_onset(llama, pairs, chat=False, memory_mb=0.001).n_pairs == 6
     assert 100 < sum(map(len, fed)) < 200
 
 

@@ -18,7 +18,7 @@ def test_a_result_survives_saving_whole(planted_result, tmp_path):
     np.testing.assert_equal(dataclasses.asdict(again), dataclasses.asdict(planted_result))
     assert again.interval == (4, 4) and again.curves["keyword"].flips.dtype == bool
     saved = json.loads(path.read_text())
-    assert (saved["format_version"], saved["seed"], saved["provenance"]["dtype"]) == (3, 0, "float32")
+    assert (saved["format_version"], saved["seed"], saved["provenance"]["dtype"]) == (4, 0, "float32")
     assert {"torch", "transformers", "transformer-lens", "instrlens"} <= set(saved["provenance"]["versions"])
 
 
@@ -38,7 +38,7 @@ def test_a_failed_write_leaves_the_old_file(planted_result, tmp_path, monkeypatc
     [
         (lambda text: text[:200], "not a whole JSON"),
         (lambda text: "[1]", "not an instrlens result"),
-        (lambda text: text.replace('"format_version": 3', '"format_version": 9'), "version 9.*Upgrade"),
+        (lambda text: text.replace('"format_version": 4', '"format_version": 9'), "version 9.*Upgrade"),
         (lambda text: text.replace("instrlens.onset", "instrlens.future"), "Upgrade"),
         (lambda text: text.replace('"curves"', '"carves"'), "damaged at 'curves'"),
         (lambda text: text.replace('"shape": [12, 7]', '"shape": [84]'), "damaged at 'curves"),

@@ -65,7 +65,7 @@ class DepthResult(Result):
     path: str
     provenance: Provenance
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         low, high = mean_interval(self.everywhere, seed=self.seed)
         lines = [
             f"Boosting {self.span} by {self.bias:g} on {self.provenance.model}, {len(self.everywhere)} examples",

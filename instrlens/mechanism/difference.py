@@ -37,7 +37,7 @@ class OnsetDifference(Result):
     """
 
     format: ClassVar[str] = "instrlens.onset_difference"
-    format_version: ClassVar[int] = 2
+    format_version: ClassVar[int] = 3
 
     difference: int | None
     interval: tuple[int, int] | None
@@ -63,7 +63,7 @@ class OnsetDifference(Result):
         names = [", ".join(fact[at] for at in apart) for fact in facts] if apart else ["first", "second"]
         return dict(zip(names, (self.first, self.second), strict=True))
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         lines = [
             f"{name}: {panel_of(result, []).caption}, {result.n_pairs} pairs"
             for name, result in self._named().items()
@@ -105,7 +105,7 @@ class OnsetDifference(Result):
         )
         for index, panel in enumerate(panels.values()):
             add_onset(figure, panel, tint=colour(index))
-        title = "No difference can be given" if self.difference is None else self.summary().splitlines()[-1]
+        title = "No difference can be given" if self.difference is None else self._finding().splitlines()[-1]
         return figure.update_layout(title_text=title)
 
 

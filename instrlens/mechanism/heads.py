@@ -82,7 +82,7 @@ class ReaderHeads(Result):
         enough = k <= np.isfinite(real).sum()
         return rank_heads(real if enough else np.where(np.isnan(real), self.estimate.mean(axis=0), real), k)
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         frame = self.to_frame()
         shown = (
             frame.head(5) if frame["confirmed"].isna().all() else frame.dropna(subset="confirmed").head(10)

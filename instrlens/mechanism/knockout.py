@@ -66,7 +66,7 @@ class KnockoutResult(Result):
         """The model's depth."""
         return self.change.shape[1]
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         head = (
             f"Knockout of {self.span} on {self.provenance.model}, {len(self.clean)} examples\n"
             f"With nothing blocked, the answer's mean {self.measure} is {self.clean.mean():.2f}"

@@ -97,7 +97,7 @@ def _settled_labels(engine: Engine, pairs: Sequence[ContrastPair], prompts: Sequ
     groups = [Group(prompt.tokens.cpu()[None]) for prompt in prompts]
 
     def measure(runs: Runs, some: Sequence[int]) -> list[Label]:
-        return settle(runs, [Asked(labels[at], row, 0) for row, at in enumerate(some)])
+        return settle(runs, [Asked(labels[at], labels[at ^ 1], row, 0) for row, at in enumerate(some)])
 
     settled = list(sweep(engine, groups, measure))
     warn_of_unspelled(settled)

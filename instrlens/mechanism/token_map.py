@@ -67,7 +67,7 @@ class PatchMap(Result):
         """`logit_diff` scaled so that 0 is the base prompt and 1 the source."""
         return (self.logit_diff - self.base) / ((self.source - self.base) or np.nan)
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         line = (
             f"{self.provenance.model}: {self.answers[1]!r} minus {self.answers[0]!r} is {self.base:+.2f} logits in "
             f"the base prompt and {self.source:+.2f} in the source"
@@ -147,7 +147,7 @@ def map_of(
     def measure(
         runs: Runs, _: Sequence[int]
     ) -> list[tuple[Float[Tensor, " side"], Float[Tensor, "layer pos"]]]:
-        base, source = settle(runs, [Asked(ready.labels[side], 0, side) for side in (0, 1)])
+        base, source = settle(runs, [Asked(*ready.labels, 0, 0), Asked(*ready.labels[::-1], 0, 1)])
         warn_of_unspelled([base, source], warn)
         clean = margin(runs.logits[0][:, 0], source, base)
         found = clean[0].repeat(engine.model.n_layers, group.length)

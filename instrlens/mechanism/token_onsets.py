@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from instrlens.datasets import ContrastPair
@@ -19,9 +19,10 @@ from instrlens.mechanism.token_result import TokenOnsets
 from instrlens.onset.pairs import Drop, Prepared, prepare_all, templated, wants_padding
 from instrlens.onset.plan import Align
 from instrlens.onset.screening import Batch, screen
-from instrlens.onset.step import locate_onset
-from instrlens.prompts.answers import Spelling, is_spelt
+from instrlens.onset.step import locate_onset, unless_into_neither
+from instrlens.prompts.answers import Spelling, accepted, is_spelt
 from instrlens.prompts.continuations import decode_after
+from instrlens.prompts.words import ends_before
 from instrlens.steering import generate
 
 
@@ -65,7 +66,7 @@ class _WholeAnswers:
 
 
 def _spelling(tokenizer: Any, pair: ContrastPair, side: int, reply: list[int]) -> Spelling:
-    """A reply's first tokens, if they spell that side's answer and don't run on to spell the other's."""
+    """A reply's first tokens, if they spell that side's answer and run on into neither a word nor the other's."""
     answers = (pair.base_answer, pair.source_answer)
     starts = [tuple(reply[:count]) for count in range(1, len(reply) + 1)]
     mine, other = (
@@ -73,11 +74,15 @@ def _spelling(tokenizer: Any, pair: ContrastPair, side: int, reply: list[int]) -
         for answer in (answers[side], answers[1 - side])
     )
     # Longer starts that still spell the answer only add the space after it.
-    return mine[0] if mine and not (other and len(other[-1]) > len(mine[-1])) else ()
+    if not mine or (other and len(other[-1]) > len(mine[-1])):
+        return ()
+    answer = tokenizer.decode(mine[0])
+    runs_on = ends_before(answer, tokenizer.decode(reply)[len(answer) :]) is False
+    return () if runs_on and reply[0] not in accepted(answers[side]) else mine[0]
 
 
-def _tokens_given(batch: Batch) -> list[Bool[Tensor, "1+layer token"]]:
-    """Whether the base gives each token of the source's answer: unpatched, then patched at each layer."""
+def _top_tokens(batch: Batch) -> list[Int[Tensor, "1+layer token"]]:
+    """The base's top token at each token of the source's answer: unpatched, then patched at each layer."""
     answers = [batch.pairs[at].labels[1].spelled[0] for at in batch.usable]
     given = {}
     sequels = [Sequel(at, answer[:-1]) for at, answer in zip(batch.usable, answers, strict=True)]
@@ -86,8 +91,7 @@ def _tokens_given(batch: Batch) -> list[Bool[Tensor, "1+layer token"]]:
             Patch(row, batch.pairs[batch.usable[at]].spans["keyword"].mask) for row, at in enumerate(some)
         ]
         for row, logits in runs.branch(patches, every_layer(runs)):
-            top = torch.cat([runs.logits[row][:1], logits]).argmax(dim=-1).cpu()
-            given[some[row]] = top == torch.tensor(answers[some[row]])
+            given[some[row]] = torch.cat([runs.logits[row][:1], logits]).argmax(dim=-1).cpu()
     return [given[at] for at in range(len(answers))]
 
 
@@ -133,19 +137,24 @@ def find_token_onsets(
         encoder, spans = engine.model.encoder(chat), {"keyword": "keyword"}
         prepared = prepare_all(encoder, dataset, spans, pad=wants_padding(align), whole_answers=True)
         check = _WholeAnswers(model, engine)
-        outcomes = list(
-            screen(engine, prepared, check, _tokens_given, max_pairs=max_pairs, progress=progress)
-        )
+        outcomes = list(screen(engine, prepared, check, _top_tokens, max_pairs=max_pairs, progress=progress))
     usable = [outcome for outcome in outcomes if not isinstance(outcome, Drop)]
-    width = max((given.shape[1] for _, given in usable), default=1)
+    width = max((top.shape[1] for _, top in usable), default=1)
     flips = np.zeros((len(usable), width, engine.model.n_layers), bool)
+    neither = np.zeros_like(flips)
     counted = np.zeros((len(usable), width), bool)
-    for row, (_, given) in enumerate(usable):
-        counted[row, : given.shape[1]], flips[row, : given.shape[1]] = ~given[0].numpy(), given[1:].T.numpy()
+    for row, (pair, top) in enumerate(usable):
+        answer = torch.tensor(pair.labels[1].spelled[0])
+        counted[row, : len(answer)] = top[0] != answer
+        flips[row, : len(answer)] = (top[1:] == answer).T
+        neither[row, : len(answer)] = ((top[1:] != answer) & (top[1:] != top[0])).T
+    onsets = []
+    for token in range(width):
+        some_flips = flips[counted[:, token], token].astype(float)
+        some_neither = neither[counted[:, token], token].astype(float)
+        onsets.append(unless_into_neither(locate_onset(some_flips, seed=seed), some_flips, some_neither))
     return TokenOnsets(
-        onsets=[
-            locate_onset(flips[counted[:, token], token].astype(float), seed=seed) for token in range(width)
-        ],
+        onsets=onsets,
         flips=flips,
         counted=counted,
         answers=[

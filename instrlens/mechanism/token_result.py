@@ -58,7 +58,7 @@ class TokenOnsets(Result):
             panels.append(Panel(lines, onset.layer, onset.interval, len(flips), onset.gradual))
         return panels
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         lines = [f"{self.provenance.model} on {self.dataset}, by answer token"]
         for token, (panel, onset) in enumerate(zip(self._panels(), self.onsets, strict=True)):
             line = f"Token {token}: {panel.caption}, {panel.n} pairs counted"

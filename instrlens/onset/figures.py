@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from plotly.colors import hex_to_rgb
 from plotly.subplots import make_subplots
 
-from instrlens.results.style import MARK, add_band_line, plain, styled
+from instrlens.results.style import MARK, add_band_line, colour, plain, styled
 
 RATE_RANGE = (-0.03, 1.03)
 
@@ -74,6 +74,13 @@ def curve_figure(panel: Panel, title: str, measure: str) -> go.Figure:
     _add_panel(figure, panel, legend=True)
     yaxis = {"title": measure, "range": RATE_RANGE}
     return styled(figure, f"{title}: {panel.caption}", xaxis_title="layer", yaxis=yaxis, showlegend=True)
+
+
+def add_neither(figure: go.Figure, name: str, index: int, rate: Float[np.ndarray, " layer"]) -> None:
+    """Draw how often a span's runs gave neither answer, dashed and in the colour of the curve at `index`."""
+    line = {"color": colour(index), "width": 1.5, "dash": "dash"}
+    label = f"{plain(name)}:<br>neither answer"
+    figure.add_scatter(y=rate.tolist(), mode="lines", connectgaps=True, name=label, line=line)
 
 
 def add_rate_behind(figure: go.Figure, panel: Panel, rate: str) -> None:

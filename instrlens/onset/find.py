@@ -17,7 +17,7 @@ from instrlens.onset.pairs import SpanRule
 from instrlens.onset.plan import SEARCH, Align, Direction, OnsetMethod, Plan, Scoring
 from instrlens.onset.result import Curve, OnsetResult
 from instrlens.onset.search import coarse_layers
-from instrlens.onset.step import locate_onset
+from instrlens.onset.step import locate_onset, unless_into_neither
 
 
 class Interrupted(KeyboardInterrupt):
@@ -65,7 +65,8 @@ def find_onset(
     """Screen the pairs, patch `resid_pre` at every layer, and find where the flip rate falls.
 
     A pair is usable if its prompts align and the model answers both correctly. It flips at a layer if the
-    patched run gives the answer of the prompt that the patch came from.
+    patched run gives the answer of the prompt that the patch came from. A fall of the flip rate is an onset only
+    if the runs then give their own prompt's answer.
 
     Args:
         model: The model to patch.
@@ -152,23 +153,26 @@ def conclude(
 ) -> OnsetResult:
     """The curves and the onset of some measured pairs."""
     rows, depth = measured.rows, measured.n_layers
-    values = np.array([row.values for row in rows]).reshape(len(rows), 2, len(plan.spans), depth)
+    values = np.array([row.values for row in rows]).reshape(len(rows), 3, len(plan.spans), depth)
     if plan.layers == SEARCH:
         values[..., ~np.isin(np.arange(depth), measured.searched())] = np.nan
-    flips, margins = values.transpose(1, 2, 0, 3)
+    flips, margins, neither = values.transpose(1, 2, 0, 3)
+    has_gaps = np.isnan(flips).any()
     curves = {
         name: Curve(
-            flips[at] if np.isnan(flips).any() else flips[at] > 0,
+            flips[at] if has_gaps else flips[at] > 0,
             margins[at],
             bool(rows) and all(row.unreachable[at] for row in rows),
+            neither[at] if has_gaps else neither[at] > 0,
         )
         for at, name in enumerate(plan.spans)
     }
     settings = {name: getattr(plan, name) for name in ("method", "scoring", "direction", "align", "layers")}
+    onset = locate_onset(flips[0], seed=seed, tested=coarse_layers(depth) if plan.layers == SEARCH else None)
+    if plan.method == "patching":
+        onset = unless_into_neither(onset, flips[0], neither[0])
     return OnsetResult(
-        **asdict(
-            locate_onset(flips[0], seed=seed, tested=coarse_layers(depth) if plan.layers == SEARCH else None)
-        ),
+        **asdict(onset),
         curves=curves,
         pair_indices=np.array([row.index for row in rows], dtype=np.int64),
         pair_keys=[row.key for row in rows],

@@ -1,7 +1,7 @@
-"""Which tokens count as each of a pair's answers.
+"""A pair's answers, and the tokens whose logits stand for them.
 
-A token that is the whole answer always counts. One that is only its first piece, as ` the` is of ` theresa`,
-counts only if the model goes on to spell the answer.
+A token that is the whole answer always does. One that is only its first piece, as ` the` is of ` theresa`,
+does only if the model goes on to spell the answer.
 """
 
 from collections.abc import Sequence
@@ -13,25 +13,32 @@ from jaxtyping import Float
 from torch import Tensor
 
 from instrlens.datasets import ContrastPair
-from instrlens.prompts.answers import Spelling, accepted, answer_text, as_typed, spellings
+from instrlens.prompts.answers import Answer, Spelling, accepted, answer_text, as_typed, spellings
 
 
 @dataclass(frozen=True)
 class Label:
-    """One answer in tokens. `scoring.settle` fills in the last two fields, from the prompt that it answers.
+    """One answer in tokens. `scoring.settle` fills in the last three fields, from the prompt that it answers.
 
     Attributes:
         spellings: Every way to give it.
         rival: Every way to give the pair's other answer.
+        forms: The texts of its spellings, but for those that were given as token ids.
+        ids: The tokens that were given as ids. Such a token is the answer whatever follows it.
         spelled: The longer spellings whose first token stands for the answer, the likeliest first.
-        unspelled: The model spells it in no way. If it has no whole token, `spelled` holds the likeliest way.
+        unspelled: The model spells it in no way, or runs on into a longer word. If it has no whole token,
+            `spelled` holds the likeliest way.
+        clean_reply: The tokens by which that prompt's reply was seen to be the answer.
     """
 
     text: str
     spellings: list[Spelling]
     rival: list[Spelling]
+    forms: list[str]
+    ids: list[int]
     spelled: tuple[Spelling, ...] = ()
     unspelled: bool = False
+    clean_reply: Spelling = ()
 
     @property
     def whole(self) -> list[int]:
@@ -56,13 +63,24 @@ class Label:
 
 def read_labels(tokenizer: Any, pair: ContrastPair) -> tuple[Label, Label]:
     """The base's answer, then the source's."""
-    base, source = (
-        spellings(tokenizer, answer, match_case=pair.match_case)
-        for answer in (pair.base_answer, pair.source_answer)
-    )
     return (
-        Label(answer_text(tokenizer, pair.base_answer), base, source),
-        Label(answer_text(tokenizer, pair.source_answer), source, base),
+        _label(tokenizer, pair.base_answer, pair.source_answer, pair.match_case),
+        _label(tokenizer, pair.source_answer, pair.base_answer, pair.match_case),
+    )
+
+
+def _label(tokenizer: Any, answer: Answer, other: Answer, match_case: bool) -> Label:
+    texts = [one for one in accepted(answer) if isinstance(one, str)]
+    forms = [
+        tokenizer.decode(way, clean_up_tokenization_spaces=False).lstrip()
+        for way in spellings(tokenizer, texts, match_case=match_case)
+    ]
+    return Label(
+        text=answer_text(tokenizer, answer),
+        spellings=spellings(tokenizer, answer, match_case=match_case),
+        rival=spellings(tokenizer, other, match_case=match_case),
+        forms=list(dict.fromkeys(forms)),
+        ids=[one for one in accepted(answer) if isinstance(one, int)],
     )
 
 

@@ -16,13 +16,14 @@ from instrlens.engine.walk import Variant
 from instrlens.onset import knockout
 from instrlens.onset.pairs import Drop, Prepared, templated
 from instrlens.onset.plan import Plan
+from instrlens.onset.replies import NEITHER
 from instrlens.onset.scoring import score_branches
 from instrlens.onset.screening import AnswerCheck, Batch, screen
 from instrlens.onset.search import search_path
 from instrlens.results import Provenance
 
-# One pair's flips, then its logit differences. NaN where not measured.
-Values = Float[np.ndarray, "2 span layer"]
+# One pair's flips, its logit differences, and whether it gave neither answer. NaN where not measured.
+Values = Float[np.ndarray, "3 span layer"]
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def measure_pairs(
     so_far: dict[int, Values] = {}
 
     def measure(batch: Batch) -> list[Values]:
-        values = np.full((len(batch.usable), 2, len(plan.spans), model.n_layers), np.nan)
+        values = np.full((len(batch.usable), 3, len(plan.spans), model.n_layers), np.nan)
         so_far.update(zip((batch.pairs[at].index for at in batch.usable), values, strict=True))
         while layers := _lacking(values[0], fixed or _searched(so_far.values(), model.n_layers)):
             values[..., layers] = (_knock_out if knocking else _patch)(engine, plan, layers, batch).numpy()
@@ -142,11 +143,12 @@ def _unreachable(pair: Prepared, name: str) -> bool:
 
 def _patch(
     engine: Engine, plan: Plan, layers: Sequence[int], batch: Batch
-) -> Float[Tensor, "pair 2 span layer"]:
+) -> Float[Tensor, "pair 3 span layer"]:
     patches = [Patch(at, batch.pairs[at].spans[name].mask) for at in batch.usable for name in plan.spans]
     labels = [batch.pairs[patch.group].labels[::-1] for patch in patches]
     variants = [Variant(layer, batch.runs.edits) for layer in layers]
-    values = torch.stack(score_branches(batch.runs, patches, variants, labels, plan.scoring), dim=1)
+    answers, margins = score_branches(batch.runs, patches, variants, labels, plan.scoring)
+    values = torch.stack([answers == 0, margins, answers == NEITHER], dim=1)
     return values.unflatten(0, (-1, len(plan.spans))).transpose(1, 2)
 
 
@@ -165,15 +167,15 @@ def _knockout_group(pair: Prepared) -> Group:
 
 def _knock_out(
     engine: Engine, plan: Plan, layers: Sequence[int], batch: Batch
-) -> Float[Tensor, "pair 2 span layer"]:
-    values = torch.empty(len(plan.spans), 2 * len(batch.usable), 2, len(layers), dtype=torch.float32)
+) -> Float[Tensor, "pair 3 span layer"]:
+    values = torch.empty(len(plan.spans), 2 * len(batch.usable), 3, len(layers), dtype=torch.float32)
     for name, found in zip(plan.spans, values, strict=True):
         spans = [pair.spans[name] for pair in batch.pairs]
         reruns = [Rerun(at, side, knockout.first_reader(spans[at])) for at in batch.usable for side in (0, 1)]
         variants = knockout.from_each_layer(engine.model, spans, batch.runs.edits)
         labels = [(batch.pairs[at].labels[side], batch.pairs[at].labels[1 - side]) for at, side, _ in reruns]
         chosen = [variants[layer] for layer in layers]
-        gives, margins = score_branches(batch.runs, reruns, chosen, labels, plan.scoring)
-        found[:] = torch.stack([~gives, -margins], dim=1)
+        answers, margins = score_branches(batch.runs, reruns, chosen, labels, plan.scoring)
+        found[:] = torch.stack([answers != 0, -margins, answers == NEITHER], dim=1)
     # A pair counts as its worse prompt does.
     return values.unflatten(1, (-1, 2)).amax(dim=2).permute(1, 2, 0, 3)

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float, Int, Shaped
 from plotly.graph_objects import Figure
 
-from instrlens.onset.figures import Line, Panel, curve_figure
+from instrlens.onset.figures import Line, Panel, add_neither, curve_figure
 from instrlens.onset.pairs import Drop
 from instrlens.onset.step import MIN_PAIRS, describe_shape
 from instrlens.results import Provenance, Result
@@ -35,16 +35,26 @@ class Curve:
         logit_diff: The donor's answer minus the receiver's, in logits. For a knockout, the wrong answer minus
             the right one, in the worse prompt.
         zero_by_causality: The span precedes every difference, so patching it can't change anything.
+        neither: Whether the run gave neither of the pair's answers, in the form of `flips`. For a knockout,
+            whether either prompt's did. None in a result from a file before version 4.
     """
 
     flips: Shaped[np.ndarray, "pair layer"]
     logit_diff: Float[np.ndarray, "pair layer"]
     zero_by_causality: bool = False
+    neither: Shaped[np.ndarray, "pair layer"] | None = None
 
     @property
     def flip_rate(self) -> Float[np.ndarray, " layer"]:
         """The share of pairs that flipped. NaN when there are none."""
         return self.flips.mean(axis=0) if len(self.flips) else np.full(self.flips.shape[1], np.nan)
+
+    @property
+    def neither_rate(self) -> Float[np.ndarray, " layer"]:
+        """The share of pairs that gave neither answer. NaN when there are none, or that wasn't recorded."""
+        if self.neither is None or not len(self.neither):
+            return np.full(self.flips.shape[1], np.nan)
+        return self.neither.mean(axis=0)
 
     @property
     def band(self) -> tuple[Float[np.ndarray, " layer"], Float[np.ndarray, " layer"]]:
@@ -62,8 +72,8 @@ class OnsetResult(Result):
         before: The mean flip rate up to and at the best step.
         after: The mean flip rate after it.
         reason: Why there is no onset. None if there is one.
-        curves: Each span's curve by name, with `flip_rate` and `band` by layer, and `flips` and `logit_diff` by
-            pair and layer.
+        curves: Each span's curve by name, with `flip_rate`, `band` and `neither_rate` by layer, and `flips`,
+            `logit_diff` and `neither` by pair and layer.
         pair_indices: Each usable pair's place in the dataset, in the order of the curves' rows.
         pair_keys: A digest of each usable pair's prompts, by which two results are matched.
         drops: Each pair that was left out, with the model's answer or the token diff.
@@ -82,7 +92,7 @@ class OnsetResult(Result):
     """
 
     format: ClassVar[str] = "instrlens.onset"
-    format_version: ClassVar[int] = 3
+    format_version: ClassVar[int] = 4
 
     layer: int | None
     interval: tuple[int, int] | None
@@ -127,7 +137,7 @@ class OnsetResult(Result):
         """How many pairs were left out for each reason."""
         return dict(Counter(drop.reason for drop in self.drops))
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         given = self.settings
         notes = [f"{given['method']} of {next(iter(self.curves))}", given["scoring"], given["steer"]]
         notes += [given["direction"] == "base_to_source" and "base to source", given["align"] and "padded"]
@@ -146,6 +156,7 @@ class OnsetResult(Result):
             )
             lines.append(f"Flip rate: {self.before:.2f} up to the onset, {self.after:.2f} after it")
             lines += describe_shape(main_curve(self).flip_rate)
+        lines += _describe_neither(self)
         if 0 < len(self.measured_layers) < self.n_layers:
             lines.append(f"Measured layers: {', '.join(map(str, self.measured_layers))}")
         lines += describe_pairs(self.n_pairs, self.drops, self.settings["scoring"])
@@ -159,12 +170,13 @@ class OnsetResult(Result):
         return "\n".join(lines)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each span and layer: the flip rate, its band and the mean logit difference, or NaN."""
+        """A row for each span and layer: the flip rate, its band, the mean logit difference and `neither`."""
         frames = [
             pd.DataFrame(
                 {"span": name, "layer": range(self.n_layers), "flip_rate": curve.flip_rate}
                 | dict(zip(("low", "high"), curve.band, strict=True))
                 | {"logit_diff": pd.DataFrame(curve.logit_diff).mean().to_numpy(), "n_pairs": self.n_pairs}
+                | {"neither": curve.neither_rate}
             )
             for name, curve in self.curves.items()
         ]
@@ -173,7 +185,32 @@ class OnsetResult(Result):
     def plot(self) -> Figure:
         """Each curve with its band, and the onset with its interval."""
         title = f"{short_name(self.provenance.model)} on {self.dataset}, {self.n_pairs} pairs"
-        return curve_figure(panel_of(self, list(self.curves)), title, measure_name(self))
+        figure = curve_figure(panel_of(self, list(self.curves)), title, measure_name(self))
+        for name in _often_neither(self):
+            add_neither(figure, name, list(self.curves).index(name), self.curves[name].neither_rate)
+        return figure
+
+
+def _often_neither(result: OnsetResult) -> dict[str, list[int]]:
+    """For each patched span, the layers at which most runs give neither answer, if there are several."""
+    if result.settings["method"] != "patching":
+        return {}
+    layers = {
+        name: np.flatnonzero(curve.neither_rate > 0.5).tolist() for name, curve in result.curves.items()
+    }
+    return {name: found for name, found in layers.items() if len(found) > 1}
+
+
+def _describe_neither(result: OnsetResult) -> list[str]:
+    lines = [
+        f"With {name} patched, most runs give neither answer at {len(layers)} layers, from {layers[0]} to "
+        f"{layers[-1]}."
+        for name, layers in _often_neither(result).items()
+    ]
+    advice = (
+        "Only a whole answer counts. To ask for less, give the replies' first words, or first tokens as ids."
+    )
+    return [*lines, advice] if lines else []
 
 
 def main_curve(result: OnsetResult) -> Curve:

@@ -1,61 +1,71 @@
-"""Read answers off clean and patched runs. A run that begins with a piece of one is followed to its end."""
+"""Read answers off clean and patched runs. A run that begins an answer is followed until its word ends."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from instrlens.engine.runs import Ending, Patch, Rerun, Runs, Sequel
 from instrlens.engine.walk import Variant
-from instrlens.onset.labels import Label, best_logit, margin
+from instrlens.onset.labels import Label, margin
+from instrlens.onset.replies import Reply
 from instrlens.prompts.answers import Spelling
+
+Feeds = Mapping[tuple[int, Spelling], Sequence[int]]
+"""For a branch, by its index, and the tokens to feed it: the indices of the variants to run."""
 
 
 class Asked(NamedTuple):
-    """A label, and the clean run of the prompt that it answers."""
+    """A label, the pair's other one, and the clean run of the prompt that the first answers."""
 
     label: Label
+    other: Label
     group: int
     side: int
 
 
 def settle(runs: Runs, asked: Sequence[Asked]) -> list[Label]:
-    """Give each label the longer spellings that outrank its whole tokens, and that the model goes on to spell."""
-    tried = [
-        (at, way)
-        for at, (label, group, side) in enumerate(asked)
-        for way in _worth_following(label, runs.logits[group][side, -1])
-    ]
-    outcomes: list[list[tuple[float, Spelling, bool]]] = [[] for _ in asked]
-    endings = [Ending(asked[at].group, asked[at].side, way[:-1]) for at, way in tried]
-    for (at, way), (group, side, _), rest in zip(tried, endings, runs.logits_after(endings), strict=True):
-        logits = torch.cat([runs.logits[group][side, -1:], rest]).float()
-        chance = float(logits.log_softmax(dim=-1)[range(len(way)), way].sum())
-        outcomes[at].append((chance, way, bool(_spells(logits, way))))
-    return [
-        _settled(one.label, sorted(found, reverse=True)) for one, found in zip(asked, outcomes, strict=True)
-    ]
+    """Follow each label's best whole token, and the longer spellings that outrank it, to see where they lead."""
+    replies: dict[tuple[int, Spelling], Reply] = {}
+    for at, (label, other, group, side) in enumerate(asked):
+        for way in _worth_following(label, runs.logits[group][side, -1]):
+            replies[at, way] = Reply(runs.model.tokenizer, (label, other))
+            replies[at, way].add(way[0])
+    chances: dict[tuple[int, Spelling], float] = {}
+    feeds = {(at, way): way for (at, way), reply in replies.items() if reply.answer is None}
+    while feeds:
+        endings = [Ending(asked[at].group, asked[at].side, fed) for (at, _), fed in feeds.items()]
+        for key, (group, side, fed), rest in zip(feeds, endings, runs.logits_after(endings), strict=True):
+            logits = torch.cat([runs.logits[group][side, -1:], rest]).float()
+            chances.setdefault(key, float(logits.log_softmax(dim=-1)[range(len(fed)), fed].sum()))
+            replies[key].read(tuple(fed), logits.argmax(dim=-1).tolist())
+        feeds = {key: replies[key].guess() for key in feeds if replies[key].answer is None}
+    outcomes: list[dict[Spelling, Reply]] = [{} for _ in asked]
+    for at, way in sorted(replies, key=lambda key: -chances.get(key, 0.0)):
+        outcomes[at][way] = replies[at, way]
+    return [_settled(one.label, found) for one, found in zip(asked, outcomes, strict=True)]
 
 
 def _worth_following(label: Label, logits: Float[Tensor, " vocab"]) -> list[Spelling]:
-    floor, top = best_logit(logits, label.whole), int(logits.argmax())
-    own = [way for way in label.spellings if len(way) > 1 and way[0] not in label.shared]
-    own = [way for way in own if not label.whole or float(logits[way[0]]) > floor]
-    # A whole `go` may be the start of the other answer, `goes`.
-    return own + [way for way in label.rival if len(way) > 1 and way[0] == top and top in label.whole]
+    longer = [way for way in label.spellings if len(way) > 1 and way[0] not in label.shared]
+    if not label.whole:
+        return longer
+    best = label.whole[int(logits[label.whole].argmax())]
+    return [(best,), *(way for way in longer if logits[way[0]] > logits[best])]
 
 
-def _settled(label: Label, outcomes: Sequence[tuple[float, Spelling, bool]]) -> Label:
-    spelled = tuple(way for _, way, is_spelled in outcomes if is_spelled)
-    if any(way not in label.spellings for way in spelled):
-        return replace(label, unspelled=True)
-    if spelled or label.whole:
-        return replace(label, spelled=spelled)
-    return replace(label, spelled=(outcomes[0][1],), unspelled=True)
+def _settled(label: Label, replies: Mapping[Spelling, Reply]) -> Label:
+    """The label, given the reply that each spelling began, the likeliest first."""
+    right = [way for way, reply in replies.items() if reply.answer == 0]
+    spelled = tuple(way for way in right if len(way) > 1)
+    if right:
+        return replace(label, spelled=spelled, clean_reply=replies[(spelled or right)[0]].tokens)
+    return replace(label, spelled=() if label.whole else (next(iter(replies)),), unspelled=True)
 
 
 def warn_of_unspelled(labels: Sequence[Label], warn: Callable[[str], None] = warnings.warn) -> None:
@@ -63,8 +73,8 @@ def warn_of_unspelled(labels: Sequence[Label], warn: Callable[[str], None] = war
     if texts := [label.text for label in labels if label.unspelled]:
         warn(
             f"For {len(texts)} of the answers, such as {texts[0]!r}, the model doesn't go on to spell the answer "
-            "from its first token. Each is scored by the first token of its likeliest spelling, which may stand "
-            "for other words too. Choose answers of one token, or pairs that find_onset keeps."
+            "from its first token, or runs on into a longer word. Each is scored by the first token of its "
+            "likeliest spelling, which may stand for other words too. Choose pairs that find_onset keeps."
         )
 
 
@@ -84,57 +94,57 @@ def score_branches(
     variants: Sequence[Variant],
     labels: Sequence[tuple[Label, Label]],
     scoring: str,
-) -> tuple[Bool[Tensor, "branch variant"], Float[Tensor, "branch variant"]]:
-    """Whether each run gives the first of its branch's two `labels`, and by what margin over the second."""
-    shape = (len(branches), len(variants))
-    first, margins = torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=torch.float32)
-    gives = torch.empty(shape, dtype=torch.bool)
+) -> tuple[Int[Tensor, "branch variant"], Float[Tensor, "branch variant"]]:
+    """Which of its branch's two `labels` each run gives (0, 1 or `NEITHER`), and the first's margin over the second.
 
-    def read_ending(at: int, way: Spelling, logits: Float[Tensor, "variant token vocab"]) -> None:
-        gives[at, (first[at] == way[0]) & _spells(logits, way)] = way in labels[at][0].spellings
-
-    # Where the unpatched model spells the answer in several tokens, they are part of the sweep from the start.
-    expected = [(at, mine.spelled[0] if mine.spelled else ()) for at, (mine, _) in enumerate(labels)]
-    for at, way, logits in _along(runs, branches, variants, expected):
-        first[at], margins[at] = (
-            chosen_token(logits[:, 0], *labels[at], scoring),
-            margin(logits[:, 0], *labels[at]),
+    Each run is fed a guess at its reply, and one pass shows how far the guess holds. The first guess is the clean
+    reply that the branch's lowest layers should give, as those cost most to run. Other runs are guessed at again.
+    """
+    replies = [[Reply(runs.model.tokenizer, both) for _ in variants] for both in labels]
+    margins = torch.empty(len(branches), len(variants), dtype=torch.float32)
+    feeds: dict[tuple[int, Spelling], list[int]] = {}
+    for at, (branch, both) in enumerate(zip(branches, labels, strict=True)):
+        changes_nothing = (
+            isinstance(branch, Patch) and not (branch.span & runs.groups[branch.group].differs).any()
         )
-        gives[at] = torch.isin(first[at], torch.tensor(labels[at][0].whole))
-        if way:
-            read_ending(at, way, logits)
-    others = [
-        (at, way)
-        for at, (mine, _) in enumerate(labels)
-        for way in [*mine.spellings, *(way for way in mine.rival if way[0] in mine.whole)]
-        if len(way) > 1 and way[0] in first[at] and (at, way) != expected[at]
-    ]
-    for at, way, logits in _along(runs, branches, variants, others):
-        read_ending(at, way, logits)
-    return gives, margins
+        feeds[at, both[1 if changes_nothing else 0].clean_reply[:-1]] = list(range(len(variants)))
+    while feeds:
+        for at, fed, some, logits in _along(runs, branches, variants, feeds):
+            top = logits.argmax(dim=-1).cpu()
+            if not replies[at][some[0]].tokens:
+                top[:, 0] = chosen_token(logits[:, 0], *labels[at], scoring)
+                margins[at, some] = margin(logits[:, 0], *labels[at])
+            for variant, tokens in zip(some, top.tolist(), strict=True):
+                replies[at][variant].read(fed, tokens)
+        feeds = {}
+        for at, row in enumerate(replies):
+            for variant, reply in enumerate(row):
+                if reply.answer is None:
+                    feeds.setdefault((at, reply.guess()), []).append(variant)
+    return torch.tensor([[reply.answer for reply in row] for row in replies]), margins
 
 
 def _along(
-    runs: Runs,
-    branches: Sequence[Patch | Rerun],
-    variants: Sequence[Variant],
-    asked: Sequence[tuple[int, Spelling]],
-) -> Iterator[tuple[int, Spelling, Float[Tensor, "variant token vocab"]]]:
-    """For each branch that is asked for, its logits along a spelling. An empty one gives the next token's."""
-    needed = [Sequel(branches[at].group, way[:-1]) for at, way in asked]
-    if not any(sequel.tokens for sequel in needed):
-        for index, logits in runs.branch([branches[at] for at, _ in asked], variants):
-            yield *asked[index], logits
+    runs: Runs, branches: Sequence[Patch | Rerun], variants: Sequence[Variant], feeds: Feeds
+) -> Iterator[tuple[int, Spelling, list[int], Float[Tensor, "variant token vocab"]]]:
+    """For each feed, the variants that were run, and their logits before each token and after the last."""
+    needed = {(at, fed): Sequel(branches[at].group, fed) for at, fed in feeds}
+    for groups, longer in _followed(runs, list(dict.fromkeys(needed.values()))):  # A pair's spans share one.
+        # Branches walk together if their first variants lie in the same quarter of the depth.
+        alike = defaultdict(list)
+        for key in (key for key in feeds if needed[key] in groups):
+            alike[4 * variants[feeds[key][0]].layer // runs.model.n_layers].append(key)
+        for keys in alike.values():
+            wanted = sorted({variant for key in keys for variant in feeds[key]})
+            moved = [branches[at]._replace(group=groups[needed[at, fed]]) for at, fed in keys]
+            for index, logits in longer.branch(moved, [variants[variant] for variant in wanted]):
+                yield *keys[index], wanted, logits
+
+
+def _followed(runs: Runs, sequels: Sequence[Sequel]) -> Iterator[tuple[dict[Sequel, int], Runs]]:
+    """Runs that go on with some of the sequels, and each one's group in them."""
+    if not any(sequel.tokens for sequel in sequels):
+        yield {sequel: sequel.group for sequel in sequels}, runs
         return
-    sequels = list(dict.fromkeys(needed))  # A pair's spans share one.
     for some, longer in runs.followed_by(sequels):
-        groups = {sequels[index]: group for group, index in enumerate(some)}
-        here = [index for index, sequel in enumerate(needed) if sequel in groups]
-        moved = [branches[asked[index][0]]._replace(group=groups[needed[index]]) for index in here]
-        for index, logits in longer.branch(moved, variants):
-            yield *asked[here[index]], logits
-
-
-def _spells(logits: Float[Tensor, "*run token vocab"], way: Spelling) -> Bool[Tensor, "*run"]:
-    """Whether the top tokens after a spelling's first are the rest of it."""
-    return (logits[..., 1:, :].argmax(dim=-1).cpu() == torch.tensor(way[1:])).all(dim=-1)
+        yield {sequels[index]: group for group, index in enumerate(some)}, longer

@@ -118,7 +118,7 @@ class AnswerCheck:
             for pair, found in zip(pairs, logits, strict=True)
         ]
         asked = [
-            Asked(pair.labels[side], at, side)
+            Asked(pair.labels[side], pair.labels[1 - side], at, side)
             for at, pair in enumerate(pairs)
             if not failed[at]
             for side in (0, 1)
@@ -152,6 +152,8 @@ class AnswerCheck:
         return Drop(pair.index, "wrong_answer", "; ".join(faults))
 
     def _fault(self, mine: Label, other: Label, top: int, said: str) -> str:
+        if mine.unspelled and (top in mine.whole or (mine.whole and self.scoring == "choice")):
+            return "runs on into a longer word or number after"
         if top in mine.starts or (mine.unspelled and self.scoring == "choice"):
             return f"answered {said!r} and doesn't go on to spell"
         return (

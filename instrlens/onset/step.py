@@ -17,6 +17,7 @@ MIN_PAIRS = 5  # The fewest with which the test below can reach p < 0.05.
 MIN_FALL = 0.2
 MIN_EXPLAINED = 0.5
 PLATEAU_SHARE = 1 / 8  # Two falls that are closer than this share of the depth are described as one.
+FEWEST_AFTER = 3  # The layers after a fall that tell where it leads.
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,35 @@ def locate_onset(
     end = measured[high + 1] - 1
     end = max(end, depth - MIN_SIDE - 1) if high == len(measured) - 2 else end
     return replace(found, layer=int(measured[layer]), interval=found.interval and (int(start), int(end)))
+
+
+def unless_into_neither(
+    onset: Onset, flips: Float[np.ndarray, "pair layer"], neither: Float[np.ndarray, "pair layer"]
+) -> Onset:
+    """The onset, or none if over half of its fall goes to runs that give neither answer.
+
+    Such runs are common for a layer or two, as one answer gives way to the other. So this reads a few layers more.
+    """
+    if onset.gradual is not None:
+        before = slice(onset.gradual[0] + 1)
+        bottom = onset.gradual[1]
+    elif onset.layer is not None:
+        before = slice(onset.layer + 1)
+        bottom = onset.layer + 1
+    else:
+        return onset
+    after = slice(bottom, bottom + max(FEWEST_AFTER, round(PLATEAU_SHARE * flips.shape[1])))
+    flip_rate = fill_gaps(flips.mean(axis=0))
+    neither_rate = fill_gaps(neither.mean(axis=0))
+    fall = flip_rate[before].mean() - flip_rate[after].mean()
+    rise = neither_rate[after].mean() - neither_rate[before].mean()
+    if rise <= max(fall, 0) / 2:
+        return onset
+    reason = (
+        f"the flip rate falls after layer {before.stop - 1}, but into replies that are neither answer "
+        f"({neither_rate[after].mean():.0%} of the runs in the layers that follow)"
+    )
+    return Onset(before=onset.before, after=onset.after, reason=reason)
 
 
 def fill_gaps(curve: Float[np.ndarray, " layer"]) -> Float[np.ndarray, " layer"]:

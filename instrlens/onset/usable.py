@@ -53,7 +53,7 @@ class Screening(Result):
         rows = [Drop(int(index), "usable", "") for index in self.pair_indices] + self.drops
         return pd.DataFrame(map(asdict, rows)).sort_values("index", ignore_index=True)
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         lines = describe_pairs(self.n_pairs, self.drops, self.settings["scoring"])
         shown = [] if len(lines) > 1 else [f"  pair {drop.index}: {drop.detail}" for drop in self.drops[:3]]
         return "\n".join([self._title(), *lines, *shown])

@@ -1,5 +1,6 @@
 """An answer, and the ways to spell it in tokens."""
 
+import reprlib
 import string
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ def checked_answer(name: str, answer: Any) -> Answer:
     options = [item.tolist() if hasattr(item, "tolist") else item for item in (plain if several else [plain])]
     if not options or not all(map(_is_answer, options)):
         raise InputError(
-            f"{name} must be a string that isn't blank, a token id, or a list of those; not {answer!r:.80}."
+            f"{name} must be a string that isn't blank, a token id, or a list of those; not {reprlib.repr(answer):.80}."
         )
     return tuple(options) if several else plain
 

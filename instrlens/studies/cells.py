@@ -19,7 +19,7 @@ from instrlens.results.store import digest
 from instrlens.studies.jobs import TEMPLATE_DATE, Source, run_shard, run_sites
 from instrlens.studies.schedule import Job
 
-SHARD_VERSION = 2  # Raise it when a shard's layout changes, or a correction changes its numbers.
+SHARD_VERSION = 3  # Raise it when a shard's layout changes, or a correction changes its numbers.
 _SHARD = pydantic.TypeAdapter(Measured)
 # The reasons for which a pair is dropped although its prompts align.
 _ALIGNED = ("wrong_answer", "span_ends_prompt", "duplicate")

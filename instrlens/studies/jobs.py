@@ -17,7 +17,8 @@ from instrlens.engine.running import running
 from instrlens.errors import ModelError
 from instrlens.evaluation import Comparison, compare
 from instrlens.models import load
-from instrlens.models.identity import of_arithmetic, of_buffers, of_loaded, of_source, of_tokenizer
+from instrlens.models.identity import of_buffers, of_loaded, of_source, of_tokenizer
+from instrlens.models.precision import coarse_arithmetic
 from instrlens.onset.measuring import measure_pairs
 from instrlens.onset.plan import Plan
 from instrlens.tasks import Task
@@ -43,7 +44,7 @@ def identify(source: Source) -> Any:
     if source.lens is None:
         return of_source(source.name, **source.options)
     model = adapter_of(source.lens)
-    return [of_loaded(model), of_buffers(model), of_tokenizer(model), of_arithmetic()]
+    return [of_loaded(model), of_buffers(model), of_tokenizer(model), coarse_arithmetic()]
 
 
 def release() -> None:

@@ -42,7 +42,7 @@ class Study(Result):
     """
 
     format: ClassVar[str] = "instrlens.study"
-    format_version: ClassVar[int] = 3
+    format_version: ClassVar[int] = 4
 
     name: str
     onsets: list[OnsetCell]
@@ -106,13 +106,13 @@ class Study(Result):
             raise InputError("This study patched no sites. Run it with sites={'site': 'head'}.")
         return _result(self.sites, model, "dataset", dataset)
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         parts = [f"Study: {self.name}"]
         if self.onsets:
             table = pd.DataFrame(cell._in_words() for cell in self.onsets)
             parts.append(table.to_string(index=False))
-        parts += [cell.result.summary() for cell in self.comparisons if cell.result]
-        parts += [cell.result.summary() for cell in self.sites if cell.result]
+        parts += [cell.result._finding() for cell in self.comparisons if cell.result]
+        parts += [cell.result._finding() for cell in self.sites if cell.result]
         return "\n\n".join([*parts, *self._failure_lines()])
 
     def to_frame(self, *, table: Table = "onsets") -> pd.DataFrame:

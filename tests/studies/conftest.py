@@ -14,6 +14,7 @@ def plant(folder, onset):
     for layer in range(planted.DEPTH):
         name = f"model.layers.{layer}.self_attn.o_proj.weight"
         weights[name] = weights[name] * 4.0 * (layer == onset)
+    weights["lm_head.weight"] *= planted.word_starts(tiny.tokenizer())[:, None]
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 

@@ -68,7 +68,7 @@ def test_a_cell_equals_find_onset(run, models, data, options):
 
 def test_a_searched_cell_equals_find_onset(run, tmp_path, calls):
     deep = tiny.save("llama", tmp_path / "deep", num_hidden_layers=20)
-    pairs = planted.pairs(model := il.load(deep), 14)
+    pairs = planted.pairs(model := il.load(deep), 14, by_id=True)
     result = run(deep, pairs, layers="search", shard_size=1).onsets[0].result
     same(result, il.find_onset(model, pairs, layers="search", chat=False))
     assert len(calls["shards"]) > 14, "no shard had a gap to fill"
@@ -144,7 +144,7 @@ def test_changed_weights_or_libraries_reuse_nothing(run, models, tmp_path, calls
 
 @pytest.mark.model
 def test_a_loaded_model_is_known_by_its_weights(run, fresh, calls):
-    pairs = planted.pairs(fresh, 3)
+    pairs = planted.pairs(fresh, 3, by_id=True)
     for _ in range(2):
         same(run(fresh, pairs).onsets[0].result, il.find_onset(fresh, pairs, chat=False))
     with torch.no_grad():
