@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 
@@ -55,3 +55,11 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     """Refuse anything but one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_not_table(name: str, values: Any) -> None:
+    """Refuse a table, or a mapping, in place of a list. A loop over it would give its column names or keys."""
+    if hasattr(values, "columns"):
+        raise InputError(f"{name} must be a list, not a table. Give one of its columns.")
+    if isinstance(values, Mapping):
+        raise InputError(f"{name} must be a list, not a {type(values).__name__}. Give its values, as a list.")

@@ -34,7 +34,6 @@ def ending(turns, opening, prompt="say [INSTR]red[/INSTR]", **options):
         (TURNS, "\n<think>\n", "\n<think>\n\n</think>\n\n"),
         (TURNS, "\n[THINK]", "\n[THINK]\n[/THINK]\n\n"),
         (TURNS, "\n<think>\n\n</think>\n\n", "\n<think>\n\n</think>\n\n"),
-        (TURNS, "", ""),
         (EMPTY_BLOCK, "\n", "\n"),
         (CHANNELS, "", "<|channel|>final<|message|>"),
     ],

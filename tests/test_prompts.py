@@ -126,7 +126,7 @@ def test_a_refused_system_turn_joins_the_users(refusal):
             SYSTEM,
             "{% for m in messages %}" + refusal + "{{ m.role }}:{{ m.content }}{% endif %}{% endfor %}",
         )
-    assert prompt.text == "user:be brief\n\nsay red" and marked(prompt) == "be brief"
+    assert prompt.text == "user:be brief\n\nsay redassistant:" and marked(prompt) == "be brief"
 
 
 def test_the_date_is_fixed_and_thinking_is_off():

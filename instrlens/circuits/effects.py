@@ -115,7 +115,7 @@ class SiteEffects(Result):
             n_pairs=len(self.clean)
         )
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         lines = [self._title(), *describe_scale(self.clean, self.settings)]
         frame = self.to_frame().drop(columns="n_pairs").dropna(subset="effect")
         if len(frame):

@@ -76,7 +76,7 @@ class Faithfulness(Result):
             }
         )
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         table = self.to_frame().to_string(index=False, float_format="{:.3f}".format, na_rep="-")
         pairs = describe_pairs(len(self.clean), self.drops, self.settings["scoring"], fewest=1)
         return "\n".join([self._title(), *describe_scale(self.clean, self.settings), table, *pairs])

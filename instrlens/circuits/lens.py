@@ -75,7 +75,7 @@ class LogitLens(Result):
             {"logit": mean.ravel(), "low": low.ravel(), "high": high.ravel()}, index
         ).reset_index()
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         lines = [self._title()]
         if len(self.logits):
             leads = self.logits[:, [0, 1], [0, 1]] > self.logits[:, [0, 1], [1, 0]]

@@ -47,7 +47,7 @@ class Lens:
 
     Examples:
         >>> from transformers import AutoModelForCausalLM, AutoTokenizer
-        >>> network = AutoModelForCausalLM.from_pretrained("gpt2")
+        >>> network = AutoModelForCausalLM.from_pretrained("gpt2", dtype="float32")
         >>> model = il.Lens(network, tokenizer=AutoTokenizer.from_pretrained("gpt2"))
     """
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from instrlens.engine.edits import Edits, Place, Scores
 from instrlens.engine.hooks import hooked
 from instrlens.engine.logits import check_finite_logits
-from instrlens.models.adapter import NO_ATTENTION, Adapter, unsupported
+from instrlens.models.adapter import NO_ATTENTION, NOT_CAUSAL, Adapter, unsupported
 from instrlens.models.interception import NoScoresError
+from instrlens.models.precision import rounding_step
 from instrlens.models.state import evaluating, user_hooks_paused
 
 _FINDINGS: WeakKeyDictionary[nn.Module, tuple[bool, str | None]] = WeakKeyDictionary()
@@ -41,9 +42,9 @@ def _check_patching(model: Adapter) -> None:
     if not isinstance(logits, Tensor) or logits.ndim != 3:
         raise unsupported(model.name, "it gives no next-token logits")
     clean, other_ending, edited = check_finite_logits(logits).float()
-    noise = clean.abs().max() * max(8 * torch.finfo(model.dtype).eps, 1e-5)
+    noise = clean.abs().max() * max(8 * rounding_step(model.dtype), 1e-5)
     if (other_ending[:-1] - clean[:-1]).abs().max() > noise:
-        raise unsupported(model.name, "its tokens attend to later ones")
+        raise unsupported(model.name, NOT_CAUSAL)
     if torch.equal(edited, clean):
         raise unsupported(model.name, "its resid_pre hook has no effect")
 

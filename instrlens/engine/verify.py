@@ -1,5 +1,6 @@
 """Prove that the fast path gives a model's own logits, before it is trusted with any."""
 
+from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,6 +12,7 @@ from instrlens.engine.runs import Group, Patch, PlainRuns, Runs
 from instrlens.engine.walk import Variant, Walker
 from instrlens.errors import ModelError
 from instrlens.models import Adapter
+from instrlens.models.precision import HALF, InFloat32, quantisation, rounding_step
 from instrlens.models.stack import Stack, UnsupportedError
 from instrlens.models.state import has_user_hooks, weights_state
 
@@ -42,10 +44,8 @@ def verified_stack(model: Adapter) -> tuple[Stack, int]:
     try:
         stack = model.stack()
         if model.model not in _VERIFIED or _VERIFIED[model.model][0] != state:
-            with torch.autocast(
-                model.device.type, enabled=False
-            ):  # The tolerance is that of the weights' dtype.
-                _VERIFIED[model.model] = state, _compare(model, stack)
+            with torch.autocast(model.device.type, enabled=False):  # It would only blur the check.
+                _VERIFIED[model.model] = state, _check(model, stack)
     except (UnsupportedError, ModelError):
         raise
     except Exception as error:
@@ -56,7 +56,17 @@ def verified_stack(model: Adapter) -> tuple[Stack, int]:
     return stack, _VERIFIED[model.model][1]
 
 
-def _compare(model: Adapter, stack: Stack) -> int:
+def _check(model: Adapter, stack: Stack) -> int:
+    """Compare the paths as they will run. Half precision could hide a fault, so such a model runs in float32 too."""
+    token_bytes = _compare(model, stack, model.dtype)
+    if model.dtype in HALF and not quantisation(model.network):
+        # Flash attention has no float32 kernel, and a full GPU no room for one widened weight.
+        with suppress(RuntimeError, ValueError), InFloat32():
+            _compare(model, stack, torch.float32)
+    return token_bytes
+
+
+def _compare(model: Adapter, stack: Stack, dtype: torch.dtype) -> int:
     """Run a small sweep on both paths: two packed rows, a fork, and a patch that joins near the top."""
     tokens = model.probe_tokens(3, 6)
     tokens[1, :2], tokens[1, 3:] = tokens[0, :2], tokens[0, 3:]
@@ -68,7 +78,7 @@ def _compare(model: Adapter, stack: Stack) -> int:
 
     fast = FastRuns(Walker(model, stack, 2**28), [pair, Group(tokens[2:, :3])], Edits(), None, None)
     found, expected = logits(fast), logits(PlainRuns(model, [pair], Edits(), [0], None))
-    tolerance = max(1e-4, 8 * torch.finfo(model.dtype).eps)
+    tolerance = max(1e-4, 8 * rounding_step(dtype))
     if found.shape != expected.shape or (found - expected).norm() > tolerance * expected.norm():
         raise UnsupportedError("its blocks, run apart, don't reproduce its logits")
     return fast.session.cache.token_bytes

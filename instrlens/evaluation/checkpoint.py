@@ -6,12 +6,13 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from instrlens.engine import Lens, adapter_of
-from instrlens.models.identity import of_arithmetic, of_buffers, of_loaded
+from instrlens.models.identity import of_buffers, of_loaded
+from instrlens.models.precision import coarse_arithmetic
 from instrlens.results.store import Store, digest
 
 T = TypeVar("T")
 # Part of every key. Raise it when a step's inputs come to give another value, as with a new way to fit or judge.
-STEP_VERSION = 3
+STEP_VERSION = 4
 
 
 class Checkpoint:
@@ -22,7 +23,7 @@ class Checkpoint:
         self.model = [] if folder is None else of_loaded(adapter_of(lens))
         self.memory: dict[str, Any] = {}
         if folder is not None:
-            self.model += [of_buffers(adapter_of(lens)), of_arithmetic()]
+            self.model += [of_buffers(adapter_of(lens)), coarse_arithmetic()]
 
     def step(self, inputs: Any, compute: Callable[[], T]) -> T:
         """What `compute` gives for these `inputs`. Both must be plain JSON values."""

@@ -145,7 +145,7 @@ class Comparison(Result):
             )
         return searches[method].rebuild()
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         frame = self.to_frame().assign(time=self.costs()["time"])
         lines = [f"Steering methods on {self.provenance.model}, with 95% intervals"]
         for label, task in self.tasks.items():

@@ -17,11 +17,13 @@ from instrlens.evaluation.grids import CountedGrid, Grid, UnsuitedError
 from instrlens.evaluation.settings import Setting
 from instrlens.evaluation.trials import known
 from instrlens.prompts import Encoded, Prompt
+from instrlens.prompts.continuations import as_reply
 from instrlens.prompts.encoded import insert_tokens
 from instrlens.steering import PASTA, HeadBoost, LatentMethod, Random, profile_heads
 from instrlens.steering.reading import continuation_tokens, last_residuals
 from instrlens.steering.recipes import from_recipe, to_recipe
 from instrlens.tasks import Demonstration
+from instrlens.tasks.task import instruction_of
 
 QUICK_PAIRS, NORM_PROMPTS = 12, 8
 REPLIES, QUICK_STEPS = 64, 16  # For HeadBoost.
@@ -120,7 +122,9 @@ class LatentGrid(Grid):
         prompt = self.evaluator.encoder(Prompt(context=shown.prompt))
         if not shown.response:
             return prompt
-        response = continuation_tokens(adapter_of(self.evaluator.lens), prompt, shown.response)
+        response = continuation_tokens(
+            adapter_of(self.evaluator.lens), prompt, as_reply(prompt, shown.response)
+        )
         return insert_tokens(prompt, len(prompt.tokens), response.tolist())
 
 
@@ -156,7 +160,10 @@ class HeadBoostGrid(Grid):
         )
         fitted = from_recipe(recipe or [])
         assert isinstance(fitted, HeadBoost)
-        return fitted
+        # A task may have more instructions than the examples that were fitted on.
+        asked = [*self.solved, *evaluator.examples["validation"], *evaluator.examples["test"]]
+        is_one = len({instruction_of(evaluator.task, example) for example in asked}) == 1
+        return fitted if is_one else fitted.transferable()
 
 
 class PastaGrid(CountedGrid):

@@ -6,7 +6,7 @@ from instrlens.evaluation.settings import Setting
 from instrlens.prompts import Encoder, Prompt
 from instrlens.steering import generate
 from instrlens.steering.drift import drift
-from instrlens.steering.recipes import to_recipe
+from instrlens.steering.recipes import to_recipe, transferable
 from instrlens.tasks import Task
 
 INSTRUCTION = "You are a helpful assistant."
@@ -29,7 +29,7 @@ def divergences(lens: Lens, encoder: Encoder, task: Task, setting: Setting, stor
     def run() -> list[float]:
         if (key := f"neutral {rows}") not in store.memory:
             store.memory[key] = generate(lens, prompts, max_new_tokens=NEW_TOKENS, progress=False)
-        return drift(lens, store.memory[key], steer)
+        return drift(lens, store.memory[key], transferable(steer))
 
     recipe = to_recipe(steer)
     return run() if recipe is None else store.step(["divergence", recipe, rows, NEW_TOKENS], run)

@@ -80,7 +80,7 @@ class Tuning(Result):
             )
         return self.search.rebuild()
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         trial = self.search.trials[self.search.chosen]
         scores = ", ".join(f"{measure} {trial.mean(measure):.2f}" for measure in MEASURES)
         verdict = "Best" if self.search.passed else "No setting reached the floors. Nearest"

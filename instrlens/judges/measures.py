@@ -153,10 +153,14 @@ def repetition(text: str) -> float:
 
 
 def _perplexity_fluency(model: Any, chat: bool | None, requests: list[str], texts: list[str]) -> list[float]:
+    from instrlens.engine import adapter_of
     from instrlens.prompts import Prompt
+    from instrlens.prompts.continuations import as_reply
     from instrlens.steering import log_prob
 
-    results = log_prob(model, [Prompt(context=request) for request in requests], texts, chat=chat)
+    encoder = adapter_of(model).encoder(chat)
+    prompts = [encoder(Prompt(context=request)) for request in requests]
+    results = log_prob(model, prompts, list(map(as_reply, prompts, texts)), chat=chat)
     scores = []
     for text, result in zip(texts, results, strict=True):
         surprise = (-result.total - _ALLOWANCE) / len(result.per_token)

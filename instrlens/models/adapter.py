@@ -13,9 +13,13 @@ from torch import Tensor, nn
 
 from instrlens.errors import InputError, ModelError, check_count
 from instrlens.models.points import Change, Point, Site, Wrap, attach
+from instrlens.models.precision import describe_precision
+from instrlens.models.revision import find_revision
 from instrlens.models.stack import Stack
+from instrlens.models.unmerged import adapter_state
 from instrlens.prompts import Encoder
 from instrlens.prompts.encoder import check_fits
+from instrlens.prompts.turns import turn_marks
 from instrlens.results import Provenance
 
 Tokens = Int[Tensor, " pos"]
@@ -96,34 +100,43 @@ class Adapter(ABC):
 
     def stop_ids(self) -> set[int]:
         """Every token that ends a turn."""
-        config = getattr(self.network, "generation_config", None)
-        found = getattr(config, "eos_token_id", None)
-        ids = {self.tokenizer.eos_token_id, *(found if isinstance(found, list | tuple) else [found])}
-        if config is None and self.tokenizer.chat_template:
-            # A HookedTransformer keeps no generation config: take the control token that closes a turn.
-            ids.update(
-                [token for token in self._closing() if token in self.tokenizer.added_tokens_decoder][:1]
-            )
-        return ids - {None}
+        own = turn_marks(self.tokenizer).end_token
+        return {*self._configured_stops(), *([] if own is None else [own])}
+
+    def _configured_stops(self) -> list[int]:
+        """The tokens at which transformers' `generate` stops, the tokenizer's EOS first."""
+        found = getattr(getattr(self.network, "generation_config", None), "eos_token_id", None)
+        ids = [self.tokenizer.eos_token_id, *(found if isinstance(found, list | tuple) else [found])]
+        return [token for token in ids if token is not None]
 
     def end_of_turn(self, *, templated: bool) -> int:
-        """The token that ends a whole reply: the chat template's, or else the tokenizer's EOS."""
-        stops = self.stop_ids()
-        for token in [*(self._closing() if templated else ()), self.tokenizer.eos_token_id, *sorted(stops)]:
-            if token in stops:
-                return token
+        """The token that ends a whole reply: the chat template's if that leads to a stop, or else the EOS."""
+        marks = turn_marks(self.tokenizer)
+        stops = self._configured_stops()
+        if templated and marks.end_token is not None:
+            is_configured = hasattr(self.network, "generation_config")  # A HookedTransformer isn't.
+            follows = any(self.tokenizer.decode([token]) in marks.closing for token in stops)
+            if marks.end_token in stops or follows or not (is_configured and stops):
+                return marks.end_token
+        if stops:
+            return stops[0]
         raise InputError(f"{self.name} has no token that ends a turn. Pass end_turn=False.")
 
-    def _closing(self) -> list[int]:
-        """The tokens that the chat template puts after a reply."""
-        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "zqz"}]
-        ending = self.tokenizer.apply_chat_template(chat, tokenize=False).rpartition("zqz")[2]
-        return self.tokenizer(ending, add_special_tokens=False)["input_ids"]
+    @property
+    def name_with_adapters(self) -> str:
+        """The model's name, and the state of any PEFT adapters in its layers."""
+        return " with ".join(filter(None, [self.name, adapter_state(self.modules)]))
 
     def provenance(self) -> Provenance:
         """What a result records of the model."""
-        revision, dtype = getattr(self.config, "_commit_hash", None), str(self.dtype).removeprefix("torch.")
-        return Provenance(self.name, revision, dtype, str(self.device), type(self.model).__name__)
+        return Provenance(
+            model=self.name_with_adapters,
+            revision=getattr(self.config, "_commit_hash", None)
+            or find_revision(self.network, self.tokenizer),
+            dtype=describe_precision(self.network),
+            device=str(self.device),
+            model_class=type(self.model).__name__,
+        )
 
     def probe_tokens(self, rows: int, length: int) -> Int[Tensor, "row pos"]:
         """Fixed, arbitrary token ids, for checks of the model."""
@@ -157,6 +170,7 @@ class Adapter(ABC):
 
 
 NO_BLOCKS = "it is not a single stack of decoder blocks"
+NOT_CAUSAL = "its tokens attend to later ones"
 NO_ATTENTION = "it has layers without attention, as state-space models do"
 
 

@@ -28,7 +28,7 @@ class Location:
     @property
     def is_folder(self) -> bool:
         """Whether the name is a path, even one with nothing at it."""
-        return Path(self.name).exists() or Path(self.name).is_absolute() or self.name.startswith(".")
+        return os.path.exists(self.name) or Path(self.name).is_absolute() or self.name.startswith(".")
 
     def file(self, filename: str) -> Path:
         """The path of the file `filename`, which is downloaded if it is on the hub."""
@@ -77,7 +77,7 @@ def find_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -
     """The checkpoint of the hub id or folder `name`, at `revision` if it is on the hub."""
     given = Location(os.path.expanduser(name), revision)
     if given.is_folder or not isinstance(name, str):
-        if not any(Path(given.name, config).is_file() for config in (CONFIG, ADAPTER_CONFIG)):
+        if not any(os.path.isfile(Path(given.name, config)) for config in (CONFIG, ADAPTER_CONFIG)):
             raise InputError(
                 f"{name} is not a folder with a config.json or adapter_config.json. "
                 "Give a save_pretrained folder or hub id."

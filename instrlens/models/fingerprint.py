@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from instrlens.models.adapter import Adapter
+from instrlens.models.precision import rounding_step
 from instrlens.models.state import evaluating, user_hooks_paused, weights_state
 
 POSITIONS, TOKENS = 8, 16
@@ -17,20 +18,21 @@ _KNOWN: WeakKeyDictionary[nn.Module, tuple[object, tuple[float, ...]]] = WeakKey
 
 
 def fingerprint(model: Adapter) -> tuple[float, ...]:
-    """The rounding step of the model's dtype, then some centred logits on fixed tokens."""
-    state = weights_state(model)
+    """The model's rounding step, then some centred logits on fixed tokens."""
+    step = rounding_step(model.dtype)
+    state = weights_state(model), step
     if model.model not in _KNOWN or _KNOWN[model.model][0] != state:
         # Low ids, which are the same tokens however far a vocabulary is padded.
         ids = torch.arange(TOKENS) * 37 % min(model.n_vocab, 1000)
         with evaluating(model), user_hooks_paused(model):
             logits = model.forward(ids[None, : min(POSITIONS, model.n_ctx)])[0].float().cpu()[:, ids]
         centred = logits - logits.mean(dim=1, keepdim=True)
-        _KNOWN[model.model] = state, (torch.finfo(model.dtype).eps, *centred.flatten().tolist())
+        _KNOWN[model.model] = state, (step, *centred.flatten().tolist())
     return _KNOWN[model.model][1]
 
 
 def are_alike(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Whether two fingerprints differ by no more than the coarser dtype's rounding explains."""
+    """Whether two fingerprints differ by no more than the coarser one's rounding explains."""
     if len(first) != len(second):
         return False
     one, other = torch.tensor(first[1:]), torch.tensor(second[1:])

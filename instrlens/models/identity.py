@@ -14,6 +14,7 @@ from instrlens.errors import InputError
 from instrlens.models.adapter import Adapter
 from instrlens.models.checkpoint import Checkpoint, find_checkpoint, load_errors
 from instrlens.models.load import Device, DeviceMap, settle
+from instrlens.models.precision import coarse_arithmetic
 from instrlens.models.state import has_user_hooks
 from instrlens.results import library_versions
 from instrlens.results.store import digest
@@ -28,11 +29,6 @@ def of_loaded(model: Adapter) -> list[Any]:
         raise InputError("A checkpoint can't tell what the model's hooks do. Remove them, or the checkpoint.")
     about, checksum = model.provenance(), _crc(model.model.parameters())
     weights = [about.model, about.revision, about.dtype, model.device.type, checksum, repr(model.config)]
-    # An adapter that isn't merged can be switched off or rescaled, which changes no weight.
-    switches = ("_disable_adapters", "_active_adapter", "scaling")
-    weights += [
-        repr([vars(m).get(name) for name in switches]) for m in model.modules if switches[0] in vars(m)
-    ]
     return [*weights, library_versions(), model.tokenizer.chat_template, sorted(model.stop_ids())]
 
 
@@ -49,20 +45,6 @@ def _crc(tensors: Iterable[torch.Tensor]) -> int:
                 tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data, checksum
             )
     return checksum
-
-
-def of_arithmetic() -> dict[str, str]:
-    """The settings in force, if any, that make torch round more coarsely than the model's dtype."""
-    found = {
-        f"autocast on {kind}": str(torch.get_autocast_dtype(kind))
-        for kind in ("cpu", "cuda")
-        if torch.is_autocast_enabled(kind)
-    }
-    try:
-        precision = torch.get_float32_matmul_precision()
-    except RuntimeError:  # It was set for each backend, in the newer way.
-        precision = str(torch.backends.cuda.matmul.fp32_precision)
-    return found | ({} if precision == "highest" else {"matmul precision": precision})
 
 
 def of_tokenizer(model: Adapter) -> list[Any]:
@@ -88,7 +70,7 @@ def of_source(
         if checkpoint.base != checkpoint.given:
             source["base"] = _contents(Checkpoint(checkpoint.base, checkpoint.base, has_adapter=False))
     machine = {"dtype": dtype_name, "device": target.type, "device_map": device_map}
-    return {"model": name, **source, **machine, **of_arithmetic(), "versions": library_versions()}
+    return {"model": name, **source, **machine, **coarse_arithmetic(), "versions": library_versions()}
 
 
 def _contents(checkpoint: Checkpoint) -> dict[str, Any]:

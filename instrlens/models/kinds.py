@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from instrlens.errors import InputError, ModelError
-from instrlens.models.adapter import NO_ATTENTION, NO_BLOCKS, Adapter, unsupported
+from instrlens.models.adapter import NO_ATTENTION, NO_BLOCKS, NOT_CAUSAL, Adapter, unsupported
 from instrlens.models.defaults import context_length, prepends_bos
 from instrlens.models.hooked_stack import HookedStack
 from instrlens.models.interception import intercept_scores
@@ -68,6 +68,8 @@ class TransformersAdapter(Adapter):
         self.blocks = next((list(found) for found in lists if len(found) == depth), [])
         if model.config.is_encoder_decoder or not self.blocks:
             raise unsupported(self.name, NO_BLOCKS)
+        if getattr(text, "attn_type", None) == "bi":  # XLNet, whose layers no probe can read.
+            raise unsupported(self.name, NOT_CAUSAL)
         if not hasattr(text, "num_attention_heads"):
             raise unsupported(self.name, NO_ATTENTION)
         self.embedding, self.unembedding = model.get_input_embeddings(), model.get_output_embeddings()

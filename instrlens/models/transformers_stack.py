@@ -54,6 +54,8 @@ class TransformersStack(Stack):
             raise UnsupportedError("its attention changes with the length of the sequence")
         if getattr(config, "hidden_size_per_layer_input", None):
             raise UnsupportedError("its blocks read the tokens as well as the residual")
+        if getattr(config, "index_topk", None):
+            raise UnsupportedError("its attention is sparse, and chooses which keys to read")
         self._attend: list[Attend] = []
         self._twins: dict[int, Any] = {}
         self.model = self._unwrap(model)

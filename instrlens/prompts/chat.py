@@ -17,7 +17,7 @@ from instrlens.prompts.markup import Mark, Turn, join
 
 _PRIVATE_USE = 0xF0000
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
-_THOUGHT = re.compile(r"[<\[◁][\w:|]*(?:think|thought|reasoning)[\w|]*[>\]▷]", re.IGNORECASE)
+THOUGHT = re.compile(r"[<\[◁][\w:|]*(?:think|thought|reasoning)[\w|]*[>\]▷]", re.IGNORECASE)
 _QUESTION, _ANSWER = "zqQUESTIONqz", "zqANSWERqz"
 
 
@@ -101,18 +101,16 @@ def _check_tool_use(
 
 @lru_cache(maxsize=8)
 def _finished_header(tokenizer: Any, template: str) -> str:
-    """What a template with a generation prompt puts between a question and a finished answer."""
-
-    def after_question(*answer: dict[str, str], prompting: bool = False) -> str:
-        chat = [{"role": "user", "content": _QUESTION}, *answer]
-        options = {"add_generation_prompt": prompting, "enable_thinking": False, "chat_template": template}
-        return tokenizer.apply_chat_template(chat, tokenize=False, **options).partition(_QUESTION)[2]
-
+    """What a template puts between a question and a finished answer."""
+    chat = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
     try:
-        header, answered, _ = after_question({"role": "assistant", "content": _ANSWER}).partition(_ANSWER)
-        return header if answered and after_question(prompting=True) != after_question() else ""
+        text = tokenizer.apply_chat_template(
+            chat, tokenize=False, enable_thinking=False, chat_template=template
+        )
     except (TemplateError, ValueError):  # The template asks for other roles, so it shows nothing here.
         return ""
+    header, answered, _ = text.partition(_QUESTION)[2].partition(_ANSWER)
+    return header if answered else ""
 
 
 def _answer_opening(ending: str, finished_header: str) -> str:
@@ -121,7 +119,7 @@ def _answer_opening(ending: str, finished_header: str) -> str:
     That is the end of a reasoning block that it opens, or the rest of a header that a finished answer has.
     """
     rest = finished_header.removeprefix(ending) if finished_header.startswith(ending) else ""
-    tags = _THOUGHT.findall(ending)
+    tags = THOUGHT.findall(ending)
     tag = tags[-1] if tags and not re.search("end|stop|no_?think", tags[-1], re.IGNORECASE) else ""
     closing = f"{tag[:1]}/{tag[1:]}"
     if (tag and closing not in ending.rpartition(tag)[2]) or "<|channel|>analysis" in ending:
@@ -134,7 +132,8 @@ def _answer_opening(ending: str, finished_header: str) -> str:
             "the chat yourself with that block closed and pass chat=False, or use il.encode(..., thinking=True)."
         )
     # Some templates of models that never reason give a finished answer an empty block.
-    return rest if rest.strip() and not _THOUGHT.search(rest) else ""
+    # A last space belongs to the answer's first token.
+    return "" if THOUGHT.search(rest) else rest.rstrip(" ")
 
 
 def _follow_marks(

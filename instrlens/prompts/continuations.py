@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from instrlens.errors import InputError
-from instrlens.prompts.encoded import Encoded
+from instrlens.prompts.chat import THOUGHT
+from instrlens.prompts.encoded import Encoded, is_templated
+from instrlens.prompts.words import needs_space
 
 # Texts to tokenise a continuation after when it would merge with its prompt's last token. A SentencePiece
 # tokenizer puts a space at the start of its input, so it needs one that isn't empty.
@@ -23,6 +25,21 @@ def decode_after(prompt: Encoded, new: Sequence[int]) -> str:
         for ids in (last, [*last, *new], list(new))
     )
     return whole[len(head) :] if whole.startswith(head) else alone
+
+
+def without_controls(prompt: Encoded, new: Sequence[int], text: str) -> str:
+    """A reply's text without the control tokens among `new`. Tags around reasoning stay, as they mark it."""
+    added = prompt._tokenizer.added_tokens_decoder
+    for control in (added[token] for token in new if token in added):
+        if control.special and not THOUGHT.search(control.content.replace("/", "")):
+            text = text.replace(control.content, "", 1)
+    return text
+
+
+def as_reply(prompt: Encoded, text: str) -> str:
+    """The continuation in which `text` answers a prompt. A template parts the two; without one, a space does."""
+    is_parted = is_templated(prompt) or not needs_space(prompt.text, text)
+    return text if is_parted else " " + text
 
 
 def encode_after(prompt: Encoded, text: str) -> list[int]:

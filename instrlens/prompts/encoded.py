@@ -109,7 +109,7 @@ class Encoded:
         span = SpanMask(torch.tensor([low < end and high > start for low, high in self.offsets]))
         if not span:
             raise InputError(f"No token covers {self.text[start:end]!r}. Mark text that the tokenizer keeps.")
-        return span._of(tuple(self.tokens.tolist()))
+        return span._of(tuple(self.tokens.tolist()))._marking(self.text[start:end])
 
     def find(self, substring: str, *, occurrence: int | None = None) -> SpanMask:
         """Find every token that overlaps some text.
@@ -208,7 +208,7 @@ def insert_tokens(prompt: Encoded, at: int, ids: Sequence[int], inside: str | No
         return torch.cat([whole[:at], new.to(whole), whole[at:]])
 
     spans = {
-        name: SpanMask(splice(span.mask, torch.full([len(ids)], name == inside)))
+        name: SpanMask(splice(span.mask, torch.full([len(ids)], name == inside)))._marking(span._text)
         for name, span in prompt.spans.items()
     }
     offsets = (*prompt.offsets[:at], *[(0, 0)] * len(ids), *prompt.offsets[at:])

@@ -70,7 +70,7 @@ class Encoder:
         return self.n_vocab is None or token < self.n_vocab
 
     def _encode(self, prompt: PromptLike) -> Encoded:
-        turns = to_turns(prompt, keep_tags=self.keep_tags)
+        turns = to_turns(prompt, keep_tags=self.keep_tags, templated=self.templated)
         tools = prompt.tools if isinstance(prompt, Chat) else None
         if not self.templated and self.chat is None and len(turns) > 1 and not isinstance(prompt, Prompt):
             raise InputError("This model has no chat template. Pass chat=False to join the messages as text.")
@@ -99,7 +99,9 @@ class Encoder:
         spans: dict[str, SpanMask] = {}
         for name, start, end in whole.marks:
             span = bare.chars(start, end)
-            spans[name] = spans.get(name, span) | span
+            if name in spans:
+                span = (spans[name] | span)._marking(f"{spans[name]._text}\n{span._text}")
+            spans[name] = span
         return bare.with_spans(**spans)
 
     def _render(self, turns: Sequence[Turn], tools: Sequence[Any] | None) -> Turn:

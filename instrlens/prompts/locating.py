@@ -1,41 +1,64 @@
 """Find a text in token ids that someone else made. They may be padded, generated, or split in any way."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 from instrlens.errors import InputError
 from instrlens.prompts.spans import SpanMask
+from instrlens.prompts.turns import system_turn, turn_marks
 
 LONGEST_CHARACTER = 4  # In byte tokens.
 
 
 def locate(tokenizer: Any, ids: Sequence[int], text: str, occurrence: int | None) -> SpanMask | None:
-    """Every token that overlaps `text`, or None if it isn't there. Of several matches, `occurrence` chooses."""
+    """Every token that overlaps `text`, or None if it isn't there. Of several matches, `occurrence` chooses.
+
+    In a chat, the system turn's copy is the one meant, however often other turns quote it.
+    """
 
     def decode(start: int, end: int) -> str:
         return tokenizer.decode(ids[start:end], clean_up_tokenization_spaces=False)
 
     whole = decode(0, len(ids))
     # A template may have trimmed the text, and the tokenizer may have normalised it.
-    normalised = tokenizer.decode(
-        tokenizer.encode(text.strip(), add_special_tokens=False), clean_up_tokenization_spaces=False
-    )
-    forms = (text.lstrip(" "), text.strip(), normalised.strip())
-    form = next((form for form in forms if form and form in whole), None)
-    if form is None:
+    forms = [text.lstrip(" "), text.strip(), _normalised(tokenizer, text.strip())]
+    forms = [form for form in forms if form and form in whole]
+    if not forms:
         return None
-    count = whole.count(form)
-    if occurrence is None and count > 1:
+    system = system_turn(tokenizer, whole)
+    form = next((form for form in forms if form in whole[system.start : system.stop]), forms[0])
+    starts = [match.start() for match in re.finditer(re.escape(form), whole)]
+    in_system = [at for at, start in enumerate(starts) if start in system]
+    count = len(starts)
+    # Where the system message opens a user's turn, later copies in that turn may be the user's.
+    rivals = len(in_system) if turn_marks(tokenizer).system_place == "own" else 1
+    if occurrence is None and (rivals if in_system else count) > 1:
         raise InputError(
             f"{text!r:.80} occurs {count} times. Pass occurrence=0 for the first, or -1 for the last."
         )
     if not -count <= (occurrence or 0) < count:
         raise InputError(f"{text!r:.80} occurs {count} times; use occurrence=0 to {count - 1}.")
-    earlier = (occurrence or 0) % count
+    earlier = in_system[0] if in_system and not occurrence else (occurrence or 0) % count
     end = _fewest(len(ids), lambda size: decode(0, size).count(form) > earlier)
     size = _fewest(end, lambda size: form in decode(end - size, end))
     return SpanMask.from_indices(range(end - size, end), len(ids))
+
+
+def _normalised(tokenizer: Any, text: str) -> str:
+    """The text as its tokens give it back.
+
+    A call of the tokenizer itself would reset its padding, under a thread that is using it.
+    """
+    if not getattr(tokenizer, "is_fast", False):
+        ids = tokenizer.encode(text, add_special_tokens=False)
+    else:
+        encoding = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+        is_cut = max((end for _, end in encoding.offsets), default=0) < len(text)
+        ids = [] if is_cut else list(compress(encoding.ids, encoding.attention_mask))
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
 
 
 def _fewest(most: int, enough: Callable[[int], bool]) -> int:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
-from instrlens.errors import InputError
+from instrlens.errors import InputError, check_not_table
 from instrlens.prompts.encoded import Encoded
+from instrlens.prompts.words import needs_space
 
 INSTRUCTION = "instruction"
 CONTEXT = "context"
@@ -77,9 +79,11 @@ class Chat:
     def __post_init__(self) -> None:
         if not isinstance(self.messages, list | tuple) or not isinstance(self.tools, list | tuple | None):
             raise InputError("A Chat takes a list of messages and, as tools=, a list of tool definitions.")
-        # A server goes on adding to its lists.
-        object.__setattr__(self, "messages", copy.deepcopy(list(self.messages)))
-        object.__setattr__(self, "tools", copy.deepcopy(list(self.tools)) if self.tools else None)
+        try:  # A server goes on adding to its lists.
+            object.__setattr__(self, "messages", copy.deepcopy(list(self.messages)))
+            object.__setattr__(self, "tools", copy.deepcopy(list(self.tools)) if self.tools else None)
+        except RecursionError:
+            raise InputError("A message or a tool is nested too deeply to be read. Flatten it.") from None
         to_turns(self)
 
 
@@ -145,8 +149,8 @@ def parse(text: str, *, keep_tags: bool) -> tuple[str, tuple[Mark, ...]]:
     return clean + text[done:], tuple(marks)
 
 
-def to_turns(prompt: object, *, keep_tags: bool = False) -> list[Turn]:
-    """Any form of prompt but an encoded one, as turns."""
+def to_turns(prompt: object, *, keep_tags: bool = False, templated: bool = True) -> list[Turn]:
+    """Any form of prompt but an encoded one, as turns. They are `templated` if they go into a chat template."""
     if isinstance(prompt, Prompt):
         parts = [("system", INSTRUCTION, prompt.instruction), ("user", CONTEXT, prompt.context)]
         turns = [Turn(role, text, (Mark(name, 0, len(text)),)) for role, name, text in parts if text.strip()]
@@ -158,11 +162,13 @@ def to_turns(prompt: object, *, keep_tags: bool = False) -> list[Turn]:
     if not isinstance(messages, Sequence) or not all(map(_is_message, messages)):
         raise InputError(
             "A prompt is a string, an il.Prompt, an il.Chat, or a list of messages such as "
-            f"{{'role': 'user', 'content': 'text'}}; got {repr(messages)[:80]}."
+            f"{{'role': 'user', 'content': 'text'}}; got {reprlib.repr(messages):.80}."
         )
     turns = []
     for message in messages:
-        role, text, marks = message["role"], _text(message.get("content")), tuple[Mark, ...]()
+        role = message["role"]
+        text = _text(message.get("content"), templated)
+        marks: tuple[Mark, ...] = ()
         if not isinstance(prompt, Chat) or prompt.markup:
             text, marks = parse(text, keep_tags=keep_tags)
         elif role in SYSTEM_ROLES and text.strip():
@@ -181,8 +187,8 @@ def _is_message(value: object) -> bool:
     return isinstance(content, str | list | tuple) or (content is None and bool(value.get("tool_calls")))
 
 
-def _text(content: str | Sequence[Any] | None) -> str:
-    """A message's content, with its parts end to end."""
+def _text(content: str | Sequence[Any] | None, templated: bool) -> str:
+    """A message's content. Its parts go end to end, as templates join them; otherwise words are kept apart."""
     if content is None or isinstance(content, str):
         return content or ""
     parts: Sequence[Any] = content
@@ -191,15 +197,21 @@ def _text(content: str | Sequence[Any] | None) -> str:
             isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
         ):
             raise InputError(
-                f"Each part of a message must be text, as in {{'type': 'text', 'text': '…'}}; got {part!r:.80}."
+                f"Each part of a message must be text, as in {{'type': 'text', 'text': '…'}}; "
+                f"got {reprlib.repr(part):.80}."
             )
-    return "".join(part["text"] for part in parts)
+    text = ""
+    for part in parts:
+        text += " " if not templated and needs_space(text, part["text"]) else ""
+        text += part["text"]
+    return text
 
 
 def as_prompt_list(prompts: Any) -> list[PromptLike]:
     """One prompt or many, as a list. A list of messages is one prompt."""
     if isinstance(prompts, str | Prompt | Encoded | Mapping) or not hasattr(prompts, "__iter__"):
         return [prompts]
+    check_not_table("prompts", prompts)
     items = list(prompts)
     return [items] if items and isinstance(items[0], Mapping) else items
 

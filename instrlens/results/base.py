@@ -9,6 +9,7 @@ import os
 import platform
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterator
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", bound="Result")
 SHOWN_ROWS, SHOWN_DROPS = 40, 5
+EXACT = {"float32", "float64"}
 # Read once: that is slow, and an upgrade on disk doesn't change the code that this process has imported.
 _version = functools.cache(metadata.version)
 
@@ -36,7 +38,13 @@ def library_versions() -> dict[str, str]:
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
-    """The model and libraries behind a result. `revision` is None where the model has no hub commit."""
+    """The model and libraries behind a result.
+
+    Attributes:
+        model: Its name, and the state of any adapter that isn't merged.
+        revision: Its hub commit. None if it has none, or its weights are not those of a downloaded one.
+        dtype: The weights' dtype, then any quantisation, autocast or coarse matrix products.
+    """
 
     model: str
     revision: str | None
@@ -57,9 +65,17 @@ class Result(ABC):
     format_version: ClassVar[int] = 1
     __pydantic_config__ = pydantic.ConfigDict(arbitrary_types_allowed=True, extra="forbid")
 
-    @abstractmethod
     def summary(self) -> str:
-        """The finding, in a few lines of plain text."""
+        """The finding, in a few lines of plain text. It names any precision below float32."""
+        precisions = sorted({found.dtype for found in _provenances(self)} - EXACT)
+        note = (
+            f"Precision: {'; '.join(precisions)}. That is below float32, so rounding can move these numbers."
+        )
+        return f"{self._finding()}\n{note}" if precisions else self._finding()
+
+    @abstractmethod
+    def _finding(self) -> str:
+        """The part of the summary that is this kind of result's own."""
 
     @abstractmethod
     def to_frame(self) -> pd.DataFrame:
@@ -137,6 +153,18 @@ class Result(ABC):
 
     def __repr__(self) -> str:
         return self.summary()
+
+
+def _provenances(value: Any) -> Iterator[Provenance]:
+    """Those of a result, and of the results within it."""
+    if isinstance(value, Provenance):
+        yield value
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from _provenances(getattr(value, field.name))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _provenances(item)
 
 
 def from_saved(kind: type[R], saved: dict[str, Any], where: str) -> R:

@@ -22,7 +22,7 @@ class Store:
     """A folder of values by key. Several processes may share one."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = Path(os.path.expanduser(folder))
         check_writable(self.folder / "step.json")
 
     def put(self, key: str, value: Any) -> None:

@@ -1,6 +1,7 @@
 """The look and the parts that every figure shares."""
 
 import html
+import re
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,9 @@ def colour(index: int) -> str:
 
 def plain(text: str) -> str:
     """Make `text` show as typed: Plotly reads HTML tags, and TeX between dollar signs."""
-    return html.escape(text, quote=False).replace("$", "&#36;").replace("\n", "↵")
+    escaped = html.escape(text, quote=False).replace("$", "&#36;").replace("\n", "↵")
+    # No SVG or PDF can hold a control character, so its code stands for it.
+    return re.sub(r"[\x00-\x08\x0b-\x1f]", lambda match: f"\\x{ord(match[0]):02x}", escaped)
 
 
 def styled(figure: go.Figure, title: str, **layout: Any) -> go.Figure:

@@ -92,7 +92,7 @@ class TheoryResult(Result):
         """The paper's Figure 3, and below it the repetitions against e^B, clean accuracy and over-focus."""
         return theory_figure(self)
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         table = pd.DataFrame({"B": [f"{bias:g}" for bias in self.biases]})
         for failure, curve in self.curves.items():
             table[failure] = list(

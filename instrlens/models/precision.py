@@ -1,0 +1,104 @@
+"""How coarsely a model rounds: by its dtype, by quantised weights, and by torch's settings."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+HALF = (torch.bfloat16, torch.float16)
+# The rounding step of a product of float32 matrices, under each of torch's names for a setting.
+_MATMUL_STEPS = {"high": 2.0**-10, "tf32": 2.0**-10, "medium": 2.0**-7, "bf16": 2.0**-7}
+
+
+def coarse_arithmetic() -> dict[str, str]:
+    """The settings in force, if any, that make torch round more coarsely than the model's dtype."""
+    found = {
+        f"autocast on {kind}": _name(torch.get_autocast_dtype(kind))
+        for kind in ("cpu", "cuda")
+        if torch.is_autocast_enabled(kind)
+    }
+    matmul = _matmul_precision()
+    return found | ({"matmul precision": matmul} if matmul in _MATMUL_STEPS else {})
+
+
+def _matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # It was set for each backend, in the newer way.
+        backends: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
+        settings = [str(backend.matmul.fp32_precision) for backend in backends]
+        return max(settings, key=lambda setting: _MATMUL_STEPS.get(setting, 0))
+
+
+def rounding_step(dtype: torch.dtype) -> float:
+    """The relative size of one rounding, in a model of this dtype and under the settings in force."""
+    steps = [torch.finfo(dtype).eps]
+    if dtype == torch.float32:
+        steps.append(_MATMUL_STEPS.get(_matmul_precision(), 0))
+    for kind in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(kind):
+            steps.append(torch.finfo(torch.get_autocast_dtype(kind)).eps)
+    return max(steps)
+
+
+def describe_precision(network: nn.Module) -> str:
+    """The weights' dtypes, and all else that lowers the precision, as in "float32, quantised (gptq, 4-bit)"."""
+    dtypes = {weight.dtype for weight in network.parameters() if weight.is_floating_point()}
+    parts = [" and ".join(sorted(map(_name, dtypes)))]
+    if how := quantisation(network):
+        parts.append(f"quantised ({how})")
+    return ", ".join([*parts, *(f"{name} {value}" for name, value in coarse_arithmetic().items())])
+
+
+def quantisation(network: nn.Module) -> str:
+    """How the weights are quantised: as the config says, or else as they are stored. Empty if they aren't."""
+    config = getattr(getattr(network, "config", None), "quantization_config", None)
+    if config is not None:
+        settings = config if isinstance(config, dict) else config.to_dict()
+        method = settings.get("quant_method") or "bitsandbytes"
+        bits = (
+            4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else settings.get("bits")
+        )
+        return f"{getattr(method, 'value', method)}{f', {bits}-bit' if bits else ''}"
+    kinds = {
+        "torch.ao"
+        for module in network.modules()
+        if type(module).__module__.startswith("torch.ao.nn.quantized")
+    }
+    for weight in network.parameters():
+        if not type(weight).__module__.startswith("torch."):
+            kinds.add(type(weight).__name__)
+        elif weight.dtype.itemsize == 1 or not weight.is_floating_point():
+            kinds.add(_name(weight.dtype))
+    return ", ".join(sorted(kinds))
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class InFloat32(TorchFunctionMode):
+    """Within a `with` block, a model in half precision computes in float32. Each weight is widened as it is used."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        _types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (nn.functional.embedding, Tensor.__getitem__):  # These read only a part of a large weight.
+            return _widened(func(*args, **kwargs))
+        if getattr(func, "__name__", "") in ("__get__", "size", "dim", "numel", "detach"):
+            return func(*args, **kwargs)
+        return _widened(func(*tree_map(_widened, args), **tree_map(_widened, kwargs)))
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value in HALF:
+        return torch.float32
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF else value
