@@ -5,11 +5,11 @@ import torch
 import transformers as hf
 
 FAMILIES = """
-apertus arcee bitnet bloom codegen cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 falcon
-gemma gemma2 gemma3_text gemma4_text glm glm4 glm4_moe gpt2 gpt_bigcode gpt_neo gpt_neox gpt_oss gptj granite
-granitemoe helium hunyuan_v1_dense jamba lfm2 llama llama4_text mamba minimax_m2 ministral3 mistral mixtral mpt
-nemotron olmo olmo2 olmo3 olmoe opt persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3
-stablelm starcoder2 xglm
+apertus arcee bitnet bloom codegen cohere cohere2 deepseek_v2 deepseek_v3 deepseek_v32 ernie4_5 ernie4_5_moe
+exaone4 falcon gemma gemma2 gemma3_text gemma4_text glm glm4 glm4_moe glm_moe_dsa gpt2 gpt_bigcode gpt_neo
+gpt_neox gpt_oss gptj granite granitemoe helium hunyuan_v1_dense jamba lfm2 llama llama4_text mamba
+minimax_m2 ministral3 mistral mixtral mpt nemotron olmo olmo2 olmo3 olmoe opt persimmon phi phi3 phimoe qwen2
+qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2 xglm
 """.split()
 LAYERS, HEADS = 3, 4
 
@@ -30,12 +30,15 @@ _SETTINGS = {
     0: "eos_token_id pad_token_id",
 }
 _LATENT = {"qk_rope_head_dim": 8, "qk_nope_head_dim": 4, "v_head_dim": 6, "num_key_value_heads": HEADS}
+_SPARSE = _LATENT | {"index_topk": 6, "index_n_heads": 8, "index_head_dim": 16}
 _OWN = {
     "codegen": {"rotary_dim": 4},
     "deepseek_v2": _LATENT,
     "deepseek_v3": _LATENT,
+    "deepseek_v32": _SPARSE,
     "ernie4_5_moe": {"moe_num_experts": 4},
     "gemma4_text": {"hidden_size_per_layer_input": 0},
+    "glm_moe_dsa": _SPARSE,
     "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]], "window_size": 6},
     "gptj": {"rotary_dim": 4},
     "granite": {"residual_multiplier": 0.4, "embedding_multiplier": 3.0, "attention_multiplier": 0.5},

@@ -72,6 +72,11 @@ def test_greedy_tokens_equal_an_uncached_loops(family, tokenizer, tmp_path):
             **batch_of(tokenizer), **GREEDY, return_dict_in_generate=True, output_logits=True
         )
     assert output.sequences[:, -STEPS:].tolist() == [greedy(eager, text) for text in TEXTS]
+    with torch.no_grad():
+        unbiased = model(**batch_of(tokenizer, TEXTS[1:])).logits
+        for nothing in (il.InstABoost(0.0), il.PASTA(None, alpha=1.0), il.SpotLight(1e-30)):
+            with il.attach(model, tokenizer, nothing, instruction=RULE):
+                close(model(**batch_of(tokenizer, TEXTS[1:])).logits, unbiased)
     steered, unsteered = (last_logits(eager, TEXTS[0], greedy(eager, TEXTS[0])[:-1], b) for b in (3.0, 0))
     close(output.logits[-1][0], steered)
     assert (steered - unsteered).abs().max() > 0.005 or "sliding_window" in model.config.to_dict()
@@ -193,8 +198,7 @@ def test_blocks_never_stack_up_by_accident(plain, eager, tokenizer):
     with steered, steered, ThreadPoolExecutor(1) as other, ThreadPoolExecutor(1) as worker:
         other.submit(steered.__enter__).result()
         assert generated(plain, tokenizer) == other.submit(generated, plain, tokenizer).result() == expected
-        with pytest.raises(il.InputError, match="inside the thread"):
-            worker.submit(generated, plain, tokenizer).result()
+        assert worker.submit(generated, plain, tokenizer).result() == expected
         other.submit(steered.__exit__, None, None, None).result()
 
 

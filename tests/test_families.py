@@ -62,6 +62,9 @@ def test_patching_and_steering_equal_transformers(family, tmp_path):
                 il.log_prob(model, prompt, BASE[10:], steer=il.InstABoost(3.0), fast=fast)[0].per_token,
                 boosted,
             )
+            close(
+                il.log_prob(model, prompt, BASE[10:], steer=il.InstABoost(0.0), fast=fast)[0].per_token, clean
+            )
         cached, whole = (
             il.generate(model, prompt, steer=il.InstABoost(3.0), max_new_tokens=3, fast=fast)[0]
             for fast in (True, False)

@@ -120,7 +120,8 @@ def test_bad_files_and_examples(llama, tmp_path):
         il.Linear.load(path).apply(llama)
     with pytest.raises(il.InputError, match="holds a Linear"):
         il.PCAct.load(path)
-    path.write_bytes(path.read_bytes().replace(b'"format_version":"1"', b'"format_version":"2"'))
+    later = {"format": "instrlens.latent", "format_version": "3"}
+    safetensors.torch.save_file({"vector": torch.ones(4)}, path, later)
     with pytest.raises(il.InputError, match="Upgrade"):
         il.Linear.load(path)
     path.write_bytes(b"junk")

@@ -37,6 +37,7 @@ def test_the_released_file_opens():
     assert gated.beta == 0.25 and constant == il.InstABoost(1.5, layers=[1], span="context")
     assert table.bias.tolist() == [[0.5, -1.0], [0.0, 2.0]]
     assert (table.model, table.fingerprint, table.losses) == ("toy", (0.001, 1.0, -1.0), (2.0, 0.5))
+    assert table.instruction is None
 
 
 def test_a_users_class_is_not_saved_as_its_parent(tmp_path):
@@ -54,7 +55,7 @@ def test_a_users_class_is_not_saved_as_its_parent(tmp_path):
     ("header", "message"),
     [
         (None, "lacks 'format'"),
-        ({"format_version": "2"}, "Upgrade"),
+        ({"format_version": "3"}, "Upgrade"),
         ({"parts": '[{"class": "Unknown"}]'}, "Upgrade"),
         ({"parts": "[]"}, "Can't open"),
         ({"parts": "{"}, "Can't open"),
@@ -75,3 +76,22 @@ def test_a_cut_or_missing_file_is_refused(tmp_path):
     for name in ("cut", "missing"):
         with pytest.raises(il.InputError, match=f"Can't open .*{name}"):
             il.load_method(tmp_path / name)
+
+
+@pytest.mark.parametrize("method", [METHODS[3], METHODS[4]], ids=repr)
+def test_one_flipped_bit_anywhere_is_refused(method, tmp_path):
+    path = tmp_path / "method.safetensors"
+    method.save(path)
+    whole = path.read_bytes()
+    for at, byte in enumerate(whole):
+        for flip in (1, 3, 128):  # The second turns the version 2 into 1.
+            path.write_bytes(whole[:at] + bytes([byte ^ flip]) + whole[at + 1 :])
+            with pytest.raises(il.InputError):
+                il.load_method(path)
+
+
+def test_the_files_of_version_2_open():
+    table = il.load_method(Path(__file__).parent / "saved" / "method-2.safetensors")
+    assert (table.bias.tolist(), table.instruction) == ([[0.5, -1.0], [0.0, 2.0]], "Réponds « oui ».")
+    latent = il.load_method(Path(__file__).parent / "saved" / "latent-2.safetensors")
+    assert (type(latent), latent.vector.tolist(), latent.layer) == (il.DiffMean, [0.5, 0.0, -2.0], 2)

@@ -13,10 +13,14 @@ from instrlens.errors import InputError
 def fit(
     model: common.ModelName,
     data: Annotated[
-        Path, typer.Option(help="A file with the columns request and reply, and perhaps context.")
+        Path,
+        typer.Option(help="A file with request and reply, and perhaps context, instruction and split."),
     ],
     out: Annotated[Path, typer.Option(help="Save the method here, for il.load_method or generate --method.")],
-    instruction: Annotated[str, typer.Option(help="The instruction that the replies follow, as plain text.")],
+    instruction: Annotated[
+        str | None,
+        typer.Option(help="The instruction, as plain text, of the rows that have none of their own."),
+    ] = None,
     system_turn: common.SystemTurn = False,
     column: Annotated[
         list[str] | None,
@@ -33,7 +37,7 @@ def fit(
     revision: common.Revision = None,
 ) -> None:
     """Fit a HeadBoost to replies that follow an instruction."""
-    if not instruction.strip():
+    if instruction is not None and not instruction.strip():
         raise InputError("--instruction is empty. Give the text that the replies follow.")
     common.check_outputs({"--out": out}, inputs=[data], models=[model])
 
@@ -42,13 +46,25 @@ def fit(
     from instrlens.tasks.files import read_replies
 
     with printing_warnings():
-        examples = read_replies(data, renamed_columns(column), encoding)
-    if len({example.text for example in examples}) < 2:
+        splits = read_replies(data, instruction, renamed_columns(column), encoding)
+    train = splits["train"]
+    examples = [*train, *splits["validation"]]
+    if not train:
+        raise InputError(f"No row of {data} has the split 'train'. Add some, or remove that column.")
+    if len({(example.instruction, example.text) for example in examples}) < 2:
         raise InputError(f"{data} has one request, and a fit holds some out. Give a few dozen.")
+    if instruction is not None and all(
+        example.instruction.strip() != instruction.strip() for example in examples
+    ):
+        raise InputError(f"Every row of {data} has an instruction of its own. Leave out --instruction.")
+    if len(train) < sum(map(len, splits.values())):
+        counts = [len(splits[split]) for split in ("train", "validation", "test")]
+        print("Rows: {} of train to fit on, {} of validation to stop on, {} of test left out".format(*counts))
     boost = HeadBoost.fit(
         common.load_model(model, device, dtype, revision),
-        [Prompt(instruction=instruction, context=example.text, system=system_turn) for example in examples],
+        [Prompt(instruction=one.instruction, context=one.text, system=system_turn) for one in examples],
         [example.reply for example in examples],
+        held_out=range(len(train), len(examples)) or fitting.HELD_OUT,
         seed=seed,
         sparsity=sparsity,
         steps=steps or fitting.STEPS,

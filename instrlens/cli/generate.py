@@ -25,6 +25,9 @@ def generate(
     pasta: Annotated[str | None, typer.Option(help="PASTA on these layer.head pairs, as in 3.1,7.0.")] = None,
     latent: Annotated[Path | None, typer.Option(help="A saved latent method.")] = None,
     method: Annotated[Path | None, typer.Option(help="Any saved method, such as one from `fit`.")] = None,
+    transfer: Annotated[
+        bool, typer.Option("--transfer", help="Let a table steer another instruction than it was fitted for.")
+    ] = False,
     gate: Annotated[float | None, typer.Option(help="Gate the methods at this beta, such as 0.5.")] = None,
     compare: Annotated[bool, typer.Option("--compare", help="Print the unsteered answer too.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
@@ -41,11 +44,14 @@ def generate(
         raise InputError("--bias and --multiplier set the same thing. Give one.")
     if system is not None and instruction is not None:
         raise InputError("Give --instruction as plain text or a marked --system turn, not both.")
+    if transfer and method is None:
+        raise InputError("--transfer applies to a saved table. Give --method too.")
     if system_turn and instruction is None:
         raise InputError("--system-turn says where --instruction goes. Give that too.")
 
     from instrlens import steering
     from instrlens.prompts.markup import Prompt, to_turns
+    from instrlens.steering.recipes import transferable
 
     makers: list[tuple[Any, Any]] = [
         (bias, steering.InstABoost),
@@ -56,6 +62,7 @@ def generate(
         (method, steering.load_method),
     ]
     methods = [make(value) for value, make in makers if value is not None]
+    methods = list(map(transferable, methods)) if transfer else methods
     steer = sum(methods[1:], methods[0]) if methods else None
     if gate is not None and steer is None:
         raise InputError("--gate needs a method to gate, such as --bias 2.")

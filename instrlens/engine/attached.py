@@ -1,26 +1,25 @@
 """The hook path for someone else's loop, in which each new batch brings its own spans."""
 
-import threading
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from instrlens.engine.attached_cache import Read, RowSpans, keep_read, reads_of
 from instrlens.engine.edits import Constant, Edit, Edits, KeyBias, Place, SpanRows, Steering, bind
-from instrlens.engine.hooks import Passes, Scope, following
+from instrlens.engine.hooks import Passes, Scope, Seen, following
 from instrlens.errors import InputError, ModelError
 from instrlens.models import Adapter, interface
-from instrlens.models.sharing import ThreadHook
+from instrlens.models.blocks import Block, open_blocks
+from instrlens.models.calls import Generating, generating, watching_calls
+from instrlens.models.sharing import ScopedHook
 from instrlens.prompts import SpanMask
-
-RowSpans = Mapping[str, SpanMask] | None  # None for a row that is left unsteered.
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,6 @@ class Attachment:
     names: Sequence[str]
     find: Callable[[int, Sequence[int]], RowSpans]
     reads_prompt: bool
-    key: str = field(default_factory=lambda: f"_instrlens_{uuid.uuid4().hex}")
 
     def edits(self, model: Adapter, rows: Sequence[RowSpans]) -> Edits:
         """The method's edits for these rows."""
@@ -64,77 +62,108 @@ def _only(steered: Sequence[bool], edit: Edit) -> Edit:
     return limited
 
 
-class _Read(NamedTuple):
-    """What a batch has read. It is kept on the batch's cache, so that a copy of the cache has it too."""
-
-    tokens: Int[Tensor, "batch pos"]
-    spans: Sequence[RowSpans]
-
-
 class AttachedScope(Scope):
-    """An attachment, as a value that can be entered any number of times."""
+    """An attachment, as a value that can be entered any number of times.
+
+    Attributes:
+        key: Its name in the caches that it fills.
+    """
 
     def __init__(self, model: Adapter, attachment: Attachment) -> None:
         super().__init__(model, attachment.edits(model, [None if attachment.names else {}]))
-        self._attachment = attachment
+        self.attachment = attachment
+        self.network = model.network
+        self.has_spans = bool(attachment.names)
+        self.key = uuid.uuid4().hex
 
-    def _block(self) -> AbstractContextManager[None]:
-        # Entered again by its thread, as by two coroutines, it still steers once.
-        return nullcontext() if self._open.get(threading.get_ident()) else self._attached()
+    def deferred(self, work: Callable[..., Any]) -> Callable[..., Any]:
+        """`work`, made to run inside this scope whenever it is called."""
+        for block in open_blocks():
+            self._entries.get(block, Seen()).expects_none = True
 
-    @contextmanager
-    def _attached(self) -> Iterator[None]:
-        model, ran, sites = self._model, threading.Event(), set(self._edits.table)
-        passes = _AttachedPasses(model, self._edits, self._attachment, ran)
-        with ExitStack() as stack:
-            for (site, layer), edits in self._edits.table.items():
-                fused = site == "scores" and all(isinstance(edit, KeyBias) for edit in edits)
-                if fused and (module := interface.attention_module(model.blocks[layer])) is not None:
-                    sites.remove((site, layer))
-                    stack.enter_context(
-                        interface.biased(module, ThreadHook(partial(passes.terms, layer), lent=True))
-                    )
-                    check = ThreadHook(partial(passes.check_attended, layer), lent=True)
-                    stack.enter_context(model.blocks[layer].register_forward_hook(check))
-            stack.enter_context(following(model, passes, sites, lent=True))
-            yield
-        if not ran.is_set():
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return work(*args, **kwargs)
+
+        return run
+
+    def _attach(self, block: Block, seen: Seen) -> None:
+        if any(other.scope is self and other is not block for other in open_blocks()):
+            seen.expects_none = True  # Entered twice, it still steers once.
+            return
+        model = self._model
+        sites = set(self._edits.table)
+        passes = _AttachedPasses(model, self._edits, seen, self)
+        block.hooks.enter_context(watching_calls())
+        for (site, layer), edits in self._edits.table.items():
+            fused = site == "scores" and all(isinstance(edit, KeyBias) for edit in edits)
+            if fused and (module := interface.attention_module(model.blocks[layer])) is not None:
+                sites.remove((site, layer))
+                terms = ScopedHook(partial(passes.terms, layer), block)
+                check = ScopedHook(partial(passes.check_attended, layer), block)
+                block.hooks.enter_context(interface.biased(module, terms))
+                block.hooks.enter_context(model.blocks[layer].register_forward_hook(check))
+        block.hooks.enter_context(following(model, passes, sites, block))
+
+    def _check_ended(self, seen: Seen) -> None:
+        if not seen.reached and not seen.expects_none:
             warnings.warn(
-                "The model didn't run inside this `with` block, so nothing was steered.", stacklevel=4
+                "The model didn't run inside this `with` block, or in a thread or task that was started there, so "
+                "nothing was steered.",
+                stacklevel=3,
             )
 
 
-class _AttachedPasses(Passes, threading.local):
-    """Finds the spans as each batch begins. Every thread follows its own passes."""
+class _AttachedPasses(Passes):
+    """Finds the spans as each batch begins."""
 
-    def __init__(self, model: Adapter, edits: Edits, attachment: Attachment, ran: threading.Event) -> None:
-        super().__init__(model, edits, None)
-        self.attachment, self.ran = attachment, ran
-        self.last: _Read | None = None
+    def __init__(self, model: Adapter, edits: Edits, seen: Seen, scope: AttachedScope) -> None:
+        super().__init__(model, edits, None, seen)
+        self.attachment = scope.attachment
+        self.key = scope.key
+        self.last: Read | None = None
         self.attended: int | None = None
+        self.call: Generating | None = None  # The last call of `generate`,
+        self.prompt_spans: Sequence[RowSpans] = ()  # and the spans of its prompts.
 
     def begin_pass(self, tokens: Int[Tensor, "batch new"] | None, cache: Any) -> None:
-        self.ran.set()
-        if self.start and not hasattr(cache, self.attachment.key):
+        if self.start and self.key not in reads_of(cache):
             raise _unsteered_cache()
         read = self._read(tokens, cache) if self.attachment.names else None
         if cache is not None:
-            setattr(cache, self.attachment.key, read)
+            keep_read(cache, self.key, read)
 
-    def _read(self, tokens: Int[Tensor, "batch new"] | None, cache: Any) -> _Read:
+    def _read(self, tokens: Int[Tensor, "batch new"] | None, cache: Any) -> Read:
         if tokens is None:
             raise InputError(
                 "attach finds the instruction in token ids, and this pass has none. Pass input_ids and not "
-                "inputs_embeds, and turn gradient checkpointing off."
+                "inputs_embeds."
             )
-        read = self._continue(tokens, cache) if self.start else self._begin(tokens, cache)
+        before = reads_of(cache)[self.key] if self.start else None
+        read = self._begin(tokens, cache) if before is None else self._continue(tokens, before)
         if self.last is None or read.spans is not self.last.spans:
             self.edits = self.attachment.edits(self.model, read.spans)
         self.last = read
         return read
 
-    def _begin(self, tokens: Int[Tensor, "batch pos"], cache: Any) -> _Read:
+    def _of_prompts(self, whole: Int[Tensor, "batch pos"]) -> Sequence[RowSpans] | None:
+        """The spans of `generate`'s prompts, if these rows are read for those. A pass may hold less, or guesses too."""
+        call = generating(self.model.network)
+        if call is None or self.batch % len(call.prompts):
+            return None
+        prompts = call.prompts.to(whole.device).repeat_interleave(self.batch // len(call.prompts), dim=0)
+        shared = min(whole.shape[1], prompts.shape[1])
+        if not torch.equal(whole[:, :shared], prompts[:, :shared]):
+            return None
+        if call is not self.call or len(self.prompt_spans) != self.batch:
+            self.prompt_spans = self._find(prompts)
+            self.call = call
+        return self.prompt_spans
+
+    def _begin(self, tokens: Int[Tensor, "batch pos"], cache: Any) -> Read:
         """A pass from position 0: new prompts or, in a loop without a cache, the last rows and one more token."""
+        if spans := self._of_prompts(tokens):
+            return Read(tokens.clone(), spans)
         spans = self._inherited(tokens)
         # With use_cache=False it is such a loop. Otherwise it may be a new prompt that is one token longer.
         if spans is not None and cache is not None:
@@ -145,7 +174,7 @@ class _AttachedPasses(Passes, threading.local):
                 )
             if None in spans:
                 spans = None
-        return _Read(tokens.clone(), spans or self._find(tokens))
+        return Read(tokens.clone(), spans or self._find(tokens))
 
     def _inherited(self, tokens: Int[Tensor, "batch pos"]) -> Sequence[RowSpans] | None:
         """The last pass's spans, if each row is one of its rows and one more token."""
@@ -158,9 +187,8 @@ class _AttachedPasses(Passes, threading.local):
             return None
         return [self.last.spans[before.index(row)] for row in rows]  # Beams change places.
 
-    def _continue(self, tokens: Int[Tensor, "batch new"], cache: Any) -> _Read:
+    def _continue(self, tokens: Int[Tensor, "batch new"], before: Read) -> Read:
         """A pass that goes on from a cache."""
-        before: _Read = getattr(cache, self.attachment.key)
         if before.tokens.shape[1] < self.start:
             raise _unsteered_cache()
         if len(before.tokens) != self.batch:
@@ -169,21 +197,34 @@ class _AttachedPasses(Passes, threading.local):
                 "instructions can't be followed. Fill it with the whole batch."
             )
         whole = torch.cat([before.tokens[:, : self.start], tokens], dim=1)
-        if tokens.shape[1] == 1 and before.tokens.shape[1] == self.start:
-            return _Read(whole, before.spans)
-        if self.attachment.reads_prompt:
+        if before.spans is self.prompt_spans and generating(self.model.network) is self.call:
+            return Read(whole, before.spans)
+        spans = self._of_prompts(whole)
+        if spans is None and self.attachment.reads_prompt:
             raise InputError(
-                f"{self.attachment.steer!r} tells the prompt from generated tokens, and this pass could be either. "
-                "Leave out assisted decoding, prefill_chunk_size and past_key_values."
+                f"{self.attachment.steer!r} tells the prompt from generated tokens, and a pass on a cache could be "
+                "either. Call model.generate with the whole prompt, or pass use_cache=False."
             )
-        spans = self._find(whole)
-        for row, (old, new) in enumerate(zip(before.spans, spans, strict=True)):
-            if _before(old, self.start) != _before(new, self.start):
-                raise InputError(
-                    f"In row {row} the instruction is now found elsewhere than when its cache was filled. "
-                    "Read the whole prompt in one pass."
-                )
-        return _Read(whole, spans)
+        if spans is None:
+            is_step = tokens.shape[1] == 1 and before.tokens.shape[1] == self.start
+            spans = before.spans if is_step else self._find(whole)
+        if spans is not before.spans:
+            for row, (old, new) in enumerate(zip(before.spans, spans, strict=True)):
+                if self._cached(old) != self._cached(new):
+                    raise InputError(
+                        f"In row {row} the instruction, or the prompt's end, is now found elsewhere than when its "
+                        "cache was filled. Read the whole prompt in one pass."
+                    )
+        return Read(whole, spans)
+
+    def _cached(self, spans: RowSpans) -> set[tuple[str, int]]:
+        """What of a row's spans has steered the tokens in the cache."""
+        marked = {
+            (name, at) for name, span in (spans or {}).items() for at in span.indices if at < self.start
+        }
+        if self.attachment.reads_prompt:
+            marked |= {("", min(span.length, self.start)) for span in (spans or {}).values()}
+        return marked
 
     def _find(self, tokens: Int[Tensor, "batch pos"]) -> list[RowSpans]:
         rows, found = list(map(tuple, tokens.tolist())), dict[tuple[int, ...], RowSpans]()
@@ -218,7 +259,3 @@ def _unsteered_cache() -> InputError:
         "This cache holds tokens that were read without this attachment, and so unsteered. Start from an "
         "empty cache. To keep one between blocks, make one `steered = il.attach(...)` and enter it again."
     )
-
-
-def _before(spans: RowSpans, end: int) -> set[tuple[str, int]]:
-    return {(name, at) for name, span in (spans or {}).items() for at in span.indices if at < end}

@@ -74,6 +74,9 @@ def _fused(
 ) -> Mixed:
     rows, heads, width, _ = query.shape
     kv_heads = keys.shape[1]
+    if mask.requires_grad and not query.requires_grad:
+        # CUDA's kernels raise in the backward pass if only the mask needs a gradient (pytorch issue 148476).
+        query = query.detach().requires_grad_()
     if width == 1:  # In decoding, the heads that share a key head are taken as its queries, and read it once.
         query = query.reshape(rows, kv_heads, heads // kv_heads, -1)
         mask = mask if mask.shape[1] == 1 else mask.reshape(*query.shape[:3], -1)

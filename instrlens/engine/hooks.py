@@ -1,10 +1,12 @@
 """The hook path: run `Edits` as hooks on the model's own forward pass."""
 
+import sys
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from types import FrameType
 from typing import Any, get_args
 
 import torch
@@ -17,9 +19,10 @@ from instrlens.engine.edits import Edits, Place, Scores, run_edits, run_score_ed
 from instrlens.engine.logits import check_finite_logits
 from instrlens.errors import InputError, ModelError
 from instrlens.models.adapter import Adapter, Tokens
+from instrlens.models.blocks import Block, open_blocks
 from instrlens.models.points import ATTENTION_INPUTS, Site
-from instrlens.models.sharing import ThreadHook, busy
-from instrlens.models.state import check_one_owner, has_user_hooks
+from instrlens.models.sharing import ScopedHook, uncompiled
+from instrlens.models.state import has_user_hooks
 
 
 def plain_logits(
@@ -34,44 +37,32 @@ def plain_logits(
     with ExitStack() as stack:
         # All logits of a long prompt take gigabytes. They are computed only if a user's hook might read them.
         if len(tokens) * model.n_vocab > 2**22 and not has_user_hooks(model):
-            stack.enter_context(
-                model.unembedding.register_forward_pre_hook(ThreadHook(last_only, lent=False))
-            )
+            stack.enter_context(model.unembedding.register_forward_pre_hook(ScopedHook(last_only)))
         stack.enter_context(hooked(model, edits, row=row))
         return check_finite_logits(model.forward(tokens[None])[0, -keep:].clone())
 
 
-@contextmanager
-def hooked(model: Adapter, edits: Edits, *, row: int | None = None, lent: bool = False) -> Iterator[None]:
-    """Attach `edits`. With `row`, every forward pass is of that prompt; otherwise batch row i is prompt i.
-
-    These are torch hooks, so TransformerLens's `reset_hooks`, which `run_with_cache` calls, leaves them on.
-    `lent` is as in `ThreadHook`.
-    """
-    passes = Passes(model, edits, row)
-    with following(model, passes, edits.table, lent=lent):
-        yield
-    needed = max((spans.lengths[0] for spans in edits.spans), default=0)
-    if row is None and 0 < passes.reached < needed:
-        raise InputError(
-            f"The span is over {needed} tokens, but the model was run on {passes.reached}. "
-            "Run it on the tokens of the prompt that the span came from."
-        )
+def hooked(model: Adapter, edits: Edits, *, row: int | None = None) -> AbstractContextManager[None]:
+    """Attach `edits` in this thread. With `row`, every pass is of that prompt; otherwise batch row i is prompt i."""
+    return following(model, Passes(model, edits, row, Seen()), edits.table, None)
 
 
 @contextmanager
 def following(
-    model: Adapter, passes: "Passes", sites: Collection[tuple[Site, int]], *, lent: bool
+    model: Adapter, passes: "Passes", sites: Collection[tuple[Site, int]], block: Block | None
 ) -> Iterator[None]:
-    """Show `passes` each forward pass, and have it edit these sites."""
+    """Show `passes` each forward pass of a user's `block`, or else of this thread, and have it edit these sites.
+
+    These are torch hooks, so TransformerLens's `reset_hooks`, which `run_with_cache` calls, leaves them on.
+    """
     check_hookable(model, passes.edits)
-    wrap = partial(ThreadHook, lent=lent)
+    wrap = partial(ScopedHook, block=block)
     # Finding a site may run the model, which must happen before any hook is on.
     for site, layer in sites:
         if site != "scores":
             model.point(site, layer)
-    with busy(), ExitStack() as stack:
-        if passes.row is None and passes.edits.spans:
+    with uncompiled(), ExitStack() as stack:
+        if passes.row is None:
             stack.enter_context(model.embedding.register_forward_pre_hook(wrap(passes.note_tokens)))
         for layer in sorted({0, *(layer for _, layer in passes.edits.table)}):
             begin = wrap(partial(passes.begin_block, layer))
@@ -96,24 +87,75 @@ def check_hookable(model: Adapter, edits: Edits) -> None:
         )
 
 
+@dataclass
+class Seen:
+    """What all the threads of one block have run.
+
+    Attributes:
+        reached: The end of the longest pass.
+        expects_none: It is no mistake if there is no pass.
+    """
+
+    reached: int = 0
+    expects_none: bool = False
+
+
 class Scope(AbstractContextManager[None]):
-    """`hooked` around the user's own passes, as a value that can be entered any number of times."""
+    """Edits around the user's own passes, as a value that can be entered any number of times."""
 
     def __init__(self, model: Adapter, edits: Edits) -> None:
         check_hookable(model, edits)
-        self._model, self._edits = model, edits
-        self._open: dict[int, list[AbstractContextManager[None]]] = {}  # By thread.
+        self._model = model
+        self._edits = edits
+        self._entries: dict[Block, Seen] = {}
+        self._callers: dict[Block, FrameType] = {}  # The frame that each entry's `with` statement is in.
 
-    def _block(self) -> AbstractContextManager[None]:
-        return hooked(self._model, self._edits, lent=True)
+    def _attach(self, block: Block, seen: Seen) -> None:
+        """Put on the hooks of one entry."""
+        passes = Passes(self._model, self._edits, None, seen)
+        block.hooks.enter_context(following(self._model, passes, self._edits.table, block))
+
+    def _check_ended(self, seen: Seen) -> None:
+        """Check what an entry has run, now that all of its work has ended."""
+        needed = max((spans.lengths[0] for spans in self._edits.spans), default=0)
+        if 0 < seen.reached < needed:
+            raise InputError(
+                f"The span is over {needed} tokens, but the model was run on {seen.reached}. "
+                "Run it on the tokens of the prompt that the span came from."
+            )
 
     def __enter__(self) -> None:
-        scope = self._block()
-        scope.__enter__()
-        self._open.setdefault(threading.get_ident(), []).append(scope)
+        block = Block(self)
+        seen = Seen()
+        try:
+            self._attach(block, seen)
+        except BaseException:
+            block.leave()
+            raise
+        self._entries[block] = seen
+        self._callers[block] = sys._getframe(1)
 
-    def __exit__(self, *error: Any) -> bool | None:
-        return self._open[threading.get_ident()].pop().__exit__(*error)
+    def __exit__(self, error_type: object, *_: object) -> None:
+        # A generator may be resumed in another thread or task than the one in which it entered.
+        caller = sys._getframe(1)
+        thread = threading.current_thread()
+        closeness = {
+            block: (frame is caller, block.thread is thread, block in open_blocks())
+            for block, frame in list(self._callers.items())
+        }
+        block = max(reversed(closeness), key=closeness.__getitem__)
+        del self._callers[block]
+        seen = self._entries.pop(block)
+        if block.leave() and error_type is None:
+            self._check_ended(seen)
+
+
+def _is_checkpointed() -> bool:
+    """Whether the calling code runs under gradient checkpointing, which torch records nowhere."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        frame = frame.f_back
+    return frame is not None
 
 
 def _cache_of(layer: int, arguments: Sequence[Any]) -> tuple[Any, int]:
@@ -126,30 +168,45 @@ def _cache_of(layer: int, arguments: Sequence[Any]) -> tuple[Any, int]:
     return None, 0
 
 
-class Passes:
-    """Follows the forward passes of one `with` block, to tell each edit where its activation comes from."""
+class Passes(threading.local):
+    """Follows the forward passes of one `with` block, to tell each edit where its activation comes from.
 
-    def __init__(self, model: Adapter, edits: Edits, row: int | None) -> None:
-        self.model, self.edits, self.row, self.n_heads = model, edits, row, model.n_heads
+    Every thread follows its own passes.
+    """
+
+    def __init__(self, model: Adapter, edits: Edits, row: int | None, seen: Seen) -> None:
+        self.model = model
+        self.edits = edits
+        self.row = row
+        self.seen = seen
+        self.n_heads = model.n_heads
         self.sinks = {layer: model.sinks(layer) for site, layer in edits.table if site == "scores"}
         self.batch = self.start = self.end = 0  # The rows and positions of the pass that is under way.
         self.layer = model.n_layers
-        self.reached = 0  # The end of the longest.
-        self.unchecked: Tensor | None = None
+        self.may_backpropagate = True  # Through the pass that is under way.
+        # What the embedding saw of the pass that is about to begin: its tokens, and whether gradients were on.
+        self.embedded: tuple[Tensor | None, bool] = None, True
 
     def note_tokens(self, _module: nn.Module, args: tuple[Any, ...]) -> None:
-        self.unchecked = args[0] if args else None
+        self.embedded = args[0] if args else None, torch.is_grad_enabled() or _is_checkpointed()
 
     def begin_block(
         self, layer: int, _module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self.batch, queries = (args[0] if args else kwargs["hidden_states"]).shape[:2]
-        if layer <= self.layer:  # A new pass begins.
-            check_one_owner(self.model)
+        begins_pass = layer <= self.layer
+        if begins_pass:
+            tokens, self.may_backpropagate = self.embedded
+            self.embedded = None, True
+        if self.row is None and self.may_backpropagate and _is_checkpointed():
+            raise InputError(
+                "Gradient checkpointing runs each block again in the backward pass, where it can't be steered as "
+                "it was, so the gradients would be wrong. Call model.gradient_checkpointing_disable()."
+            )
+        if begins_pass:
             cache, self.start = _cache_of(layer, [*args, *kwargs.values()])
             self.end = self.start + queries
-            self.reached = max(self.reached, self.end)
-            tokens, self.unchecked = self.unchecked, None
+            self.seen.reached = max(self.seen.reached, self.end)
             if self.row is None:
                 are_ours = tokens is not None and tokens.shape == (self.batch, queries)
                 self.begin_pass(tokens if are_ours else None, cache)

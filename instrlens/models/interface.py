@@ -1,13 +1,13 @@
 """Add a bias by key and head inside a live model's own attention kernel, through transformers' interface.
 
-Only the attention module is told of another implementation. So the model builds its masks as it always does.
+The model is told of no other implementation, since its masks, and a sparse model's choice of keys, depend on that.
 """
 
-import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +15,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from instrlens.errors import ModelError
+from instrlens.models.wrapping import wrapped
 
-_NAME = "instrlens_attached"
-_LOCK = threading.Lock()
 ALIGNMENT = 8  # Fused kernels want a head's width to be a multiple of this.
 
 Query = Float[Tensor, "batch head query d_head"]
@@ -34,64 +33,67 @@ class Term(NamedTuple):
 Source = Callable[[Query, Keys], Sequence[Term] | None]
 
 
-class _Route(NamedTuple):
-    config: Any  # The module's own.
-    sources: list[Source]
+_LOCK = threading.Lock()
+_SOURCES: dict[nn.Module, list[Source]] = {}
 
 
 def attention_module(block: nn.Module) -> nn.Module | None:
     """The block's one module that looks up its kernel in the interface, if it has one."""
     forwards = {module: inspect.unwrap(type(module).forward) for module in block.modules()}
     codes = {module: getattr(forward, "__code__", None) for module, forward in forwards.items()}
-    found = [module for module, code in codes.items() if code and "ALL_ATTENTION_FUNCTIONS" in code.co_names]
-    return found[0] if len(found) == 1 and "config" in vars(found[0]) else None
+    found = [module for module, code in codes.items() if code and "get_interface" in code.co_names]
+    if len(found) != 1 or getattr(found[0], "reorder_and_upcast_attn", False):  # GPT-2 then goes around it.
+        return None
+    return found[0]
 
 
 @contextmanager
-def biased(module: Any, source: Source) -> Iterator[None]:
+def biased(module: nn.Module, source: Source) -> Iterator[None]:
     """Within a `with` block, the module's attention adds what `source` gives. Blocks may end in any order."""
     from transformers import AttentionInterface
 
-    AttentionInterface.register(_NAME, _attention)
     with _LOCK:
-        if module.config._attn_implementation != _NAME:
-            own, module.config = module.config, copy.copy(module.config)
-            vars(module.config).update(_attn_implementation_internal=_NAME, _instrlens=_Route(own, []))
-        route = module.config._instrlens
-        route.sources.append(source)
+        _SOURCES[module] = [*_SOURCES.get(module, ()), source]
     try:
-        yield
+        with wrapped(AttentionInterface, "get_interface", _get_interface):
+            yield
     finally:
         with _LOCK:
-            route.sources.remove(source)
-            if not route.sources:
-                module.config = route.config
+            _SOURCES[module] = [other for other in _SOURCES[module] if other is not source]
+            if not _SOURCES[module]:
+                del _SOURCES[module]
+
+
+def _get_interface(
+    get_interface: Callable[..., Any], interface: object, kernel: str | None, default: Any
+) -> Callable[..., Any]:
+    return partial(_attention, get_interface(interface, kernel, default), kernel or "eager")
 
 
 def _attention(
-    module: Any, query: Query, key: Keys, value: Keys, attention_mask: Tensor | None, **options: Any
+    attend: Callable[..., Any],
+    kernel: str,
+    module: nn.Module,
+    query: Query,
+    key: Keys,
+    value: Keys,
+    attention_mask: Tensor | None = None,
+    *others: Any,
+    **options: Any,
 ) -> tuple[Float[Tensor, "batch query head d_value"], Tensor | None]:
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-    route = getattr(
-        module.config, "_instrlens", _Route(module.config, [])
-    )  # Another thread may just have left.
-    kernel = route.config._attn_implementation or "eager"
-    eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
-    attend = ALL_ATTENTION_FUNCTIONS.get_interface(kernel, eager)
-    terms = [term for source in list(route.sources) for term in source(query, key) or ()]
+    terms = [term for source in _SOURCES.get(module, ()) for term in source(query, key) or ()]
     if not terms:
-        return attend(module, query, key, value, attention_mask, **options)
-    if kernel not in ("sdpa", "eager") or attend is None or options.get("cache") is not None:
+        return attend(module, query, key, value, attention_mask, *others, **options)
+    if kernel not in ("sdpa", "eager") or options.get("cache") is not None:
         raise ModelError(
             f"Attention can't be steered under {kernel!r}, or with a paged cache. Load the model with "
             "attn_implementation='sdpa', and use generate."
         )
     if kernel == "eager" or query.shape[2] == 1:
-        return attend(module, query, key, value, _with_bias(attention_mask, terms, query), **options)
+        return attend(module, query, key, value, _with_bias(attention_mask, terms, query), *others, **options)
     options["scaling"] = options.get("scaling") or query.shape[-1] ** -0.5
     wider = _widened(query, key, value, terms, options["scaling"])
-    mixed, weights = attend(module, *wider, attention_mask, **options)
+    mixed, weights = attend(module, *wider, attention_mask, *others, **options)
     return mixed[..., : value.shape[-1]].contiguous(), weights
 
 

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
+from threading import current_thread
 
 import torch
 from torch import nn
 
-from instrlens.errors import InputError
 from instrlens.models.adapter import Adapter
-from instrlens.models.sharing import ThreadHook, earlier_hooks_paused, taking_turns
+from instrlens.models.blocks import open_blocks
+from instrlens.models.sharing import PausedHook, ScopedHook, earlier_hooks_paused, taking_turns
+from instrlens.models.unmerged import adapter_state
 
 
 @contextmanager
@@ -29,10 +31,10 @@ def evaluating(model: Adapter) -> Iterator[None]:
 
 
 def weights_state(model: Adapter) -> object:
-    """A value that changes when a weight is replaced or written to. It reads no weight."""
-    return [
-        (weight.data_ptr(), weight.is_inference() or weight._version) for weight in model.model.parameters()
-    ]
+    """A value that changes when a weight is replaced or written to, or an adapter is changed or switched."""
+    weights = model.model.parameters()
+    versions = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
+    return versions, adapter_state(model.modules)
 
 
 def has_user_hooks(model: Adapter) -> bool:
@@ -63,46 +65,37 @@ def hooks_state(model: Adapter) -> object:
 
 
 def has_only_foreign_block(model: Adapter) -> bool:
-    """Whether another thread has a `with` block of ours open on the model, and this thread has none."""
-    blocks = _open_blocks(model)
-    return bool(blocks) and not any(hook.active for hook in blocks)
-
-
-def check_one_owner(model: Adapter) -> None:
-    """Refuse a pass that the `with` blocks of several threads would all act on."""
-    if len({hook.owner for hook in _open_blocks(model) if hook.active}) > 1:
-        raise InputError(
-            "Several threads have a `with` block open on this model, and this thread has none, so all would "
-            "act on it. Open the block inside the thread that runs the model."
-        )
-
-
-def _open_blocks(model: Adapter) -> list[ThreadHook]:
+    """Whether this thread was started inside another's `with` block on the model, and has none of its own."""
     hooks = list(model.blocks[0]._forward_pre_hooks.values())
-    return [hook for hook in hooks if isinstance(hook, ThreadHook) and hook.lent]
+    blocks = [hook.block for hook in hooks if isinstance(hook, ScopedHook)]
+    return any(block in blocks and block.thread is not current_thread() for block in open_blocks())
 
 
 @contextmanager
 def user_hooks_paused(model: Adapter) -> Iterator[None]:
-    """Keep our own checks of the model from reaching the user's hooks."""
+    """Keep our own checks of the model from reaching the user's hooks. Other threads' passes still reach them."""
     tables = [table for m in model.modules for table in (m._forward_hooks, m._forward_pre_hooks) if table]
-    saved = [dict(table) for table in tables]
+    paused = [
+        (table, key, hook)
+        for table in tables
+        for key, hook in list(table.items())
+        if not isinstance(hook, ScopedHook) and _is_users(hook)
+    ]
     try:
-        for table in tables:
-            for key in [key for key, hook in list(table.items()) if _is_users(hook)]:
-                del table[key]
+        for table, key, hook in paused:
+            if key in table:  # Another thread may remove a hook at any time.
+                table[key] = PausedHook(hook)
         with earlier_hooks_paused():
             yield
     finally:
-        for table, before in zip(tables, saved, strict=True):
-            merged = before | table
-            table.clear()
-            table.update(merged)
+        for table, key, hook in paused:
+            if key in table:
+                table[key] = hook
 
 
 def _is_users(function: Callable[..., object]) -> bool:
     """The libraries hook their own models and mark nothing, so theirs are known by where their code lies."""
-    if isinstance(function, ThreadHook):
+    if isinstance(function, ScopedHook):
         return function.active
     code = getattr(getattr(function, "func", function), "__code__", None)
     return code is None or not code.co_filename.startswith(_library_folders())

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from instrlens.engine import Lens, adapter_of
-from instrlens.engine.attached import AttachedScope, Attachment, RowSpans
+from instrlens.engine.attached import AttachedScope, Attachment
+from instrlens.engine.attached_cache import RowSpans
 from instrlens.errors import InputError
 from instrlens.prompts import INSTRUCTION
 from instrlens.prompts.locating import locate
@@ -40,21 +41,22 @@ def attach(
         model: A causal language model of transformers, perhaps with a LoRA.
         tokenizer: Its tokenizer.
         method: A method or a sum of methods.
-        instruction: The text to steer toward, which is looked for in each row of each batch. Methods on
-            several spans take a mapping from their names to texts, and latent methods take none.
-        occurrence: Which match to steer where a row has several: 0 is the first and -1 the last. By default
-            several are an error.
+        instruction: The text to steer toward, which is looked for in each row of each batch. A fitted table
+            knows its own. Methods on several spans take a mapping from their names to texts, and latent methods
+            take none.
+        occurrence: Which match to steer where a row has several: 0 is the first, or the system turn's if that has
+            one, and -1 is the last. By default it is the system turn's, and other repeats are an error.
         allow_missing: Leave a row without the instruction unsteered. By default it is an error.
 
     Returns:
         A context manager that can be entered many times. When a block ends, the model is as it was.
 
     Raises:
-        InputError: A row lacks the instruction, or a pass can't be steered exactly.
+        InputError: A row lacks the instruction, a table was fitted for another, or a pass can't be steered exactly.
         ModelError: The model's attention can't be steered.
 
     Examples:
-        >>> with il.attach(model, tokenizer, boost, instruction="Begin every reply with Ahoy."):
+        >>> with il.attach(model, tokenizer, il.load_method("rule.safetensors")):
         ...     output = model.generate(**batch)
     """
     if isinstance(model, Lens) or hasattr(model, "run_with_hooks"):
@@ -75,7 +77,7 @@ def attach(
     if isinstance(occurrence, bool) or not isinstance(occurrence, numbers.Integral | None):
         raise InputError(f"occurrence must be a whole number, such as 0 or -1, not {occurrence!r}.")
     attending = [part for part in parts_of(method) if isinstance(part, AttentionMethod)]
-    texts = _texts(instruction, sorted({part.span for part in attending}))
+    texts = _texts(instruction, attending)
 
     def find(row: int, ids: Sequence[int]) -> RowSpans:
         spans = {}
@@ -89,9 +91,8 @@ def attach(
             if span is None:
                 raise InputError(
                     f"Row {row} doesn't hold the {name} {text!r:.80}. It begins "
-                    f"{tokenizer.decode(ids, skip_special_tokens=True)!r:.120}. Put that text in the prompt "
-                    "(in its first chunk, if you set prefill_chunk_size), or pass allow_missing=True to leave "
-                    "such rows unsteered."
+                    f"{tokenizer.decode(ids, skip_special_tokens=True)!r:.120}. Put that text in the prompt, "
+                    "or pass allow_missing=True to leave such rows unsteered."
                 )
             spans[name] = span
         return spans
@@ -101,18 +102,26 @@ def attach(
     return AttachedScope(adapter, Attachment(method, list(texts), find, reads_prompt))
 
 
-def _texts(given: object, names: Sequence[str]) -> dict[str, str]:
-    """The text of each span that the method steers."""
+def _texts(given: object, parts: Sequence[AttentionMethod]) -> dict[str, str]:
+    """The text of each span that the method steers: as given, or else as a table knows it."""
+    names = sorted({part.span for part in parts})
+    tables = [part for part in parts if isinstance(part, HeadBoost)]
     if not names:
         if given is not None:
             raise InputError(
                 "A latent method acts on every token, and looks for no instruction. Leave it out."
             )
         return {}
-    texts: dict[str, Any] = dict(given) if isinstance(given, Mapping) else {names[0]: given}
+    texts: dict[str, Any] = {table.span: table.instruction for table in tables if table.instruction}
+    if isinstance(given, Mapping):
+        texts |= given
+    elif given is not None:
+        texts = {names[0]: given}
     if texts.keys() != set(names) or not all(
         isinstance(text, str) and text.strip() for text in texts.values()
     ):
         wanted = "its text" if names == [INSTRUCTION] else f"a mapping from each of {list(names)} to its text"
         raise InputError(f"instruction= must be {wanted}, as it stands in the prompts; not {given!r:.80}.")
+    for table in tables:
+        table._check_instruction(texts[table.span])
     return texts

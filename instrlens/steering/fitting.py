@@ -1,6 +1,7 @@
 """Learn a bias for each head by gradient, with the weights frozen."""
 
 import random
+import reprlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,10 +20,13 @@ from instrlens.errors import InputError, ModelError, check_count, check_finite
 from instrlens.models import Adapter
 from instrlens.prompts import Encoded
 from instrlens.prompts.encoder import check_fits
+from instrlens.prompts.spans import marked_text, marks_other_text
 from instrlens.steering.generation import continue_prompts
-from instrlens.steering.reading import divergence, encode_all, pair_up, token_log_probs
+from instrlens.steering.reading import check_paired, divergence, encode_all, pair_up, token_log_probs
 
-STEPS, LEARNING_RATE = 40, 0.5
+STEPS = 40
+LEARNING_RATE = 0.5
+HELD_OUT = 0.125
 BATCH = 8  # Replies in a step.
 CHECK_EVERY, PATIENCE = 8, 2  # Steps between held-out checks, and the checks without a gain that end a fit.
 MOST_HELD_OUT = 32
@@ -40,15 +44,20 @@ class Plan:
     preserve_weight: float
     steps: int
     learning_rate: float
-    held_out: float
+    held_out: float | Sequence[int]
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, minimum=0)
         check_count("steps", self.steps)
-        for name in ("sparsity", "preserve_weight", "learning_rate", "held_out"):
+        for name in ("sparsity", "preserve_weight", "learning_rate"):
             check_finite(name, getattr(self, name))
         if min(self.sparsity, self.preserve_weight) < 0 or self.learning_rate <= 0:
             raise InputError("sparsity and preserve_weight must be at least 0, and learning_rate above 0.")
+        if isinstance(self.held_out, Sequence):
+            for place in self.held_out:
+                check_count("Each of held_out", place, minimum=0)
+            return
+        check_finite("held_out", self.held_out)
         if not 0 <= self.held_out < 1:
             raise InputError(f"held_out is a share of the prompts, from 0 to below 1, not {self.held_out}.")
 
@@ -70,11 +79,14 @@ def reply_lessons(
     model: Adapter, prompts: Any, replies: Any, steer: Steering, chat: bool | None, end_turn: bool
 ) -> list[Lesson]:
     """The user's prompts and replies, checked and encoded."""
+    check_paired("replies", prompts, replies)
     replies = list(replies) if isinstance(replies, Iterable) and not isinstance(replies, str) else [replies]
     for index, reply in enumerate(replies):
         if not isinstance(reply, str) or not reply:
-            raise InputError(f"Reply {index} is {reply!r:.60}. Give each reply as text that isn't empty.")
-    encoded, targets = pair_up(model, prompts, replies, steer, chat)
+            raise InputError(
+                f"Reply {index} is {reprlib.repr(reply):.60}. Give each reply as text that isn't empty."
+            )
+    encoded, targets = pair_up(model, prompts, replies, steer, chat, are_replies=True)
     if not encoded:
         raise InputError("There is nothing to fit. Give some prompts, and a reply for each.")
     if end_turn:
@@ -83,6 +95,13 @@ def reply_lessons(
     lessons = list(map(Lesson, encoded, targets))
     check_fits(max(len(lesson.tokens) for lesson in lessons), model.n_ctx)
     return lessons
+
+
+def shared_instruction(model: Adapter, lessons: Sequence[Lesson], span: str) -> str | None:
+    """The text of the span, if it is the same in every prompt."""
+    spans = [lesson.prompt.spans[span] for lesson in lessons]
+    text = min((marked_text(one, model.tokenizer) or "" for one in spans), key=len)
+    return text if text and not any(marks_other_text(one, model.tokenizer, text) for one in spans) else None
 
 
 def preserving_lessons(engine: Engine, prompts: Any, steer: Steering, chat: bool | None) -> list[Lesson]:
@@ -102,10 +121,13 @@ def fit_table(
 ) -> tuple[Table, list[float]]:
     """The best table by held-out loss, and that loss at each check."""
     rng = random.Random(int(plan.seed))
-    (taught, taught_out), (kept, kept_out) = (
-        _split(taught, plan.held_out, rng),
-        _split(kept, plan.held_out, rng),
-    )
+    if isinstance(plan.held_out, Sequence):
+        share = len(plan.held_out) / len(taught)
+        taught, taught_out = _split_as_given(taught, plan.held_out)
+    else:
+        share = plan.held_out
+        taught, taught_out = _split(taught, share, rng)
+    kept, kept_out = _split(kept, share, rng)
     if plan.held_out and not taught_out:
         raise InputError("With one prompt, none can be held out. Give more, or pass held_out=0.")
     bias = torch.zeros(engine.model.n_layers, engine.model.n_heads, requires_grad=True)
@@ -152,6 +174,17 @@ def _split(lessons: Sequence[Lesson], share: float, rng: random.Random) -> tuple
     return (
         [lesson for lesson in lessons if lesson.prompt.text not in out],
         [lesson for lesson in lessons if lesson.prompt.text in out],
+    )
+
+
+def _split_as_given(lessons: Sequence[Lesson], places: Sequence[int]) -> tuple[list[Lesson], list[Lesson]]:
+    """Lessons to learn from, and those at `places`."""
+    out = set(places)
+    if max(out, default=0) >= len(lessons) or len(out) == len(lessons):
+        raise InputError(f"held_out must name some of the places 0 to {len(lessons) - 1}, and not all.")
+    return (
+        [lesson for at, lesson in enumerate(lessons) if at not in out],
+        [lesson for at, lesson in enumerate(lessons) if at in out],
     )
 
 

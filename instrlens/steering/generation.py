@@ -14,8 +14,10 @@ from instrlens.engine.running import Engine, running
 from instrlens.engine.session import Prefix
 from instrlens.errors import InputError, check_count
 from instrlens.prompts import Encoded, PromptLike
-from instrlens.prompts.continuations import decode_after
+from instrlens.prompts.continuations import decode_after, without_controls
+from instrlens.prompts.encoded import is_templated
 from instrlens.prompts.encoder import check_fits
+from instrlens.prompts.turns import turn_marks
 from instrlens.steering import degenerate
 from instrlens.steering.decoding import Decoder, Decoding
 from instrlens.steering.gate import Gated
@@ -30,8 +32,8 @@ class Generation:
     """One prompt's answer.
 
     Attributes:
-        text: The new text, up to any stop string.
-        tokens: The new tokens. One that ends the turn is left out; those of a stop string are kept.
+        text: The new text, up to the end of the turn or any stop string, and without control tokens.
+        tokens: The new tokens. Those that end the turn are left out; those of a stop string are kept.
         stop_reason: "end" of the turn, a "stop" string, or "length".
         prompt: The encoded prompt that was answered.
         path: "fast", or "plain" for one whole pass a token.
@@ -162,14 +164,28 @@ def write(
 ) -> Iterator[None]:
     """Finish one batch of drafts. It yields each time that it has added a token to those that are left."""
     stop_ids = engine.model.stop_ids()
+    tokenizer = engine.model.tokenizer
+    next_turn = turn_marks(tokenizer).user_opening
 
     def advance(draft: Draft, token: int) -> None:
         draft.new += [] if token in stop_ids else [token]
         reason = "end" if token in stop_ids else "length" if len(draft.new) == max_new_tokens else None
-        text = decode_after(draft.prompt, draft.new) if stops or reason else ""
+        opens_turn = (
+            next_turn
+            and is_templated(draft.prompt)
+            and next_turn in tokenizer.decode(draft.new[-len(next_turn) :])
+        )
+        text = decode_after(draft.prompt, draft.new) if stops or reason or opens_turn else ""
+        if opens_turn:
+            text = text.partition(next_turn)[0].rstrip()
+            reason = "end"
+            while draft.new and decode_after(draft.prompt, draft.new[:-1]).startswith(text):
+                draft.new.pop()
         if cuts := [text.index(mark) for mark in stops if mark in text]:
-            text, reason = text[: min(cuts)], "stop"
+            text = text[: min(cuts)]
+            reason = "stop"
         if reason:
+            text = without_controls(draft.prompt, draft.new, text)
             tokens = torch.tensor(draft.new, dtype=torch.long)
             draft.answer = Generation(text, tokens, reason, draft.prompt, engine.path, refused=draft.refused)
 

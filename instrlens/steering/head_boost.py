@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 from jaxtyping import Float
@@ -18,6 +18,7 @@ from instrlens.errors import InputError
 from instrlens.models import Adapter
 from instrlens.models.fingerprint import are_alike, fingerprint
 from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask
+from instrlens.prompts.spans import is_same_text, marked_text, marks_other_text
 from instrlens.results.maps import map_figure
 from instrlens.steering import fitting
 from instrlens.steering.attention_method import Amount, AttentionMethod, AttentionSite
@@ -35,9 +36,11 @@ class HeadBoost(AttentionMethod):
         model: The name of the model that it was fitted on.
         fingerprint: A few of that model's logits, by which other weights are noticed.
         losses: The held-out loss before the fit and at each check. The table is that of the lowest.
+        instruction: The text that it was fitted for. It refuses to steer any other. None, as after a fit across
+            several instructions, steers whichever is marked.
 
     Raises:
-        InputError: `bias` is not a finite two-dimensional tensor, or `heads`, `layers` or `span` is malformed.
+        InputError: `bias` is not a finite two-dimensional tensor, or another argument is malformed.
 
     Examples:
         >>> boost = il.HeadBoost.fit(model, prompts, replies)
@@ -49,6 +52,7 @@ class HeadBoost(AttentionMethod):
     model: str | None = None
     fingerprint: Sequence[float] = ()
     losses: Sequence[float] = ()
+    instruction: str | None = None
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # The base class's would ignore the table.
 
@@ -56,6 +60,12 @@ class HeadBoost(AttentionMethod):
         super().__post_init__()
         if not isinstance(self.bias, Tensor) or self.bias.ndim != 2 or not self.bias.isfinite().all():
             raise InputError("bias must be a finite tensor [layer, head]. To fit one, call HeadBoost.fit.")
+        if self.instruction is not None and not (
+            isinstance(self.instruction, str) and self.instruction.strip()
+        ):
+            raise InputError(
+                f"instruction must be the text that the table is for, or None; not {self.instruction!r}."
+            )
         object.__setattr__(self, "bias", self.bias.detach().to("cpu", torch.float32, copy=True))
         for name in ("fingerprint", "losses"):
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
@@ -73,7 +83,7 @@ class HeadBoost(AttentionMethod):
         preserve_weight: float = 1.0,
         steps: int = fitting.STEPS,
         learning_rate: float = fitting.LEARNING_RATE,
-        held_out: float = 0.125,
+        held_out: float | Sequence[int] = fitting.HELD_OUT,
         end_turn: bool = True,
         span: str = INSTRUCTION,
         chat: bool | None = None,
@@ -86,14 +96,16 @@ class HeadBoost(AttentionMethod):
         Args:
             model: The model to steer.
             prompts: Prompts in any form, each with its instruction marked. A few dozen are enough.
-            replies: For each prompt, a reply that follows the instruction.
+            replies: For each prompt, a reply that follows the instruction. Without a chat template, a space
+                parts it from the prompt.
             seed: Chooses the held-out prompts and the order of the others.
             sparsity: A penalty on the table's absolute sum, which sets most heads to exactly 0. Try 0.001.
             preserve: Other prompts with the instruction, whose answers should stay as they are unsteered.
             preserve_weight: What divergence on those answers costs, against the loss on `replies`.
             steps: The most Adam steps, each on eight replies.
             learning_rate: Adam's first step size.
-            held_out: The share of prompts kept out, to tell when to stop. With 0, every step is taken.
+            held_out: The share of prompts kept out, to tell when to stop. With 0, every step is taken. A list
+                gives the places of the prompts to keep out.
             end_turn: Whether the turn ends after each reply. Pass False if they are only openings.
             span: The name of the span to steer toward.
             chat: Whether to use the chat template. None uses it if there is one.
@@ -123,7 +135,27 @@ class HeadBoost(AttentionMethod):
             taught = fitting.reply_lessons(adapter, prompts, replies, blank, chat, end_turn)
             kept = fitting.preserving_lessons(engine, preserve, blank, chat)
             bias, losses = fitting.fit_table(engine, taught, kept, span, plan, progress)
-        return cls(bias, span=span, model=adapter.name, fingerprint=fingerprint(adapter), losses=losses)
+        return cls(
+            bias,
+            span=span,
+            model=adapter.name_with_adapters,
+            fingerprint=fingerprint(adapter),
+            losses=losses,
+            instruction=fitting.shared_instruction(adapter, taught, span),
+        )
+
+    def transferable(self) -> HeadBoost:
+        """A copy that steers any instruction. It carries over what it has learnt, so check its replies."""
+        return replace(self, instruction=None)
+
+    def _check_instruction(self, other: str | None) -> None:
+        """Refuse to steer `other`, unless it is this table's own instruction."""
+        if self.instruction is not None and other is not None and not is_same_text(self.instruction, other):
+            raise InputError(
+                f"This table was fitted for {self.instruction!r:.200}, and is asked to steer {other!r:.200}. On "
+                "another instruction it can do harm, such as reading out a secret. Fit a table for this one, or "
+                "ask for the transfer with boost.transferable(), or --transfer in the command."
+            )
 
     def top(self, k: int) -> list[tuple[int, int]]:
         """Choose the most raised heads.
@@ -160,10 +192,14 @@ class HeadBoost(AttentionMethod):
                 f"This table has {layers} layers of {heads} heads, and {model.name} has {model.n_layers} of "
                 f"{model.n_heads}. Fit one on this model."
             )
+        for span in (row[self.span] for row in rows):
+            if self.instruction is not None and marks_other_text(span, model.tokenizer, self.instruction):
+                self._check_instruction(marked_text(span, model.tokenizer))
         if self.fingerprint and not are_alike(self.fingerprint, fingerprint(model)):
             warnings.warn(
-                f"This table was fitted on {self.model or 'another model'}, and the weights of {model.name} are not "
-                "the same as those were. Check that it still works, or fit it again.",
+                f"This table was fitted on {self.model or 'another model'}, and the weights of "
+                f"{model.name_with_adapters} are not the same as those were. Check that it still works, or fit "
+                "it again.",
                 stacklevel=1,  # One place, so that Python shows it once and not for each prompt.
             )
         return super()._edits(model, rows)

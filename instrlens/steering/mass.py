@@ -47,7 +47,7 @@ class AttentionMass(Result):
     steer: str | None
     provenance: Provenance
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         return (
             f"{self.provenance.model}, {self.steer or UNSTEERED}: mean attention of {self.mass.mean():.3f} on "
             f"{len(self.span)} tokens while giving {''.join(self.tokens)!r}"

@@ -72,7 +72,7 @@ class HeadProfile(Result):
             raise InputError(f"No head is among the best {k} of every task. Raise k, or name one task.")
         return shared
 
-    def summary(self) -> str:
+    def _finding(self) -> str:
         lines = [f"PASTA head profile of {self.provenance.model}, alpha = {self.alpha}"]
         for task, scores in self.scores.items():
             best = rank_heads(scores, min(5, int(np.isfinite(scores).sum())))

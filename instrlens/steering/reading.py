@@ -13,10 +13,10 @@ from instrlens.engine import Edits, Model, Place
 from instrlens.engine.edits import Steering, bind
 from instrlens.engine.running import Engine, RunBatch, progress_bar, running
 from instrlens.engine.session import Prefix
-from instrlens.errors import InputError
+from instrlens.errors import InputError, check_not_table
 from instrlens.models import Adapter
 from instrlens.prompts import Encoded, PromptLike, as_prompt_list
-from instrlens.prompts.continuations import encode_after
+from instrlens.prompts.continuations import as_reply, encode_after
 from instrlens.prompts.encoder import check_fits
 
 U = TypeVar("U")
@@ -80,10 +80,27 @@ class LogProb:
         return f"LogProb(total={self.total:.3f}, over {len(self.tokens)} tokens)"
 
 
+def check_paired(name: str, prompts: Any, values: Any) -> None:
+    """Refuse values, one for each prompt, that a loop wouldn't give in the prompts' order."""
+    check_not_table(name, values)
+    if any(isinstance(given, set | frozenset) and len(given) > 1 for given in (prompts, values)):
+        raise InputError(f"A set has no order, so prompts and {name} can't be paired. Give two lists.")
+
+
 def pair_up(
-    model: Adapter, prompts: Any, continuations: Any, steer: Steering | None, chat: bool | None
+    model: Adapter,
+    prompts: Any,
+    continuations: Any,
+    steer: Steering | None,
+    chat: bool | None,
+    *,
+    are_replies: bool = False,
 ) -> tuple[list[Encoded], list[Int[Tensor, " new"]]]:
-    """Prompts and their continuations, equally many. One of either goes with each of the other."""
+    """Prompts and their continuations, equally many. One of either goes with each of the other.
+
+    Continuations are taken as typed. Texts that `are_replies` are parted from a prompt that has no template.
+    """
+    check_paired("continuations", prompts, continuations)
     encoded = encode_all(model, prompts, steer, chat)
     single = isinstance(continuations, str | Tensor) or not isinstance(continuations, Iterable)
     given = [continuations] if single else list(continuations)
@@ -105,6 +122,8 @@ def pair_up(
                 f"There are {len(encoded)} prompts and {len(given)} continuations. Give one for each."
             )
         encoded, given = (encoded * len(given), given * len(encoded))
+    if are_replies:
+        given = list(map(as_reply, encoded, given))
     return encoded, [continuation_tokens(model, *both) for both in zip(encoded, given, strict=True)]
 
 

@@ -1,6 +1,6 @@
 """A built-in method as plain values, which name it in files, results and checkpoints."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -52,3 +52,11 @@ def from_recipe(recipe: Recipe) -> Method:
         values[TENSOR_FIELDS[name]] = torch.as_tensor(values[TENSOR_FIELDS[name]])
     last = BUILT_IN[name](**values)
     return from_recipe(recipe[:-1]) + last if len(recipe) > 1 else last
+
+
+def transferable(method: Method) -> Method:
+    """The same method, with each of its tables free to steer any instruction."""
+    if isinstance(method, Gated):
+        return replace(method, method=transferable(method.method))
+    parts = [part.transferable() if isinstance(part, HeadBoost) else part for part in parts_of(method)]
+    return sum(parts[1:], parts[0])

@@ -1,7 +1,9 @@
 """Methods as safetensors files."""
 
+import hashlib
 import json
 import os
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -14,7 +16,8 @@ from instrlens.steering.method import Method
 from instrlens.steering.recipes import BUILT_IN, TENSOR_FIELDS, Recipe, from_recipe, to_recipe
 
 METHOD, LATENT = "instrlens.method", "instrlens.latent"  # A latent method alone has the second.
-VERSIONS = {METHOD: "1", LATENT: "1"}
+VERSION = "2"  # Of both formats. Version 1 has no checksum, and its tables have no instruction.
+BLANK = "0" * 64  # Stands in the checksum's place while that is computed, over all of the file's bytes.
 
 
 def save_method(method: Method, path: str | os.PathLike[str]) -> None:
@@ -31,9 +34,19 @@ def save_method(method: Method, path: str | os.PathLike[str]) -> None:
     else:
         tensors = {name: torch.tensor(part.pop(key)) for name, part, key in _tensor_places(recipe)}
         header = {"format": METHOD, "parts": json.dumps(recipe)}
-    write_atomic(
-        path, safetensors.torch.save(tensors, header | {"format_version": VERSIONS[header["format"]]})
-    )
+    data = safetensors.torch.save(tensors, header | {"format_version": VERSION, "checksum": BLANK})
+    write_atomic(path, _with_checksum(data, BLANK, hashlib.sha256(data).hexdigest()))
+
+
+def _with_checksum(data: bytes, old: str, new: str) -> bytes:
+    """A file's bytes, with another value for the checksum in its header."""
+    return data.replace(f'"checksum":"{old}"'.encode(), f'"checksum":"{new}"'.encode(), 1)
+
+
+def _check_whole(path: str, checksum: str) -> None:
+    data = _with_checksum(Path(path).read_bytes(), checksum, BLANK)
+    if hashlib.sha256(data).hexdigest() != checksum:
+        raise ValueError("it doesn't match its checksum, so it was damaged or edited after it was saved")
 
 
 def load_method(path: str | os.PathLike[str]) -> Method:
@@ -55,11 +68,20 @@ def load_method(path: str | os.PathLike[str]) -> Method:
         with safetensors.safe_open(os.path.expanduser(path), "pt") as file:
             header = file.metadata() or {}
             name, version = header["format"], header["format_version"]
-            if VERSIONS.get(name) == version:
+            if version == VERSION or "checksum" in header:
+                _check_whole(os.path.expanduser(path), header["checksum"])
+            if name in (METHOD, LATENT) and version in ("1", VERSION):
                 recipe = _read_recipe(header, {key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118
                 if all(part["class"] in BUILT_IN for part in recipe):
                     return from_recipe(recipe)
-    except (OSError, LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
+    except (
+        OSError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RecursionError,
+        safetensors.SafetensorError,
+    ) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"Can't open {path} ({reason}). Give a file from a method's save().") from error
     raise InputError(f"{path} is {name} version {version}, which this version can't read. Upgrade instrlens.")

@@ -1,5 +1,6 @@
 """Answer everyday questions with an emotion."""
 
+import os
 import re
 from functools import partial
 from pathlib import Path
@@ -62,7 +63,7 @@ def emotion(
     """
     check_choice("name", name, FEELINGS)
     check_count("n_train", n_train, minimum=0)
-    if isinstance(path, str | Path) and Path(path).expanduser().is_file():
+    if isinstance(path, str | Path) and os.path.isfile(os.path.expanduser(path)):
         raise InputError(f"{name} reads several files. Give the folder that holds them, not {path}.")
     rater = resolve("classifier:j-hartmann/emotion-english-distilroberta-base" if judge is None else judge)
     questions = [

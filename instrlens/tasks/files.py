@@ -56,7 +56,7 @@ def read(
     own = ["instruction"] if instruction is None else []
     wanted = tables.Columns(["request", *own], ["context", "answer", "kind", "split", "reply"], columns)
     records = tables.collect(file, tables.read(file, wanted, encoding=encoding))
-    is_split = any(not record.problem and "split" in record.fields for record in records)
+    is_split = _has_split(records)
     seen: dict[tuple[str, str], str] = {}
 
     def row(record: tables.Record) -> tuple[str, Example]:
@@ -66,8 +66,7 @@ def read(
         seen[key] = record.where
         if not is_split:
             return "", example
-        split = record.cell("split").strip().lower()
-        check_choice("split", split, SPLITS)
+        split = _split(record)
         if split == "train" and record.has("reply"):
             example = replace(example, reply=record.cell("reply").strip())
         return split, example
@@ -85,14 +84,41 @@ def read(
     return Task(name, instruction, scorer, **splits, **options)
 
 
-def read_replies(path: tables.Location, columns: Mapping[str, str], encoding: str | None) -> list[Example]:
-    """The rows of a file with `request`, `reply` and perhaps `context`."""
-    file, wanted = tables.as_path(path), tables.Columns(["request", "reply"], ["context"], columns)
-    return tables.convert(
-        file,
-        tables.read(file, wanted, encoding=encoding),
-        lambda record: replace(_example(record), reply=record.cell("reply").strip()),
-    )
+def read_replies(
+    path: tables.Location, instruction: str | None, columns: Mapping[str, str], encoding: str | None
+) -> dict[str, list[Example]]:
+    """The examples of each split in a file with `request` and `reply`. With no column `split`, all are "train".
+
+    A row's instruction is that of its column, if it has one, and otherwise `instruction`.
+    """
+    file = tables.as_path(path)
+    wanted = tables.Columns(["request", "reply"], ["context", "instruction", "split"], columns)
+    records = tables.collect(file, tables.read(file, wanted, encoding=encoding))
+    is_split = _has_split(records)
+
+    def row(record: tables.Record) -> tuple[str, Example]:
+        split = _split(record) if is_split else "train"
+        if split == "test":  # It is not fitted on, so it needs no reply.
+            return split, _example(record)
+        own = record.cell("instruction").strip() if record.has("instruction") else instruction
+        if not own:
+            raise record.fault(
+                "it has no instruction. Give one in a column instruction, or pass --instruction"
+            )
+        return split, replace(_example(record), instruction=own, reply=record.cell("reply").strip())
+
+    rows = tables.convert(file, records, row)
+    return {split: [example for given, example in rows if given == split] for split in SPLITS}
+
+
+def _has_split(records: list[tables.Record]) -> bool:
+    return any(not record.problem and "split" in record.fields for record in records)
+
+
+def _split(record: tables.Record) -> str:
+    split = record.cell("split").strip().lower()
+    check_choice("split", split, SPLITS)
+    return split
 
 
 def _warn_of_lists(records: list[tables.Record]) -> None:

@@ -61,8 +61,8 @@ def load(name: str, path: Location, read: Callable[[Path], T]) -> T:
 def _find(name: str, path: Location) -> Path:
     if not isinstance(path, str | os.PathLike) or path == "":
         raise InputError(f"path must be a file or a folder, not {path!r}.")
-    root = Path(path).expanduser()
-    if not root.exists():
+    root = Path(os.path.expanduser(path))
+    if not os.path.exists(root):
         raise InputError(f"{root} does not exist. Check the path.")
     if not root.is_dir():
         return root
