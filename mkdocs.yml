@@ -69,3 +69,4 @@ nav:
       - performance.md
       - formats.md
       - development.md
+      - CHANGELOG.md

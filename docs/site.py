@@ -31,6 +31,7 @@ def as_markdown(path: Path) -> str:
 
 def on_files(files: Files, config: Any) -> Files:
     files.append(File.generated(config, "index.md", abs_src_path=str(ROOT / "README.md")))
+    files.append(File.generated(config, "CHANGELOG.md", abs_src_path=str(ROOT / "CHANGELOG.md")))
     files.append(File.generated(config, "tutorial.md", content=as_markdown(ROOT / "examples/tutorial.ipynb")))
     for path in (ROOT / "examples").glob("[!.]*.*"):
         files.append(File.generated(config, f"examples/{path.name}", abs_src_path=str(path)))

@@ -88,7 +88,7 @@ class Cell:
             texts, replies = zip(*((one.text, one.reply) for one in self.task.train), strict=True)
             given = make_prompts(texts) if make_prompts else prompts(self.task.instruction, texts)
             il.HeadBoost.fit(model, given, replies, seed=self.seed, **options).save(path)
-        return il.load_method(path)
+        return il.load_method(path).transferable()  # The controls put other instructions under it.
 
     def replies(self, label, given, steer):
         path = folder / f"{self.name}-{self.seed}-{label}.json"

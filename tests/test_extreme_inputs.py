@@ -92,3 +92,22 @@ def test_deeply_nested_content_in_memory():
 def test_a_deeply_nested_study_file():
     with pytest.raises(il.InputError, match=r"s\.toml.*nested more than 50"):
         read_study("models = [{" + "a." * 990 + "a = 1}]")
+
+
+def test_deeply_nested_messages_and_impossible_names_get_clear_errors(llama):
+    content = "red"
+    for _ in range(5000):
+        content = [content]
+    messages = [{"role": "user", "content": content}]
+    calls = [
+        lambda: il.encode(llama, messages),
+        lambda: il.Chat(messages),
+        lambda: il.ContrastPair("a", "b", content, "c"),
+        lambda: il.load("./" + "m" * 300),
+        lambda: il.load_method("m" * 300),
+        lambda: il.InstABoost(1.0).save("m" * 300),
+        lambda: il.tasks.emotion("joy", path="m" * 300),
+    ]
+    for call in calls:
+        with pytest.raises(il.InputError):
+            call()

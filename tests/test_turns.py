@@ -3,6 +3,7 @@
 import pytest
 import scripted
 import torch
+from test_compare import quality
 
 import instrlens as il
 from instrlens.prompts.locating import locate
@@ -110,3 +111,12 @@ def test_without_a_template_a_space_parts_a_prompt_from_the_reply_that_is_fitted
     fitted = il.HeadBoost.fit(llama, prompts, "red", steps=1, held_out=[1], end_turn=False, chat=False)
     [spaced] = il.log_prob(llama, prompts[1], torch.tensor(llama.tokenizer.encode(" red")[-1:]), chat=False)
     assert fitted.losses[0] == pytest.approx(-spaced.total, abs=1e-3)
+
+
+def test_without_a_template_a_reply_after_solved_examples_ends_before_the_next():
+    model = scripted.model(["\n\n", "red", " gold", "\n\n"], template=None, added=["\n\n"])
+    examples = [il.tasks.Example(word, reply="red gold") for word in ("sun", "moon", "rain")]
+    splits = {"train": examples[:1], "validation": examples[1:2], "test": examples[2:]}
+    task = il.Task("toy", "say red", lambda example, text: text == example.reply, **splits, max_new_tokens=6)
+    result = il.compare(model, task, methods=["examples"], strengths={"examples": [1]}, judge=quality())
+    assert result.to_frame().set_index("method").loc["examples", "success"] == 1

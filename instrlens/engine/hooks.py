@@ -194,16 +194,9 @@ class Passes(threading.local):
         self, layer: int, _module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self.batch, queries = (args[0] if args else kwargs["hidden_states"]).shape[:2]
-        begins_pass = layer <= self.layer
-        if begins_pass:
+        if layer <= self.layer:  # A new pass begins.
             tokens, self.may_backpropagate = self.embedded
             self.embedded = None, True
-        if self.row is None and self.may_backpropagate and _is_checkpointed():
-            raise InputError(
-                "Gradient checkpointing runs each block again in the backward pass, where it can't be steered as "
-                "it was, so the gradients would be wrong. Call model.gradient_checkpointing_disable()."
-            )
-        if begins_pass:
             cache, self.start = _cache_of(layer, [*args, *kwargs.values()])
             self.end = self.start + queries
             self.seen.reached = max(self.seen.reached, self.end)
@@ -229,6 +222,11 @@ class Passes(threading.local):
 
     def place(self, layer: int, n_keys: int, device: torch.device) -> Place:
         """Where the pass under way is, for an edit that sees so many keys."""
+        if self.row is None and (self.may_backpropagate or torch.is_grad_enabled()) and _is_checkpointed():
+            raise InputError(
+                "Gradient checkpointing runs each block again in the backward pass, where it can't be steered as "
+                "it was, so the gradients would be wrong. Call model.gradient_checkpointing_disable()."
+            )
         count = partial(torch.arange, device=device)
         rows = count(self.batch) if self.row is None else torch.full([self.batch], self.row, device=device)
         keys = count(n_keys) + max(self.end - n_keys, 0)

@@ -186,9 +186,10 @@ class Evaluator:
     def _generate(self, setting: Setting, prompts: Sequence[Encoded]) -> list[Any]:
         """The seconds that it took, and each answer's text, stop reason and number of tokens."""
         task = self.task
+        stop = [*task.stop, *setting.stops(self.encoder)]
 
         def run() -> list[Any]:
-            limits: dict[str, Any] = {"max_new_tokens": task.max_new_tokens, "stop": task.stop}
+            limits: dict[str, Any] = {"max_new_tokens": task.max_new_tokens, "stop": stop}
             with running(self.lens):  # The checks of a model's first use are not timed.
                 start = time.perf_counter()
                 answers = generate(self.lens, prompts, steer=setting.steer, progress=False, **limits)
@@ -198,7 +199,7 @@ class Evaluator:
         if (recipe := to_recipe(setting.steer)) is None:
             return run()
         rows = [[prompt.tokens.tolist(), repr(prompt.spans)] for prompt in prompts]
-        return self.store.step(["generate", recipe, rows, task.max_new_tokens, task.stop], run)
+        return self.store.step(["generate", recipe, rows, task.max_new_tokens, stop], run)
 
     def _success(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float | None]:
         run = partial(self.task.score, examples, texts)

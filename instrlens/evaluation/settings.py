@@ -46,6 +46,12 @@ class Setting:
             Prompt(instruction=instruction, context=context, system=task.system, instruction_last=last)
         )
 
+    def stops(self, encoder: Encoder) -> list[str]:
+        """What ends a reply among solved examples that no template parts, before the model invents another."""
+        if not self.shots or encoder.templated:
+            return []
+        return [] if any(JOIN in shot.reply.strip() for shot in self.shots) else [JOIN]
+
 
 INSTRUCTED = Setting("", None, True)
 
