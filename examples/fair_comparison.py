@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import instrlens as il
-from instrlens.results.intervals import difference_interval
+from instrlens.stats.intervals import difference_interval
 
 TASKS = ["privacy", "boundary", "tool_rules", "format"]
 METHODS = (

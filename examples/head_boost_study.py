@@ -14,7 +14,7 @@ import questions
 
 import instrlens as il
 from instrlens.results import write_json
-from instrlens.results.intervals import wilson
+from instrlens.stats.intervals import wilson
 from instrlens.tasks.facts import filler_sentences
 
 REWORDED = {

@@ -12,7 +12,7 @@ import numpy as np
 
 import instrlens as il
 from instrlens.judges.measures import repetition
-from instrlens.results.intervals import difference_interval
+from instrlens.stats.intervals import difference_interval
 
 # Each is tried on the whole validation split. Dropping some early would leave batches too small for a CPU.
 STRENGTHS = {

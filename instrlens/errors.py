@@ -1,7 +1,12 @@
 """The errors that a user can mend. Each message says what to change."""
 
+import contextlib
 import math
 import numbers
+import os
+import sys
+import traceback
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -37,6 +42,47 @@ class ModelError(InstrlensError, RuntimeError):
         ... except il.ModelError as error:
         ...     print(error)
     """
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during an analysis or a fit. It is a `KeyboardInterrupt` that holds the work so far.
+
+    Args:
+        result: That work.
+        done: How much it is, in words.
+
+    Attributes:
+        result: An analysis's result for the pairs that were done, marked as `partial`; or a fit's best table.
+
+    Examples:
+        >>> try:
+        ...     result = il.find_onset(model, dataset)
+        ... except il.Interrupted as stopped:
+        ...     result = stopped.result
+    """
+
+    def __init__(self, result: Any, done: str) -> None:
+        super().__init__(result, done)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"{self.args[1]}. The result is this error's .result; in a notebook, sys.last_value.result."
+
+
+def warn(message: str) -> None:
+    """Give a warning that points at the user's own call."""
+    ours = os.path.dirname(__file__), contextlib.__file__
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    level = next((at for at, frame in enumerate(frames) if not frame.f_code.co_filename.startswith(ours)), 0)
+    warnings.warn(message, stacklevel=level + 1)
+
+
+def check_options(options: Mapping[str, Any], kind: type) -> None:
+    """Refuse a keyword that the `TypedDict` `kind` doesn't declare, as Python does for a function's own."""
+    for name in options.keys() - kind.__annotations__.keys():
+        raise TypeError(
+            f"Got an unexpected keyword argument {name!r}. The shared ones are {[*kind.__annotations__]}."
+        )
 
 
 def check_count(name: str, value: Any, *, minimum: int = 1) -> None:

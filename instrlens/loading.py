@@ -5,26 +5,25 @@ import pkgutil
 from typing import Any
 
 from instrlens.errors import InputError
-from instrlens.results import read_json
-from instrlens.results.base import from_saved
+from instrlens.results import from_saved, read_json
 
 # A file names a key of this table and never a class, so opening one can't run other code.
 _FORMATS = {
-    "instrlens.onset": "instrlens.onset:OnsetResult",
+    "instrlens.onset": "instrlens.analyses:OnsetResult",
     "instrlens.attention_mass": "instrlens.steering:AttentionMass",
     "instrlens.head_profile": "instrlens.steering:HeadProfile",
     "instrlens.tuning": "instrlens.evaluation:Tuning",
     "instrlens.comparison": "instrlens.evaluation:Comparison",
-    "instrlens.knockout": "instrlens.mechanism:KnockoutResult",
-    "instrlens.reader_heads": "instrlens.mechanism:ReaderHeads",
-    "instrlens.depth": "instrlens.mechanism:DepthResult",
-    "instrlens.onset_difference": "instrlens.mechanism:OnsetDifference",
-    "instrlens.patch_map": "instrlens.mechanism:PatchMap",
-    "instrlens.token_onsets": "instrlens.mechanism:TokenOnsets",
-    "instrlens.screening": "instrlens.onset:Screening",
-    "instrlens.sites": "instrlens.circuits:SiteEffects",
-    "instrlens.faithfulness": "instrlens.circuits:Faithfulness",
-    "instrlens.logit_lens": "instrlens.circuits:LogitLens",
+    "instrlens.knockout": "instrlens.analyses:KnockoutResult",
+    "instrlens.reader_heads": "instrlens.analyses:ReaderHeads",
+    "instrlens.depth": "instrlens.analyses:DepthResult",
+    "instrlens.onset_difference": "instrlens.analyses:OnsetDifference",
+    "instrlens.patch_map": "instrlens.analyses:PatchMap",
+    "instrlens.token_onsets": "instrlens.analyses:TokenOnsets",
+    "instrlens.screening": "instrlens.analyses:Screening",
+    "instrlens.sites": "instrlens.analyses:SiteEffects",
+    "instrlens.faithfulness": "instrlens.analyses:Faithfulness",
+    "instrlens.logit_lens": "instrlens.analyses:LogitLens",
     "instrlens.theory": "instrlens.theory:TheoryResult",
     "instrlens.study": "instrlens.studies:Study",
 }

@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from instrlens.onset.search import coarse_layers, search_path
-from instrlens.onset.step import locate_onset
+from instrlens.stats.search import coarse_layers, search_path
+from instrlens.stats.step import locate_onset
 
 
 def ramp(depth, first, last):

@@ -92,7 +92,7 @@ def test_flips_and_neither_equal_patched_greedy_decoding(build, fast):
 
 
 def located(flips_until, neither_until):
-    from instrlens.onset.step import locate_onset, unless_into_neither
+    from instrlens.stats.step import locate_onset, unless_into_neither
 
     layers = np.arange(30)
     flips = (layers <= np.array(flips_until)[:, None]).astype(float)

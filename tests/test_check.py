@@ -10,8 +10,8 @@ import tiny
 
 import instrlens as il
 from instrlens.cli.check import verdicts
+from instrlens.experiment.examples import Drop
 from instrlens.models.tokenizer_only import load_encoder
-from instrlens.onset.pairs import Drop
 
 PAIRS = """Pairs for a test
 clean,source,base_answer,source_answer

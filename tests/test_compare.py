@@ -11,8 +11,8 @@ from scipy import stats
 import instrlens as il
 from instrlens.evaluation import checkpoint, dials, evaluator
 from instrlens.judges import Measure, Quality
-from instrlens.results.intervals import difference_interval, rate_interval
 from instrlens.results.store import digest
+from instrlens.stats.intervals import difference_interval, rate_interval
 from instrlens.tasks import Demonstration, Example
 from instrlens.tasks.scorers import BatchScorer
 

@@ -5,7 +5,7 @@ import transformers as hf
 
 import instrlens as il
 from instrlens.datasets.catalog import BUILT_IN
-from instrlens.onset.pairs import Prepared, prepare
+from instrlens.experiment.examples import Prepared, prepare
 from instrlens.prompts import Encoder
 
 

@@ -14,7 +14,7 @@ from test_compare import EXAMPLES, boosted, quality, task
 
 import instrlens as il
 from instrlens.evaluation import evaluator, neutral
-from instrlens.results.significance import holm, paired_p
+from instrlens.stats.significance import holm, paired_p
 from instrlens.tasks import Example
 
 SOLVED = [Example(f"pick {word}", reply=word) for word in ("red", "cat", "sun")]

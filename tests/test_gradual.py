@@ -11,9 +11,9 @@ from scipy.optimize import nnls
 from simulated import locate_by_search, ramp
 
 import instrlens as il
-from instrlens.onset.result import Curve
-from instrlens.onset.shape import fit_shape
-from instrlens.onset.step import locate_onset
+from instrlens.analyses.onset_result import Curve
+from instrlens.stats.shape import fit_shape
+from instrlens.stats.step import locate_onset
 from instrlens.studies import folder
 from instrlens.studies.outcomes import OnsetCell
 

@@ -108,7 +108,7 @@ def test_every_layers_output_moves_at_every_position(model, kind):
 def test_saving_and_loading(kind, tmp_path):
     method = kind(torch.arange(4.0), 0.3, layer=2, model="m")
     method.save(tmp_path / "v.safetensors")
-    again = il.LatentMethod.load(tmp_path / "v.safetensors")
+    again = il.load_method(tmp_path / "v.safetensors")
     assert (type(again), again.strength, again.layer, again.model) == (kind, 0.3, 2, "m")
     assert torch.equal(again.vector, safetensors.torch.load_file(tmp_path / "v.safetensors")["vector"])
 

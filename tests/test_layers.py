@@ -9,12 +9,12 @@ import reference
 import ruptures
 import simulated
 import tiny
+from instrlens.onset import measuring
 from simulated import ramp, searched
 
 import instrlens as il
-from instrlens.onset import measuring
-from instrlens.onset.search import coarse_layers, search_path
-from instrlens.onset.step import locate_onset
+from instrlens.stats.search import coarse_layers, search_path
+from instrlens.stats.step import locate_onset
 
 
 def locate(flips):

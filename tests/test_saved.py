@@ -59,6 +59,6 @@ def test_an_older_file_keeps_the_onset_that_it_gave_a_straight_line(tmp_path):
 
 
 def test_a_saved_latent_method_opens():
-    method = il.LatentMethod.load(SAVED / "latent-1.safetensors")
+    method = il.load_method(SAVED / "latent-1.safetensors")
     assert (type(method), method.strength, method.layer) == (il.DiffMean, 0.5, 2)
     np.testing.assert_allclose(method.vector, [0.6, 0, -0.8])

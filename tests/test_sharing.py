@@ -7,9 +7,9 @@ import planted
 import pytest
 import reference
 import torch
+from instrlens.onset import measuring
 
 import instrlens as il
-from instrlens.onset import measuring
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("error:Taking the slower")]
 
@@ -99,7 +99,7 @@ def test_ctrl_c_in_the_statistics_keeps_every_pair(planted_model, planted_pairs,
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("instrlens.onset.find.locate_onset", interrupt)
+    monkeypatch.setattr("instrlens.analyses.onset.locate_onset", interrupt)
     with pytest.raises(il.Interrupted) as caught:
         il.find_onset(planted_model, planted_pairs, chat=False)
     assert (caught.value.result.n_pairs, caught.value.result.layer) == (12, planted.ONSET)

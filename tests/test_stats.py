@@ -4,8 +4,8 @@ import ruptures
 from scipy import stats
 
 import instrlens as il
-from instrlens.onset.step import locate_onset
-from instrlens.results.intervals import mean_interval, wilson
+from instrlens.stats.intervals import mean_interval, wilson
+from instrlens.stats.step import locate_onset
 
 
 @pytest.mark.parametrize("seed", range(40))

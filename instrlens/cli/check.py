@@ -14,7 +14,7 @@ from instrlens.errors import InputError
 
 if TYPE_CHECKING:
     from instrlens.datasets import Dataset
-    from instrlens.onset.pairs import Drop, Prepared
+    from instrlens.experiment import Drop, Prepared
     from instrlens.prompts import Encoder
 
 _ADVICE = {
@@ -45,10 +45,10 @@ def check(
     revision: common.Revision = None,
 ) -> None:
     """Show which pairs don't align under a model's tokenizer. No weights are loaded."""
-    from instrlens.models.tokenizer_only import load_encoder
-    from instrlens.onset.pairs import Drop, wants_padding
+    from instrlens.experiment import Drop, check_alignment
+    from instrlens.models import load_encoder
 
-    pad = wants_padding(align)
+    check_alignment(align)
     pairs = data.load_dataset(
         dataset,
         n=n,
@@ -60,12 +60,12 @@ def check(
         shots=shots,
         wording=wording,
     )
-    found = verdicts(load_encoder(model, chat=chat, revision=revision), pairs, pad=pad)
+    found = verdicts(load_encoder(model, chat=chat, revision=revision), pairs, align)
     drops = [verdict for verdict in found if isinstance(verdict, Drop)]
     if sample := next((verdict for verdict in found if not isinstance(verdict, Drop)), None):
         print(*_sample(pairs, sample), sep="\n", end="\n\n")
     for reason, count in Counter(drop.reason for drop in drops).most_common():
-        print(f"{reason} ({count}). {_PADDED if pad and reason == 'unequal_length' else _ADVICE[reason]}")
+        print(f"{reason} ({count}). {_PADDED if align and reason == 'unequal_length' else _ADVICE[reason]}")
         print(
             *(f"  {describe(pairs, drop)}" for drop in drops if drop.reason == reason), sep="\n", end="\n\n"
         )
@@ -74,25 +74,25 @@ def check(
         raise typer.Exit(1)
 
 
-def verdicts(encoder: Encoder, pairs: Dataset, *, pad: bool) -> list[Prepared | Drop]:
+def verdicts(encoder: Encoder, pairs: Dataset, align: str | None) -> list[Prepared | Drop]:
     """What `find_onset` makes of each pair before it runs the model. One that would stop it is "refused"."""
-    from instrlens.onset.pairs import Drop, prepare, prepare_all
-    from instrlens.onset.plan import DEFAULT_SPANS
+    from instrlens.analyses import DEFAULT_SPANS
+    from instrlens.experiment import Drop, prepare, prepare_all
 
     spans = {name: name for name in DEFAULT_SPANS["patching"]}
     try:
-        return prepare_all(encoder, pairs, spans, pad=pad)
+        return prepare_all(encoder, pairs, spans, align=align)
     except InputError:
         found: list[Prepared | Drop] = []
     sound = []
     for index, pair in enumerate(pairs):
         try:
-            prepare(encoder, pair, index, spans, pad=pad)
+            prepare(encoder, pair, index, spans, align=align)
             sound.append(index)
         except InputError as error:
             found.append(Drop(index, "refused", str(error.__cause__ or error)))
     if sound:
-        found += prepare_all(encoder, [pairs[index] for index in sound], spans, indices=sound, pad=pad)
+        found += prepare_all(encoder, [pairs[index] for index in sound], spans, indices=sound, align=align)
     return sorted(found, key=lambda verdict: verdict.index)
 
 

@@ -1,6 +1,8 @@
 """Options and steps that several commands share."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -8,7 +10,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from instrlens.cli.model_files import harm_to_hub_cache, harm_to_model, is_same_file, real_path
-from instrlens.errors import InputError
+from instrlens.errors import InputError, Interrupted
 
 ModelName = Annotated[str, typer.Option("--model", help="A hub id or a folder.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ...  [default: cuda when present]")]
@@ -26,8 +28,8 @@ SystemTurn = Annotated[
 
 def load_model(name: str, device: str | None, dtype: str | None, revision: str | None) -> Any:
     """Import the library and load a model."""
+    from instrlens.models import Dtype as DtypeName
     from instrlens.models import load
-    from instrlens.models.load import Dtype as DtypeName
 
     return load(name, device=device, dtype=cast(DtypeName | None, dtype), revision=revision)
 
@@ -67,3 +69,29 @@ def report(result: Any, out: Path | None, html: Path | None) -> None:
         if path is not None:
             save(path)
             print(f"Wrote {path}")
+
+
+def partial_file(path: Path | None) -> Path | None:
+    """Where the work of an interrupted run goes, so that it never replaces a finished one's."""
+    if path is not None and os.path.isfile(os.path.expanduser(path)):
+        return path.with_suffix(f".partial{path.suffix}")
+    return path
+
+
+def with_partial_files(outputs: Mapping[str, Path | None]) -> dict[str, Path | None]:
+    """Every file that a run may write, whether it finishes or is interrupted."""
+    beside = {flag: partial_file(path) for flag, path in outputs.items() if partial_file(path) != path}
+    return {
+        **outputs,
+        **{f"The file that Ctrl-C writes beside {flag}": path for flag, path in beside.items()},
+    }
+
+
+@contextmanager
+def reporting_interrupted(out: Path | None, html: Path | None) -> Iterator[None]:
+    """On Ctrl-C within a `with` block, print and save the result so far, and exit with status 130."""
+    try:
+        yield
+    except Interrupted as interrupt:
+        report(interrupt.result, partial_file(out), partial_file(html))
+        raise typer.Exit(130) from None

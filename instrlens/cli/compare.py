@@ -58,8 +58,8 @@ def compare(
 ) -> None:
     """Tune steering methods on tasks, and compare them on test examples."""
     from instrlens import evaluation, judges, tasks
-    from instrlens.evaluation.dials import METHODS, MethodName
-    from instrlens.tasks.catalog import TaskName
+    from instrlens.evaluation import METHODS, MethodName
+    from instrlens.tasks import TaskName
 
     for name in method or ():
         check_choice("--method", name, METHODS)
@@ -105,7 +105,7 @@ def compare(
 def _files_read(data: Path | None, checkpoint: Path | None) -> list[str | Path]:
     """Wherever a task's data or a finished step may be read from."""
     from instrlens.results import cache_folder
-    from instrlens.tasks.sources import ORIGINS
+    from instrlens.tasks import ORIGINS
 
     files: list[str | Path] = [*cache_folder().glob("data/*/*")]
     if data is not None:

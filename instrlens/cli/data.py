@@ -54,7 +54,7 @@ Align = Annotated[str | None, typer.Option(help="pad, to keep instructions of un
 
 def files(name: str) -> list[str]:
     """The file that `--dataset name` reads, unless that is a built-in dataset."""
-    from instrlens.datasets.catalog import BUILT_IN
+    from instrlens.datasets import BUILT_IN
 
     return [] if name in BUILT_IN else [name]
 
@@ -73,7 +73,7 @@ def load_dataset(
 ) -> "Dataset":
     """The built-in dataset of that name, or else the file. A flag that doesn't apply to it is refused."""
     from instrlens import datasets
-    from instrlens.datasets.catalog import BUILT_IN
+    from instrlens.datasets import BUILT_IN
 
     if name in BUILT_IN:
         flags = {

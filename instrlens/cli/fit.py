@@ -1,13 +1,13 @@
 """`instrlens fit`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from instrlens.cli import common
 from instrlens.cli.data import Encoding, printing_warnings, renamed_columns
-from instrlens.errors import InputError
+from instrlens.errors import InputError, Interrupted
 
 
 def fit(
@@ -39,11 +39,11 @@ def fit(
     """Fit a HeadBoost to replies that follow an instruction."""
     if instruction is not None and not instruction.strip():
         raise InputError("--instruction is empty. Give the text that the replies follow.")
-    common.check_outputs({"--out": out}, inputs=[data], models=[model])
+    common.check_outputs(common.with_partial_files({"--out": out}), inputs=[data], models=[model])
 
     from instrlens.prompts import Prompt
-    from instrlens.steering import HeadBoost, fitting
-    from instrlens.tasks.files import read_replies
+    from instrlens.steering import HELD_OUT, STEPS, HeadBoost
+    from instrlens.tasks import read_replies
 
     with printing_warnings():
         splits = read_replies(data, instruction, renamed_columns(column), encoding)
@@ -60,17 +60,27 @@ def fit(
     if len(train) < sum(map(len, splits.values())):
         counts = [len(splits[split]) for split in ("train", "validation", "test")]
         print("Rows: {} of train to fit on, {} of validation to stop on, {} of test left out".format(*counts))
-    boost = HeadBoost.fit(
-        common.load_model(model, device, dtype, revision),
-        [Prompt(instruction=one.instruction, context=one.text, system=system_turn) for one in examples],
-        [example.reply for example in examples],
-        held_out=range(len(train), len(examples)) or fitting.HELD_OUT,
-        seed=seed,
-        sparsity=sparsity,
-        steps=steps or fitting.STEPS,
-        chat=chat,
-        memory_mb=memory_mb,
-    )
+    loaded = common.load_model(model, device, dtype, revision)
+    try:
+        boost = HeadBoost.fit(
+            loaded,
+            [Prompt(instruction=one.instruction, context=one.text, system=system_turn) for one in examples],
+            [example.reply for example in examples],
+            held_out=range(len(train), len(examples)) or HELD_OUT,
+            seed=seed,
+            sparsity=sparsity,
+            steps=steps or STEPS,
+            chat=chat,
+            memory_mb=memory_mb,
+        )
+    except Interrupted as interrupt:
+        print("The fit was interrupted. This is its best table until then.")
+        _report(interrupt.result, common.partial_file(out) or out)
+        raise typer.Exit(130) from None
+    _report(boost, out)
+
+
+def _report(boost: Any, out: Path) -> None:
     boost.save(out)
     print(
         f"{boost}\nHeld-out loss: {boost.losses[0]:.3f} unsteered, {min(boost.losses):.3f} fitted\nWrote {out}"

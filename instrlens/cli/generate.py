@@ -50,15 +50,15 @@ def generate(
         raise InputError("--system-turn says where --instruction goes. Give that too.")
 
     from instrlens import steering
-    from instrlens.prompts.markup import Prompt, to_turns
-    from instrlens.steering.recipes import transferable
+    from instrlens.prompts import Prompt, to_turns
+    from instrlens.steering import transferable
 
     makers: list[tuple[Any, Any]] = [
         (bias, steering.InstABoost),
         (multiplier, steering.InstABoost.from_multiplier),
         (spotlight, steering.SpotLight),
         (pasta, lambda text: steering.PASTA(_heads(text))),
-        (latent, steering.LatentMethod.load),
+        (latent, steering.load_method),
         (method, steering.load_method),
     ]
     methods = [make(value) for value, make in makers if value is not None]

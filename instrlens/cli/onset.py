@@ -1,9 +1,7 @@
 """`instrlens onset`."""
 
-import os
 import re
-from pathlib import Path
-from typing import Annotated, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 import typer
 
@@ -48,13 +46,16 @@ def onset(
     revision: common.Revision = None,
 ) -> None:
     """Find the layer at which a model starts to carry out an instruction."""
-    from instrlens.onset import Interrupted, find_onset, plan
+    from instrlens.analyses import DEFAULT_SPANS, find_onset
+    from instrlens.experiment import DIRECTIONS, SCORINGS
 
-    check_choice("--scoring", scoring, plan.SCORINGS)
-    check_choice("--direction", direction, plan.DIRECTIONS)
-    check_choice("--method", method, plan.DEFAULT_SPANS)
+    check_choice("--scoring", scoring, SCORINGS)
+    check_choice("--direction", direction, DIRECTIONS)
+    check_choice("--method", method, DEFAULT_SPANS)
     chosen = _layers(layers)
-    common.check_outputs(_outputs(out, html), inputs=data.files(dataset), models=[model])
+    common.check_outputs(
+        common.with_partial_files({"--out": out, "--html": html}), inputs=data.files(dataset), models=[model]
+    )
     pairs = data.load_dataset(
         dataset,
         n=n,
@@ -67,45 +68,26 @@ def onset(
         wording=wording,
     )
     loaded = common.load_model(model, device, dtype, revision)
-    try:
+    with common.reporting_interrupted(out, html):
         result = find_onset(
             loaded,
             pairs,
             spans=span or None,
             layers=chosen,
-            scoring=cast(plan.Scoring, scoring),
-            direction=cast(plan.Direction, direction),
+            scoring=cast(Any, scoring),
+            direction=cast(Any, direction),
             max_pairs=max_pairs,
-            method=cast(plan.OnsetMethod, method),
-            align=cast(plan.Align | None, align),
+            method=cast(Any, method),
+            align=cast(Any, align),
             chat=chat,
             seed=seed,
         )
-    except Interrupted as interrupt:
-        common.report(interrupt.result, _beside(out), _beside(html))
-        raise typer.Exit(130) from None
     common.report(result, out, html)
     unaligned = [drop for drop in result.drops if drop.reason != "wrong_answer" and pairs[drop.index].origin]
     if unaligned:
         print(f"Left out before the model ran ({len(unaligned)}); `instrlens check` explains each:")
         for drop in unaligned[:10]:
             print(f"  {pairs[drop.index].origin}: {drop.reason}")
-
-
-def _outputs(out: Path | None, html: Path | None) -> dict[str, Path | None]:
-    """Every file that the run may write, whether it finishes or is interrupted."""
-    outputs = {"--out": out, "--html": html}
-    for flag, path in list(outputs.items()):
-        if _beside(path) != path:
-            outputs[f"The file that Ctrl-C writes beside {flag}"] = _beside(path)
-    return outputs
-
-
-def _beside(path: Path | None) -> Path | None:
-    """Where a partial result goes, so that it never replaces a finished one."""
-    if path is not None and os.path.isfile(os.path.expanduser(path)):
-        return path.with_suffix(f".partial{path.suffix}")
-    return path
 
 
 def _layers(text: str | None) -> list[int] | Literal["search"] | None:

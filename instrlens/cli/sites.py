@@ -45,11 +45,11 @@ def sites(
     revision: common.Revision = None,
 ) -> None:
     """Find the heads, attention layers or MLPs that carry an instruction."""
-    from instrlens.circuits.sites import check_options, patch_sites
-    from instrlens.onset import plan
+    from instrlens.analyses import check_site_options, patch_sites
+    from instrlens.experiment import DIRECTIONS, SCORINGS
 
-    check_choice("--scoring", scoring, plan.SCORINGS)
-    check_choice("--direction", direction, plan.DIRECTIONS)
+    check_choice("--scoring", scoring, SCORINGS)
+    check_choice("--direction", direction, DIRECTIONS)
     options: dict[str, Any] = {
         "site": site,
         "method": method,
@@ -57,8 +57,10 @@ def sites(
         "confirm": confirm,
         "receiver": _receiver(receiver),
     }
-    check_options(**options)
-    common.check_outputs({"--out": out, "--html": html}, inputs=data.files(dataset), models=[model])
+    check_site_options(**options)
+    common.check_outputs(
+        common.with_partial_files({"--out": out, "--html": html}), inputs=data.files(dataset), models=[model]
+    )
     pairs = data.load_dataset(
         dataset,
         n=n,
@@ -78,7 +80,9 @@ def sites(
         "align": align,
     }
     loaded = common.load_model(model, device, dtype, revision)
-    common.report(patch_sites(loaded, pairs, chat=chat, seed=seed, **options), out, html)
+    with common.reporting_interrupted(out, html):
+        result = patch_sites(loaded, pairs, chat=chat, seed=seed, **options)
+    common.report(result, out, html)
 
 
 def _receiver(text: str | None) -> str | tuple[int, int, str] | None:

@@ -20,10 +20,8 @@ def study(
     figures: Annotated[str | None, typer.Option(help="Also save the figures, as pdf, svg or png.")] = None,
 ) -> None:
     """Run a grid of models and datasets, and write its report. Run it again to resume."""
-    from instrlens.results import check_writable
-    from instrlens.results.images import ImageFormat, check_images
-    from instrlens.studies import run_study
-    from instrlens.studies.config import read_config
+    from instrlens.results import ImageFormat, check_images, check_writable
+    from instrlens.studies import read_config, run_study
 
     if figures is not None:
         check_images(figures)

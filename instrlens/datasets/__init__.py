@@ -1,7 +1,9 @@
 """Contrast pairs: your own from files and tables, and the onset paper's six tasks and three more."""
 
 from instrlens.datasets.beyond import long_key_value, natural_instructions, world_knowledge
+from instrlens.datasets.catalog import BUILT_IN as BUILT_IN
 from instrlens.datasets.converters import from_frame, from_huggingface
+from instrlens.datasets.differences import shared_start as shared_start
 from instrlens.datasets.files import read
 from instrlens.datasets.pairs import ContrastPair, Dataset
 from instrlens.datasets.paper import (
@@ -14,6 +16,7 @@ from instrlens.datasets.paper import (
 )
 from instrlens.datasets.templates import from_template
 
+# The public names. Those that are imported "as" themselves are for other packages of ours.
 __all__ = [
     "ContrastPair",
     "Dataset",

@@ -9,10 +9,8 @@ from instrlens import tables
 from instrlens.datasets.layouts import names_token_ids
 from instrlens.datasets.pairs import ContrastPair
 from instrlens.errors import InputError
-from instrlens.prompts.answers import Answer, accepted
-from instrlens.prompts.markup import to_turns
-from instrlens.tables import cell_lists
-from instrlens.tables.records import as_text
+from instrlens.prompts import Answer, accepted, to_turns
+from instrlens.tables import as_text, number_items, quoted_items, resembles_list
 
 _WHOLE = re.compile(r"0|[1-9][0-9]{0,6}")  # No vocabulary has ten million tokens.
 _YEARS = range(1000, 2101)
@@ -39,11 +37,11 @@ def read_answer(record: tables.Record, column: str, token_ids: bool | None) -> A
 
 
 def _unflatten(name: str, text: str, are_ids: bool) -> str | list[str]:
-    if items := cell_lists.quoted_items(text):
+    if items := quoted_items(text):
         return items
     if are_ids:
-        return cell_lists.number_items(text) or text
-    if cell_lists.resembles_list(text):
+        return number_items(text) or text
+    if resembles_list(text):
         raise InputError(
             f"{name} is {text!r:.60}, which looks like a list turned into text. Write several answers in quotes, "
             """as in ["Peru", "Perú"], and one answer that has brackets as in ["[1, 2]"]. """
@@ -90,7 +88,7 @@ def warn_of_ids(pairs: Sequence[ContrastPair], columns: Sequence[str]) -> None:
 def _texts(answer: Answer) -> list[str]:
     """What was read as text. A tuple that was written out, as `(1, 2)`, gives its numbers."""
     texts = [one for one in accepted(answer) if isinstance(one, str)]
-    return [item for text in texts for item in cell_lists.number_items(text) or [text]]
+    return [item for text in texts for item in number_items(text) or [text]]
 
 
 def _looks_like_id(number: str, pair: ContrastPair) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from instrlens.datasets.layouts import pair_columns
 from instrlens.datasets.pairs import Dataset
 from instrlens.datasets.rows import build
-from instrlens.tables.memory import frame_rows, huggingface_rows
+from instrlens.tables import frame_rows, huggingface_rows
 
 
 def from_frame(

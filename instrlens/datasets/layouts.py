@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from instrlens import tables
-from instrlens.tables.columns import plain
+from instrlens.tables import plain
 
 PROMPTS = ("base", "source")
 ANSWERS = ("base_answer", "source_answer")

@@ -9,10 +9,8 @@ from typing import overload
 
 from instrlens.datasets.differences import differences
 from instrlens.errors import InputError
-from instrlens.prompts import PromptLike, describe
-from instrlens.prompts.answers import Answer, checked_answer
-from instrlens.results.display import Html, preview, shortened, tinted
-from instrlens.results.style import colour
+from instrlens.prompts import Answer, PromptLike, checked_answer, describe
+from instrlens.results import Html, colour, preview, shortened, tinted
 
 SHOWN_PAIRS = 3
 COLUMNS = ("prompt, with base→source where they differ", "base answer", "source answer")

@@ -10,9 +10,7 @@ from instrlens.datasets.layouts import ANSWERS, PROMPTS
 from instrlens.datasets.pairs import ContrastPair, Dataset
 from instrlens.datasets.tagging import Written, tag, texts, with_texts
 from instrlens.errors import InputError
-from instrlens.tables import limits
-from instrlens.tables.memory import note_numbers
-from instrlens.tables.records import as_text
+from instrlens.tables import as_text, check_characters, check_depth, note_numbers
 
 _FLATTENED = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 
@@ -63,7 +61,7 @@ def build(
 
 def as_prompt(name: str, value: Any) -> Written:
     """A table's value as text or as a list of chat messages."""
-    limits.check_depth(name, value)
+    check_depth(name, value)
     value = value.tolist() if hasattr(value, "tolist") else value  # pandas holds Parquet's lists as arrays.
     if not isinstance(value, list | tuple):
         text = as_text(name, value)
@@ -82,7 +80,7 @@ def as_prompt(name: str, value: Any) -> Written:
         for item in value
     ]
     contents = [as_text(f"a message of {name}", item["content"]) for item in value]
-    limits.check_characters(name, sum(map(len, contents)))
+    check_characters(name, sum(map(len, contents)))
     return with_texts(messages, contents)
 
 

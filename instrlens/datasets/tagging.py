@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from instrlens.datasets.differences import differences, share_a_phrase
 from instrlens.errors import InputError
-from instrlens.prompts.markup import INSTRUCTION, Mark, Turn, to_turns
+from instrlens.prompts import INSTRUCTION, Mark, Turn, to_turns
 
 Written = str | list[dict[str, Any]]
 

@@ -12,8 +12,8 @@ from instrlens.datasets.pairs import Dataset
 from instrlens.datasets.rows import as_prompt, build
 from instrlens.datasets.tagging import Written, texts, with_texts
 from instrlens.errors import InputError
-from instrlens.prompts.markup import INSTRUCTION, to_turns
-from instrlens.tables.memory import frame_rows, huggingface_rows
+from instrlens.prompts import INSTRUCTION, to_turns
+from instrlens.tables import frame_rows, huggingface_rows
 
 
 def from_template(

@@ -1,6 +1,82 @@
 """Edits to a forward pass, and the two paths that run them: hooks, and one fast walk through the blocks."""
 
-from instrlens.engine.edits import Edits, KeyBias, Place, SpanRows
+from instrlens.engine.activations import Activation, Activations, spread_like
+from instrlens.engine.attached import AttachedScope, Attachment
+from instrlens.engine.attached_cache import RowSpans
+from instrlens.engine.cancelling import stop_if_cancelled, until
+from instrlens.engine.edits import (
+    Constant,
+    Edit,
+    Edits,
+    KeyBias,
+    Place,
+    Scores,
+    SpanRows,
+    Steering,
+    attention_pattern,
+    bind,
+)
+from instrlens.engine.hooks import Scope
 from instrlens.engine.lens import Lens, Model, adapter_of, as_lens, encode
+from instrlens.engine.logits import check_finite_logits, not_finite
+from instrlens.engine.running import (
+    Engine,
+    EngineOptions,
+    RunBatch,
+    check_memory,
+    memory_limit,
+    progress_bar,
+    running,
+)
+from instrlens.engine.runs import Ending, Group, PatchBranch, Rerun, Runs, Sequel, first_true
+from instrlens.engine.session import Logits, Prefix
+from instrlens.engine.sweep import sweep
+from instrlens.engine.walk import Variant, backward_bytes
 
-__all__ = ["Edits", "KeyBias", "Lens", "Model", "Place", "SpanRows", "adapter_of", "as_lens", "encode"]
+__all__ = [
+    "Activation",
+    "Activations",
+    "AttachedScope",
+    "Attachment",
+    "Constant",
+    "Edit",
+    "Edits",
+    "Ending",
+    "Engine",
+    "EngineOptions",
+    "Group",
+    "KeyBias",
+    "Lens",
+    "Logits",
+    "Model",
+    "PatchBranch",
+    "Place",
+    "Prefix",
+    "Rerun",
+    "RowSpans",
+    "RunBatch",
+    "Runs",
+    "Scope",
+    "Scores",
+    "Sequel",
+    "SpanRows",
+    "Steering",
+    "Variant",
+    "adapter_of",
+    "as_lens",
+    "attention_pattern",
+    "backward_bytes",
+    "bind",
+    "check_finite_logits",
+    "check_memory",
+    "encode",
+    "first_true",
+    "memory_limit",
+    "not_finite",
+    "progress_bar",
+    "running",
+    "spread_like",
+    "stop_if_cancelled",
+    "sweep",
+    "until",
+]

@@ -10,7 +10,7 @@ from torch import Tensor
 from instrlens.engine.edits import Constant, Edits, Place, SpanRows
 from instrlens.engine.runs import Rerun, Runs
 from instrlens.engine.walk import Variant
-from instrlens.models.points import Site
+from instrlens.models import Site
 
 Activation = Float[Tensor, "batch query ..."]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from instrlens.errors import InputError
-from instrlens.prompts.spans import SpanMask, prompt_tokens
+from instrlens.prompts import SpanMask, prompt_tokens
 
 TELLING = 3  # So many equal tokens after a span are no coincidence.
 

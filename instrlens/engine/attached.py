@@ -15,10 +15,19 @@ from instrlens.engine.attached_cache import Read, RowSpans, keep_read, reads_of
 from instrlens.engine.edits import Constant, Edit, Edits, KeyBias, Place, SpanRows, Steering, bind
 from instrlens.engine.hooks import Passes, Scope, Seen, following
 from instrlens.errors import InputError, ModelError
-from instrlens.models import Adapter, interface
-from instrlens.models.blocks import Block, open_blocks
-from instrlens.models.calls import Generating, generating, watching_calls
-from instrlens.models.sharing import ScopedHook
+from instrlens.models import (
+    Adapter,
+    Block,
+    Keys,
+    Query,
+    ScopedHook,
+    Term,
+    attention_module,
+    biased,
+    generate_prompts,
+    open_blocks,
+    watching_calls,
+)
 from instrlens.prompts import SpanMask
 
 
@@ -63,18 +72,14 @@ def _only(steered: Sequence[bool], edit: Edit) -> Edit:
 
 
 class AttachedScope(Scope):
-    """An attachment, as a value that can be entered any number of times.
-
-    Attributes:
-        key: Its name in the caches that it fills.
-    """
+    """An attachment, as a value that can be entered any number of times."""
 
     def __init__(self, model: Adapter, attachment: Attachment) -> None:
-        super().__init__(model, attachment.edits(model, [None if attachment.names else {}]))
+        super().__init__(
+            model, attachment.edits(model, [None if attachment.names else {}]), key=uuid.uuid4().hex
+        )
         self.attachment = attachment
         self.network = model.network
-        self.has_spans = bool(attachment.names)
-        self.key = uuid.uuid4().hex
 
     def deferred(self, work: Callable[..., Any]) -> Callable[..., Any]:
         """`work`, made to run inside this scope whenever it is called."""
@@ -97,11 +102,11 @@ class AttachedScope(Scope):
         block.hooks.enter_context(watching_calls())
         for (site, layer), edits in self._edits.table.items():
             fused = site == "scores" and all(isinstance(edit, KeyBias) for edit in edits)
-            if fused and (module := interface.attention_module(model.blocks[layer])) is not None:
+            if fused and (module := attention_module(model.blocks[layer])) is not None:
                 sites.remove((site, layer))
                 terms = ScopedHook(partial(passes.terms, layer), block)
                 check = ScopedHook(partial(passes.check_attended, layer), block)
-                block.hooks.enter_context(interface.biased(module, terms))
+                block.hooks.enter_context(biased(module, terms))
                 block.hooks.enter_context(model.blocks[layer].register_forward_hook(check))
         block.hooks.enter_context(following(model, passes, sites, block))
 
@@ -118,13 +123,12 @@ class _AttachedPasses(Passes):
     """Finds the spans as each batch begins."""
 
     def __init__(self, model: Adapter, edits: Edits, seen: Seen, scope: AttachedScope) -> None:
-        super().__init__(model, edits, None, seen)
+        super().__init__(model, edits, None, seen, scope.key)
         self.attachment = scope.attachment
-        self.key = scope.key
         self.last: Read | None = None
         self.attended: int | None = None
-        self.call: Generating | None = None  # The last call of `generate`,
-        self.prompt_spans: Sequence[RowSpans] = ()  # and the spans of its prompts.
+        self.prompts: Tensor | None = None  # Those of the last call of `generate`,
+        self.prompt_spans: Sequence[RowSpans] = ()  # and their spans.
 
     def begin_pass(self, tokens: Int[Tensor, "batch new"] | None, cache: Any) -> None:
         if self.start and self.key not in reads_of(cache):
@@ -148,16 +152,16 @@ class _AttachedPasses(Passes):
 
     def _of_prompts(self, whole: Int[Tensor, "batch pos"]) -> Sequence[RowSpans] | None:
         """The spans of `generate`'s prompts, if these rows are read for those. A pass may hold less, or guesses too."""
-        call = generating(self.model.network)
-        if call is None or self.batch % len(call.prompts):
+        given = generate_prompts(self.model.network)
+        if given is None or self.batch % len(given):
             return None
-        prompts = call.prompts.to(whole.device).repeat_interleave(self.batch // len(call.prompts), dim=0)
+        prompts = given.to(whole.device).repeat_interleave(self.batch // len(given), dim=0)
         shared = min(whole.shape[1], prompts.shape[1])
         if not torch.equal(whole[:, :shared], prompts[:, :shared]):
             return None
-        if call is not self.call or len(self.prompt_spans) != self.batch:
+        if given is not self.prompts or len(self.prompt_spans) != self.batch:
             self.prompt_spans = self._find(prompts)
-            self.call = call
+            self.prompts = given
         return self.prompt_spans
 
     def _begin(self, tokens: Int[Tensor, "batch pos"], cache: Any) -> Read:
@@ -197,7 +201,7 @@ class _AttachedPasses(Passes):
                 "instructions can't be followed. Fill it with the whole batch."
             )
         whole = torch.cat([before.tokens[:, : self.start], tokens], dim=1)
-        if before.spans is self.prompt_spans and generating(self.model.network) is self.call:
+        if before.spans is self.prompt_spans and generate_prompts(self.model.network) is self.prompts:
             return Read(whole, before.spans)
         spans = self._of_prompts(whole)
         if spans is None and self.attachment.reads_prompt:
@@ -233,13 +237,13 @@ class _AttachedPasses(Passes):
                 found[ids] = self.attachment.find(index, list(ids))
         return [found[ids] for ids in rows]
 
-    def terms(self, layer: int, query: interface.Query, key: interface.Keys) -> list[interface.Term]:
+    def terms(self, layer: int, query: Query, key: Keys) -> list[Term]:
         """What this layer's attention is to add."""
         if query.shape[:3] == (self.batch, self.n_heads, self.end - self.start):
             self.attended = layer
         place = self.place(layer, key.shape[2], key.device)
         return [
-            interface.Term(edit.amounts.on(key.device), edit.keys.at(place.rows, place.keys))
+            Term(edit.amounts.on(key.device), edit.keys.at(place.rows, place.keys))
             for edit in self.edits.table["scores", layer]
             if isinstance(edit, KeyBias)
         ]

@@ -1,4 +1,4 @@
-"""A cache that was filled under `attach`. It knows what each row has read, and goes on only under that steering."""
+"""A cache that was filled in a `with` block. It knows what each row has read, and goes on only under that steering."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -9,7 +9,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from instrlens.errors import InputError
-from instrlens.models.blocks import open_blocks
+from instrlens.models import open_blocks
 from instrlens.prompts import SpanMask
 
 RowSpans = Mapping[str, SpanMask] | None  # None for a row that is left unsteered.
@@ -53,12 +53,12 @@ class _AttachedCache:
         self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
         if layer_idx == 0:
-            acting = {getattr(block.scope, "key", None) for block in open_blocks()}
+            acting = {"", *(getattr(block.scope, "key", "") for block in open_blocks())}
             if not self.attached_reads.keys() <= acting and self.get_seq_length():
                 raise InputError(
-                    "This cache holds tokens that were read under il.attach, and this pass is not under it, so the "
-                    "reply would be half steered. Keep `steered = il.attach(...)` and enter it again, or start "
-                    "from an empty cache."
+                    "This cache holds tokens that were read steered, and this pass is outside their `with` block, so "
+                    "the reply would be half steered. Keep the value that il.attach or apply gave and enter it "
+                    "again, or start from an empty cache."
                 )
             self.attached_reads = {key: read for key, read in self.attached_reads.items() if key in acting}
         return self.plain_class.update(self, key_states, value_states, layer_idx, *args, **kwargs)

@@ -10,7 +10,7 @@ from torch import Tensor
 from instrlens.engine.cache import Stored
 from instrlens.engine.edits import Edit, KeyBias, Place, attention_pattern, run_score_edits
 from instrlens.engine.layout import Layout
-from instrlens.models.stack import Heads, Rule
+from instrlens.models import Heads, Rule
 
 Queries = Float[Tensor, "row head query d_head"]
 Mixed = Float[Tensor, "row head query d_value"]

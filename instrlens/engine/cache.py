@@ -11,7 +11,7 @@ from torch import Tensor
 
 from instrlens.engine.edits import Constant
 from instrlens.engine.layout import Layout
-from instrlens.models.stack import Heads, Resid
+from instrlens.models import Heads, Resid
 
 Stored = Float[Tensor, "row kv_head pos width"]
 

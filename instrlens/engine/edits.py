@@ -11,8 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from instrlens.errors import InputError
-from instrlens.models import Adapter
-from instrlens.models.points import Site
+from instrlens.models import Adapter, Site
 from instrlens.prompts import SpanMask
 
 Scores = Float[Tensor, "batch head query key"]

@@ -13,7 +13,7 @@ from instrlens.engine.cache import Cache
 from instrlens.engine.edits import Edits
 from instrlens.engine.layout import Row
 from instrlens.engine.logits import check_finite_logits
-from instrlens.engine.runs import Ending, Group, Hopeful, Patch, Rerun, Runs, first_true
+from instrlens.engine.runs import Ending, Group, NeedsSource, PatchBranch, Rerun, Runs, first_true
 from instrlens.engine.session import CachedSession, Prefix
 from instrlens.engine.walk import Variant, Walker
 
@@ -41,7 +41,7 @@ class FastRuns(Runs):
         groups: Sequence[Group],
         edits: Edits,
         prefix: Prefix | None,
-        hopeful: Hopeful | None,
+        needs_source: NeedsSource | None,
     ) -> None:
         self.walker, self.model, self.groups, self.edits = walker, walker.model, groups, edits
         forks, keeps = [group.fork for group in groups], [group.keep for group in groups]
@@ -50,7 +50,7 @@ class FastRuns(Runs):
         self.logits = [logits[None] for logits in firsts]
         self.rows = {(at, 0): at for at in range(len(groups))}
         pairs = [at for at, group in enumerate(groups) if len(group.tokens) == 2]
-        if pairs := [at for at in pairs if hopeful is None or hopeful(at, firsts[at])]:
+        if pairs := [at for at in pairs if needs_source is None or needs_source(at, firsts[at])]:
             seconds, keeps = self.session.fork(pairs), [keeps[at] for at in pairs]
             seconds.cache.rewind([forks[at] for at in pairs])  # Up to there, both sides are the same.
             found = seconds.feed([groups[at].tokens[1, forks[at] :] for at in pairs], keeps)
@@ -90,7 +90,7 @@ class FastRuns(Runs):
         return made
 
     def branch(
-        self, branches: Sequence[Patch | Rerun], variants: Sequence[Variant]
+        self, branches: Sequence[PatchBranch | Rerun], variants: Sequence[Variant]
     ) -> Iterator[tuple[int, Float[Tensor, "variant keep vocab"]]]:
         alike: dict[tuple[int, int], list[tuple[int, _Plan]]] = defaultdict(list)
         for index, plan in enumerate(map(self._plan, branches)):
@@ -118,7 +118,7 @@ class FastRuns(Runs):
                     clean = self.logits[plan.group][plan.at_zero or 0].expand(known, -1, -1)
                     yield index, torch.cat([clean, logits]) if known else logits
 
-    def _plan(self, branch: Patch | Rerun) -> _Plan:
+    def _plan(self, branch: PatchBranch | Rerun) -> _Plan:
         group = self.groups[branch.group]
         if isinstance(branch, Rerun):
             return _Plan(

@@ -14,15 +14,22 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from instrlens.engine.alignment import check_aligned
+from instrlens.engine.attached_cache import Read, keep_read, reads_of
 from instrlens.engine.cancelling import stop_if_cancelled
 from instrlens.engine.edits import Edits, Place, Scores, run_edits, run_score_edits
 from instrlens.engine.logits import check_finite_logits
 from instrlens.errors import InputError, ModelError
-from instrlens.models.adapter import Adapter, Tokens
-from instrlens.models.blocks import Block, open_blocks
-from instrlens.models.points import ATTENTION_INPUTS, Site
-from instrlens.models.sharing import ScopedHook, uncompiled
-from instrlens.models.state import has_user_hooks
+from instrlens.models import (
+    ATTENTION_INPUTS,
+    Adapter,
+    Block,
+    ScopedHook,
+    Site,
+    Tokens,
+    has_user_hooks,
+    open_blocks,
+    uncompiled,
+)
 
 
 def plain_logits(
@@ -101,18 +108,22 @@ class Seen:
 
 
 class Scope(AbstractContextManager[None]):
-    """Edits around the user's own passes, as a value that can be entered any number of times."""
+    """Edits around the user's own passes, as a value that can be entered any number of times.
 
-    def __init__(self, model: Adapter, edits: Edits) -> None:
+    Attributes:
+        key: Its name in the caches that it fills. They go on only under a scope of that name, unless it is empty.
+    """
+
+    def __init__(self, model: Adapter, edits: Edits, key: str = "") -> None:
         check_hookable(model, edits)
+        self.key = key
         self._model = model
         self._edits = edits
         self._entries: dict[Block, Seen] = {}
-        self._callers: dict[Block, FrameType] = {}  # The frame that each entry's `with` statement is in.
 
     def _attach(self, block: Block, seen: Seen) -> None:
         """Put on the hooks of one entry."""
-        passes = Passes(self._model, self._edits, None, seen)
+        passes = Passes(self._model, self._edits, None, seen, self.key)
         block.hooks.enter_context(following(self._model, passes, self._edits.table, block))
 
     def _check_ended(self, seen: Seen) -> None:
@@ -125,7 +136,7 @@ class Scope(AbstractContextManager[None]):
             )
 
     def __enter__(self) -> None:
-        block = Block(self)
+        block = Block(self, self._model.network, sys._getframe(1))
         seen = Seen()
         try:
             self._attach(block, seen)
@@ -133,18 +144,14 @@ class Scope(AbstractContextManager[None]):
             block.leave()
             raise
         self._entries[block] = seen
-        self._callers[block] = sys._getframe(1)
 
     def __exit__(self, error_type: object, *_: object) -> None:
         # A generator may be resumed in another thread or task than the one in which it entered.
         caller = sys._getframe(1)
         thread = threading.current_thread()
-        closeness = {
-            block: (frame is caller, block.thread is thread, block in open_blocks())
-            for block, frame in list(self._callers.items())
-        }
-        block = max(reversed(closeness), key=closeness.__getitem__)
-        del self._callers[block]
+        here = open_blocks()
+        entries = reversed(list(self._entries))
+        block = max(entries, key=lambda one: (one.frame is caller, one.thread is thread, one in here))
         seen = self._entries.pop(block)
         if block.leave() and error_type is None:
             self._check_ended(seen)
@@ -174,11 +181,15 @@ class Passes(threading.local):
     Every thread follows its own passes.
     """
 
-    def __init__(self, model: Adapter, edits: Edits, row: int | None, seen: Seen) -> None:
+    def __init__(self, model: Adapter, edits: Edits, row: int | None, seen: Seen, key: str = "") -> None:
         self.model = model
         self.edits = edits
         self.row = row
         self.seen = seen
+        self.key = key
+        self.prompts_of_rows: Int[Tensor, " batch"] | None = (
+            None  # Where the pass's cache has moved its rows.
+        )
         self.n_heads = model.n_heads
         self.sinks = {layer: model.sinks(layer) for site, layer in edits.table if site == "scores"}
         self.batch = self.start = self.end = 0  # The rows and positions of the pass that is under way.
@@ -208,17 +219,24 @@ class Passes(threading.local):
 
     def begin_pass(self, tokens: Int[Tensor, "batch new"] | None, cache: Any) -> None:
         """Check that the user's pass fits the spans. It has no `tokens` if it was given embeddings."""
-        rows = [] if tokens is None else tokens.tolist()
+        # What such a cache has read is, for each row, the number of its prompt.
+        known = reads_of(cache).get(self.key) if self.start else None
+        read = known or Read(torch.arange(self.batch)[:, None], [None] * self.batch)
+        if hasattr(cache, "reorder_cache"):
+            keep_read(cache, self.key, read)
+        prompts = read.tokens[:, 0].tolist()
+        is_moved = prompts != list(range(self.batch))
+        self.prompts_of_rows = read.tokens[:, 0] if is_moved else None
         for spans in self.edits.spans:
-            if len(spans.lengths) not in (1, self.batch):
+            if len(spans.lengths) not in (1, self.batch) and known is None:
                 raise InputError(
                     f"There are {len(spans.lengths)} spans for {self.batch} rows. Give one for each, "
                     "and under beam search repeat it for each beam."
                 )
             if len(set(spans.lengths)) > 1:
                 raise InputError(f"The rows' spans have lengths {spans.lengths}. Pad them with il.pad_batch.")
-            for row, ids in enumerate(rows):
-                check_aligned(spans.spans[row % len(spans.spans)], ids, self.start, row)
+            for row, ids in enumerate([] if tokens is None else tokens.tolist()):
+                check_aligned(spans.spans[prompts[row] % len(spans.spans)], ids, self.start, row)
 
     def place(self, layer: int, n_keys: int, device: torch.device) -> Place:
         """Where the pass under way is, for an edit that sees so many keys."""
@@ -229,6 +247,7 @@ class Passes(threading.local):
             )
         count = partial(torch.arange, device=device)
         rows = count(self.batch) if self.row is None else torch.full([self.batch], self.row, device=device)
+        rows = rows if self.prompts_of_rows is None else self.prompts_of_rows.to(device)
         keys = count(n_keys) + max(self.end - n_keys, 0)
         return Place(layer, rows, count(self.start, self.end)[None], keys[None])
 

@@ -10,10 +10,16 @@ from torch import Tensor, nn
 from instrlens.engine.edits import Edits, Place, Scores
 from instrlens.engine.hooks import hooked
 from instrlens.engine.logits import check_finite_logits
-from instrlens.models.adapter import NO_ATTENTION, NOT_CAUSAL, Adapter, unsupported
-from instrlens.models.interception import NoScoresError
-from instrlens.models.precision import rounding_step
-from instrlens.models.state import evaluating, user_hooks_paused
+from instrlens.models import (
+    NO_ATTENTION,
+    NOT_CAUSAL,
+    Adapter,
+    NoScoresError,
+    evaluating,
+    rounding_step,
+    unsupported,
+    user_hooks_paused,
+)
 
 _FINDINGS: WeakKeyDictionary[nn.Module, tuple[bool, str | None]] = WeakKeyDictionary()
 

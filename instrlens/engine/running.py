@@ -1,12 +1,11 @@
 """Choose the fast path or the plain one for a run, and fit its batches to memory."""
 
 import gc
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypedDict, TypeVar
 
 import torch
 from tqdm.auto import tqdm
@@ -17,10 +16,8 @@ from instrlens.engine.lens import Model, adapter_of
 from instrlens.engine.session import CachedSession, PlainSession, Prefix
 from instrlens.engine.verify import is_out_of_memory, out_of_memory, verified_stack
 from instrlens.engine.walk import Walker
-from instrlens.errors import InputError, check_finite
-from instrlens.models import Adapter
-from instrlens.models.stack import UnsupportedError
-from instrlens.models.state import evaluating, has_only_foreign_block
+from instrlens.errors import InputError, check_finite, warn
+from instrlens.models import Adapter, UnsupportedError, evaluating, has_only_foreign_block
 
 T = TypeVar("T")
 CPU_BUDGET_MB = 512
@@ -29,6 +26,20 @@ _MEMORY_MB: ContextVar[float | None] = ContextVar("memory_mb", default=None)
 
 RunBatch = Callable[[Sequence[int], Prefix | None], Iterable[T]]
 """From some items' indices, and the start that batches share, to a result for each."""
+
+
+class EngineOptions(TypedDict, total=False):
+    """How a run is computed. None of these changes a result beyond rounding.
+
+    Attributes:
+        fast: False runs the plain hook loop. So does a model on which the fast path can't be exact, with a warning.
+        memory_mb: Working MiB to aim for, above the weights. By default 512, or a third of what a GPU has free.
+        progress: False hides the progress bar, which appears once a run has taken two seconds.
+    """
+
+    fast: bool
+    memory_mb: float | None
+    progress: bool
 
 
 @dataclass(frozen=True)
@@ -113,10 +124,7 @@ def running(model: Model, *, fast: bool = True, memory_mb: float | None = None) 
     budget = _default_budget(adapter) if memory_mb is None else memory_mb * 2**20
     with evaluating(adapter):
         if has_only_foreign_block(adapter):
-            warnings.warn(
-                "Another thread's `with` block doesn't act on this call. To steer it, pass steer=.",
-                stacklevel=4,
-            )
+            warn("Another thread's `with` block doesn't act on this call. To steer it, pass steer=.")
         engine = Engine(adapter, budget)
         try:
             if fast:
@@ -124,7 +132,7 @@ def running(model: Model, *, fast: bool = True, memory_mb: float | None = None) 
                 engine = Engine(adapter, budget, Walker(adapter, stack, budget), token_bytes)
         except UnsupportedError as error:
             engine = Engine(adapter, budget, fallback=str(error))
-            warnings.warn(f"Taking the slower, plain path on {adapter.name}: {error}.", stacklevel=4)
+            warn(f"Taking the slower, plain path on {adapter.name}: {error}.")
         yield engine
 
 

@@ -16,9 +16,9 @@ from instrlens.engine.edits import Edits, Place
 from instrlens.engine.hooks import plain_logits
 from instrlens.engine.walk import Variant
 from instrlens.models import Adapter
-from instrlens.prompts.encoder import check_fits
+from instrlens.prompts import check_fits
 
-Hopeful = Callable[[int, Float[Tensor, "keep vocab"]], bool]
+NeedsSource = Callable[[int, Float[Tensor, "keep vocab"]], bool]
 """From a group's index and its first prompt's logits, whether its second prompt is worth running."""
 
 
@@ -52,7 +52,7 @@ class Group:
         return min(first_true(self.differs), limit, limit if self.earliest is None else self.earliest)
 
 
-class Patch(NamedTuple):
+class PatchBranch(NamedTuple):
     """A branch of a group's first prompt that takes `span` of the residual from its second."""
 
     group: int
@@ -91,7 +91,7 @@ class Runs(ABC):
     """The clean runs of some groups.
 
     Attributes:
-        logits: For each group. One that wasn't `Hopeful` has only its first side.
+        logits: For each group. One whose source wasn't needed has only its first side.
     """
 
     model: Adapter
@@ -101,7 +101,7 @@ class Runs(ABC):
 
     @abstractmethod
     def branch(
-        self, branches: Sequence[Patch | Rerun], variants: Sequence[Variant]
+        self, branches: Sequence[PatchBranch | Rerun], variants: Sequence[Variant]
     ) -> Iterator[tuple[int, Float[Tensor, "variant keep vocab"]]]:
         """Yield each branch's index and logits, in any order. `variants` are in order of layer."""
 
@@ -132,7 +132,7 @@ class Runs(ABC):
     def _continued(self, parents: Sequence[int], groups: Sequence[Group]) -> Runs:
         """The runs of groups that each begin with one of these."""
 
-    def _span(self, patch: Patch) -> Bool[Tensor, " pos"]:
+    def _span(self, patch: PatchBranch) -> Bool[Tensor, " pos"]:
         """A patch's span over all of its group's tokens, a sequel's included."""
         return torch.nn.functional.pad(patch.span, (0, self.groups[patch.group].length - len(patch.span)))
 
@@ -149,23 +149,23 @@ class PlainRuns(Runs):
         groups: Sequence[Group],
         edits: Edits,
         prompts: Sequence[int],
-        hopeful: Hopeful | None,
+        needs_source: NeedsSource | None,
     ) -> None:
         self.model, self.groups, self.edits, self.prompts = model, groups, edits, prompts
         self.donors: dict[tuple[int, int], Tensor] = {}  # By group and layer.
         self.logits = []
         for at, group in enumerate(groups):
             sides = [self._run(at, 0, edits)]
-            if len(group.tokens) == 2 and (hopeful is None or hopeful(at, sides[0])):
+            if len(group.tokens) == 2 and (needs_source is None or needs_source(at, sides[0])):
                 recorder = Edits.at("resid_pre", range(model.n_layers), partial(self._record, at))
                 sides.append(self._run(at, 1, recorder + edits))
             self.logits.append(torch.stack(sides))
 
     def branch(
-        self, branches: Sequence[Patch | Rerun], variants: Sequence[Variant]
+        self, branches: Sequence[PatchBranch | Rerun], variants: Sequence[Variant]
     ) -> Iterator[tuple[int, Float[Tensor, "variant keep vocab"]]]:
         for index, branch in enumerate(branches):
-            if isinstance(branch, Patch):
+            if isinstance(branch, PatchBranch):
                 patch = partial(self._patch, branch)
                 found = [
                     self._run(branch.group, 0, Edits.at("resid_pre", [layer], patch) + edits)
@@ -187,7 +187,9 @@ class PlainRuns(Runs):
         self.donors[group, place.layer] = resid.clone()
         return resid
 
-    def _patch(self, patch: Patch, resid: Float[Tensor, "1 pos d"], place: Place) -> Float[Tensor, "1 pos d"]:
+    def _patch(
+        self, patch: PatchBranch, resid: Float[Tensor, "1 pos d"], place: Place
+    ) -> Float[Tensor, "1 pos d"]:
         return torch.where(
             self._span(patch).to(resid.device)[:, None], self.donors[patch.group, place.layer], resid
         )

@@ -15,7 +15,7 @@ from instrlens.engine.hooks import plain_logits
 from instrlens.engine.layout import Row
 from instrlens.engine.logits import check_finite_logits
 from instrlens.engine.walk import Walker
-from instrlens.models.adapter import Adapter, Tokens
+from instrlens.models import Adapter, Tokens
 
 Logits = Float[Tensor, "kept vocab"]
 

@@ -6,48 +6,43 @@ from typing import TypeVar
 from instrlens.engine.edits import Edits
 from instrlens.engine.fast_runs import FastRuns
 from instrlens.engine.running import MOST_ROWS, Engine
-from instrlens.engine.runs import Group, Hopeful, PlainRuns, Runs
+from instrlens.engine.runs import Group, NeedsSource, PlainRuns, Runs
 from instrlens.engine.session import Prefix
-from instrlens.engine.walk import Variant
 
 T = TypeVar("T")
 
 
 def sweep(
     engine: Engine,
-    groups: Sequence[Group],
+    examples: Sequence[Sequence[Group]],
     measure: Callable[[Runs, Sequence[int]], Iterable[T]],
     *,
     edits: Callable[[Sequence[int]], Edits] = lambda _: Edits(),
-    hopeful: Hopeful | None = None,
+    needs_source: NeedsSource | None = None,
     limit: Callable[[], int] = lambda: MOST_ROWS,
 ) -> Iterator[T]:
-    """Yield each group's measurement, in order.
+    """Yield each example's measurement, in order.
 
     Args:
         engine: The path and the memory budget.
-        groups: The prompts.
-        measure: From a batch's clean runs, and its groups' indices, to a value for each.
+        examples: The prompts of each, as one group or several.
+        measure: From the clean runs of a batch's groups, and its examples' indices, to a value for each example.
         edits: From those indices to the edits of the clean runs.
-        hopeful: Which groups' second prompts to run, by their index in `groups`. None is all.
-        limit: The most groups in the next batch.
+        needs_source: Which groups' second prompts to run, by their example's index. None is all.
+        limit: The most examples in the next batch.
     """
 
     def run(some: Sequence[int], prefix: Prefix | None) -> Iterable[T]:
-        batch = [groups[at] for at in some]
-        worth: Hopeful | None = hopeful and (lambda at, logits: hopeful(some[at], logits))
+        batch = [group for at in some for group in examples[at]]
+        owners = [at for at in some for _ in examples[at]]
+        needed: NeedsSource | None = needs_source and (lambda at, logits: needs_source(owners[at], logits))
         if engine.walker is None:
-            return measure(PlainRuns(engine.model, batch, edits(some), range(len(batch)), worth), some)
-        return measure(FastRuns(engine.walker, batch, edits(some), prefix, worth), some)
+            return measure(PlainRuns(engine.model, batch, edits(some), range(len(batch)), needed), some)
+        return measure(FastRuns(engine.walker, batch, edits(some), prefix, needed), some)
+
+    def cost(group: Group) -> int:
+        size = engine.cost(cached=group.length, recorded=group.length - group.fork, logits=group.keep)
+        return size * len(group.tokens)
 
     # The clean runs get half of the budget, and their branches the rest.
-    sizes = [
-        engine.cost(cached=g.length, recorded=g.length - g.fork, logits=g.keep) * len(g.tokens)
-        for g in groups
-    ]
-    return engine.batches([2 * size for size in sizes], run, limit)
-
-
-def every_layer(runs: Runs) -> list[Variant]:
-    """One variant for each layer, all under the clean runs' edits."""
-    return [Variant(layer, runs.edits) for layer in range(runs.model.n_layers)]
+    return engine.batches([2 * sum(map(cost, groups)) for groups in examples], run, limit)

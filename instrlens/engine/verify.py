@@ -8,13 +8,20 @@ from torch import nn
 
 from instrlens.engine.edits import Edits
 from instrlens.engine.fast_runs import FastRuns
-from instrlens.engine.runs import Group, Patch, PlainRuns, Runs
+from instrlens.engine.runs import Group, PatchBranch, PlainRuns, Runs
 from instrlens.engine.walk import Variant, Walker
 from instrlens.errors import ModelError
-from instrlens.models import Adapter
-from instrlens.models.precision import HALF, InFloat32, quantisation, rounding_step
-from instrlens.models.stack import Stack, UnsupportedError
-from instrlens.models.state import has_user_hooks, weights_state
+from instrlens.models import (
+    HALF,
+    Adapter,
+    InFloat32,
+    Stack,
+    UnsupportedError,
+    has_user_hooks,
+    quantisation,
+    rounding_step,
+    weights_state,
+)
 
 # For each model, the state of its weights when it was last checked, and the bytes of a token in its cache.
 _VERIFIED: WeakKeyDictionary[nn.Module, tuple[object, int]] = WeakKeyDictionary()
@@ -70,7 +77,7 @@ def _compare(model: Adapter, stack: Stack, dtype: torch.dtype) -> int:
     """Run a small sweep on both paths: two packed rows, a fork, and a patch that joins near the top."""
     tokens = model.probe_tokens(3, 6)
     tokens[1, :2], tokens[1, 3:] = tokens[0, :2], tokens[0, 3:]
-    pair, patch = Group(tokens[:2]), Patch(0, torch.arange(tokens.shape[1]) == 2)
+    pair, patch = Group(tokens[:2]), PatchBranch(0, torch.arange(tokens.shape[1]) == 2)
 
     def logits(runs: Runs) -> torch.Tensor:
         [(_, patched)] = runs.branch([patch], [Variant(max(model.n_layers - 2, 0), Edits())])

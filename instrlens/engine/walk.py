@@ -21,9 +21,7 @@ from instrlens.engine.cache import Cache, Stored
 from instrlens.engine.cancelling import stop_if_cancelled
 from instrlens.engine.edits import Constant, Edit, Edits, run_edits
 from instrlens.engine.layout import Layout, Row
-from instrlens.models import Adapter
-from instrlens.models.points import ATTENTION_INPUTS, Site, attach
-from instrlens.models.stack import DoneError, Heads, Resid, Rule, Stack
+from instrlens.models import ATTENTION_INPUTS, Adapter, DoneError, Heads, Resid, Rule, Site, Stack, attach
 
 CPU_TOKENS, GPU_TOKENS = 2048, 8192  # Tokens in a block at once.
 # With a larger residual, each of the MLP's tensors is fresh memory, which is slow to touch.

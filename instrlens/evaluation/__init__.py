@@ -2,6 +2,7 @@
 
 from instrlens.evaluation.comparing import compare
 from instrlens.evaluation.comparison import Comparison
+from instrlens.evaluation.dials import METHODS, MethodName, by_label
 from instrlens.evaluation.tuning import Tuning, tune
 
-__all__ = ["Comparison", "Tuning", "compare", "tune"]
+__all__ = ["METHODS", "Comparison", "MethodName", "Tuning", "by_label", "compare", "tune"]

@@ -6,9 +6,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from instrlens.engine import Lens, adapter_of
-from instrlens.models.identity import of_buffers, of_loaded
-from instrlens.models.precision import coarse_arithmetic
-from instrlens.results.store import Store, digest
+from instrlens.models import coarse_arithmetic, of_buffers, of_loaded
+from instrlens.results import Store, digest
 
 T = TypeVar("T")
 # Part of every key. Raise it when a step's inputs come to give another value, as with a new way to fit or judge.

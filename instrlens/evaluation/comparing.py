@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import product
 
-from instrlens.engine import Model, adapter_of
-from instrlens.engine.running import memory_limit
+from instrlens.engine import Model, adapter_of, memory_limit
 from instrlens.errors import InputError
 from instrlens.evaluation.comparison import Comparison, Outcome
 from instrlens.evaluation.dials import UNTUNED, MethodName, by_label

@@ -14,10 +14,9 @@ from instrlens.evaluation.summary import describe_task, footnotes
 from instrlens.evaluation.trials import TaskRecord, Trial, known, reply_frame
 from instrlens.evaluation.tuning import describe_unparsed, plot_searches
 from instrlens.results import Provenance, Result
-from instrlens.results.intervals import difference_interval
-from instrlens.results.significance import holm, paired_p
+from instrlens.stats import difference_interval, holm, paired_p
 from instrlens.steering import Method
-from instrlens.tasks.checks import accuracy_frame
+from instrlens.tasks import accuracy_frame
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from instrlens.errors import InputError
-from instrlens.steering import Method
-from instrlens.steering.latent import LATENT_METHODS
+from instrlens.steering import LATENT_METHODS, Method
 
 LatentName = Literal["random", "diffmean", "linear", "pcact", "pcdiff", "projection"]
 TunableName = Literal["instaboost", "spotlight", "pasta", LatentName, "guidance", "gate", "headboost"]

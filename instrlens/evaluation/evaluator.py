@@ -14,20 +14,16 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from instrlens import judges
-from instrlens.engine import Lens, Model, adapter_of, as_lens
-from instrlens.engine.running import running
+from instrlens.engine import Lens, Model, adapter_of, as_lens, running
 from instrlens.errors import InputError, check_count, check_finite
 from instrlens.evaluation.checkpoint import Checkpoint
 from instrlens.evaluation.neutral import divergences
 from instrlens.evaluation.settings import INSTRUCTED, Setting
 from instrlens.evaluation.trials import Majority, Reply, TaskRecord, Trial
-from instrlens.judges.measures import identity_of
-from instrlens.prompts import Encoded
-from instrlens.prompts.encoder import check_fits
-from instrlens.steering import degenerate, generate
-from instrlens.steering.recipes import to_recipe
-from instrlens.tasks import Example, Task
-from instrlens.tasks.task import has_judge, instruction_of
+from instrlens.judges import identity_of
+from instrlens.prompts import Encoded, check_fits
+from instrlens.steering import flags_of, generate, to_recipe
+from instrlens.tasks import Example, Task, has_judge, instruction_of
 
 QUICK_VALIDATION, QUICK_TEST = 8, 16
 FEWEST_TO_DROP = 8  # No setting is dropped on fewer examples.
@@ -173,9 +169,7 @@ class Evaluator:
                 instruction=example.instruction,
                 prompt_tokens=len(prompts[at].tokens),
                 new_tokens=sizes[at],
-                flags=degenerate.flags(
-                    texts[at], self.prompt(example), _texts_in([example.reply, example.answer])
-                ),
+                flags=flags_of(texts[at], self.prompt(example), _texts_in([example.reply, example.answer])),
                 checks=tuple(check(example, texts[at])) if check else (),
             )
             replies.append(reply)

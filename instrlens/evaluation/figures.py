@@ -10,7 +10,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from instrlens.results.style import add_band_line, colour, plain, styled
+from instrlens.results import add_band_line, colour, plain, styled
 
 _FIXED = {"instaboost": 0, "pasta": 1, "best latent": 2, "spotlight": 3, "instruction": 5, "none": 6}
 _RATE = (-0.03, 1.03)

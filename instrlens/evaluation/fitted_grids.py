@@ -10,20 +10,24 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from instrlens.engine import adapter_of
 from instrlens.errors import InputError, check_count, check_finite
 from instrlens.evaluation.dials import LATENT, METHODS
 from instrlens.evaluation.grids import CountedGrid, Grid, UnsuitedError
 from instrlens.evaluation.settings import Setting
 from instrlens.evaluation.trials import known
-from instrlens.prompts import Encoded, Prompt
-from instrlens.prompts.continuations import as_reply
-from instrlens.prompts.encoded import insert_tokens
-from instrlens.steering import PASTA, HeadBoost, LatentMethod, Random, profile_heads
-from instrlens.steering.reading import continuation_tokens, last_residuals
-from instrlens.steering.recipes import from_recipe, to_recipe
-from instrlens.tasks import Demonstration
-from instrlens.tasks.task import instruction_of
+from instrlens.prompts import Encoded, Prompt, as_reply, insert_tokens
+from instrlens.steering import (
+    PASTA,
+    HeadBoost,
+    LatentMethod,
+    Random,
+    continuation_tokens,
+    from_recipe,
+    last_residuals,
+    profile_heads,
+    to_recipe,
+)
+from instrlens.tasks import Demonstration, instruction_of
 
 QUICK_PAIRS, NORM_PROMPTS = 12, 8
 REPLIES, QUICK_STEPS = 64, 16  # For HeadBoost.
@@ -122,9 +126,7 @@ class LatentGrid(Grid):
         prompt = self.evaluator.encoder(Prompt(context=shown.prompt))
         if not shown.response:
             return prompt
-        response = continuation_tokens(
-            adapter_of(self.evaluator.lens), prompt, as_reply(prompt, shown.response)
-        )
+        response = continuation_tokens(self.evaluator.encoder, prompt, as_reply(prompt, shown.response))
         return insert_tokens(prompt, len(prompt.tokens), response.tolist())
 
 

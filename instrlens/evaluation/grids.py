@@ -3,15 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from instrlens.engine import adapter_of
-from instrlens.engine.edits import bind
+from instrlens.engine import adapter_of, bind
 from instrlens.errors import InputError, check_count
 from instrlens.evaluation.dials import DIALS, METHODS, Dial
 from instrlens.evaluation.evaluator import Evaluator
 from instrlens.evaluation.settings import Setting
 from instrlens.evaluation.trials import Trial
-from instrlens.steering import Gated, Guidance, InstABoost, Method, SpotLight
-from instrlens.steering.decoding import Decoding
+from instrlens.steering import Decoding, Gated, Guidance, InstABoost, Method, SpotLight
 
 _MAKERS: dict[str, Callable[[float], Method]] = {
     "instaboost": InstABoost.from_multiplier,

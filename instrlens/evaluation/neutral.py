@@ -4,9 +4,7 @@ from instrlens.engine import Lens
 from instrlens.evaluation.checkpoint import Checkpoint
 from instrlens.evaluation.settings import Setting
 from instrlens.prompts import Encoder, Prompt
-from instrlens.steering import generate
-from instrlens.steering.drift import drift
-from instrlens.steering.recipes import to_recipe, transferable
+from instrlens.steering import drift, generate, to_recipe, transferable
 from instrlens.tasks import Task
 
 INSTRUCTION = "You are a helpful assistant."

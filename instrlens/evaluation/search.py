@@ -10,8 +10,7 @@ from instrlens.evaluation.fitted_grids import HeadBoostGrid, LatentGrid, PastaGr
 from instrlens.evaluation.grids import CandidateGrid, Grid, ShotGrid, UntunedGrid
 from instrlens.evaluation.settings import Setting
 from instrlens.evaluation.trials import Trial
-from instrlens.steering import Method
-from instrlens.steering.recipes import Recipe, from_recipe, to_recipe
+from instrlens.steering import Method, Recipe, from_recipe, to_recipe
 
 FOLLOW_UPS = 2  # Settings that are tried after the grid's, such as those beyond its end.
 _GRIDS: dict[str, type[Grid]] = {

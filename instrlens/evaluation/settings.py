@@ -2,13 +2,9 @@
 
 from dataclasses import dataclass
 
-from instrlens.prompts import Chat, Encoded, Encoder, Prompt
-from instrlens.prompts.markup import JOIN, to_turns
-from instrlens.steering import AttentionMethod, Guidance, Method
-from instrlens.steering.gate import ungated
-from instrlens.steering.method import parts_of
-from instrlens.tasks import Example, Task
-from instrlens.tasks.task import instruction_of
+from instrlens.prompts import JOIN, Chat, Encoded, Encoder, Prompt, to_turns
+from instrlens.steering import AttentionMethod, Guidance, Method, parts_of, ungated
+from instrlens.tasks import Example, Task, instruction_of
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from instrlens.evaluation.trials import TaskRecord, Trial
 from instrlens.evaluation.tuning import AT_END
-from instrlens.tasks.checks import WHOLES, accuracy_frame
+from instrlens.tasks import WHOLES, accuracy_frame
 
 LEVEL = 0.05
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from instrlens.results.intervals import mean_interval, rate_interval
-from instrlens.tasks.checks import Check
+from instrlens.stats import estimate_mean, rate_interval
+from instrlens.tasks import Check
 
 MEASURES = ("success", "fluency", "relevance")
 
@@ -74,7 +74,7 @@ class Trial:
         scores = known(self.scores(measure))
         if measure == "success":
             return rate_interval(scores, seed=seed)
-        low, high = mean_interval(scores, seed=seed)
+        low, high = estimate_mean(scores, seed=seed).band
         return float(low), float(high)
 
     def costs(self, baseline: "Trial") -> dict[str, float]:

@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from instrlens.engine import Model, adapter_of
-from instrlens.engine.running import memory_limit
+from instrlens.engine import Model, adapter_of, memory_limit
 from instrlens.errors import InputError
 from instrlens.evaluation.dials import UNTUNED, TunableName
 from instrlens.evaluation.evaluator import Options, QualityJudge, evaluators

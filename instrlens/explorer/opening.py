@@ -6,15 +6,14 @@ import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from instrlens.analyses import aligned
 from instrlens.datasets import ContrastPair
 from instrlens.engine import Model, adapter_of, as_lens
 from instrlens.errors import InputError, check_count
+from instrlens.experiment import Align
 from instrlens.explorer.code import source_of
 from instrlens.explorer.scene import Scene
-from instrlens.mechanism.token_map import aligned
-from instrlens.onset.plan import Align
-from instrlens.prompts import PromptLike
-from instrlens.prompts.encoder import check_fits
+from instrlens.prompts import PromptLike, check_fits
 from instrlens.steering import Method
 
 if TYPE_CHECKING:

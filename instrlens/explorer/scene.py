@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 
 from instrlens.engine import Lens
-from instrlens.onset.pairs import Prepared
-from instrlens.onset.plan import Align
+from instrlens.experiment import Align, Prepared
 from instrlens.prompts import INSTRUCTION, Encoded, SpanMask
 from instrlens.steering import InstABoost
 

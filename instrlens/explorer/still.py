@@ -6,8 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from instrlens.prompts import INSTRUCTION, Encoded
-from instrlens.results.display import as_text, tinted
-from instrlens.results.style import colour
+from instrlens.results import as_text, colour, tinted
 
 RAISED, LOWERED = "0,114,178", "213,94,0"  # As in widget.js.
 MOST_ROWS = 40

@@ -14,19 +14,14 @@ import traitlets
 from IPython.core.getipython import get_ipython
 from IPython.display import HTML, display, update_display
 
-from instrlens.engine import adapter_of
-from instrlens.engine.cancelling import stop_if_cancelled, until
-from instrlens.engine.edits import bind
+from instrlens.engine import adapter_of, bind, stop_if_cancelled, until
 from instrlens.errors import InstrlensError
 from instrlens.explorer.code import code_for
 from instrlens.explorer.scene import Choices, Scene
 from instrlens.explorer.still import still_view
 from instrlens.explorer.work import Work, prompt_pieces
-from instrlens.prompts import INSTRUCTION, Encoded, SpanMask
-from instrlens.prompts.encoded import MissingSpanError
-from instrlens.steering import InstABoost, Method, load_method
-from instrlens.steering.attention_method import steered_heads
-from instrlens.steering.decoding import Decoding
+from instrlens.prompts import INSTRUCTION, Encoded, MissingSpanError, SpanMask
+from instrlens.steering import Decoding, InstABoost, Method, load_method, steered_heads
 
 DEFAULT_BIAS = 2.0
 PARTS = ("status", "replies", "heads", "patches", "top")

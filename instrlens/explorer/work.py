@@ -8,16 +8,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from instrlens.engine.running import running
+from instrlens.analyses import PatchMap, cell_logits, map_of
+from instrlens.engine import running
 from instrlens.explorer.scene import Scene
-from instrlens.mechanism import PatchMap
-from instrlens.mechanism.token_map import cell_logits, map_of
-from instrlens.models.state import hooks_state, weights_state
-from instrlens.prompts import INSTRUCTION, Encoded
-from instrlens.prompts.continuations import decode_after
-from instrlens.steering import Generation, Method, attention_mass
-from instrlens.steering.decoding import Decoding
-from instrlens.steering.generation import Draft, write
+from instrlens.models import hooks_state, weights_state
+from instrlens.prompts import INSTRUCTION, Encoded, decode_after
+from instrlens.steering import Decoding, Draft, Generation, Method, attention_mass, write
 
 UNSTEERED, STEERED = "unsteered", "steered"
 TOP = 5
@@ -49,8 +45,7 @@ class Work:
         self._answer()
         self._attend()
         if self.scene.pair is not None and self.patches is None:
-            with running(self.scene.lens) as engine:
-                self.patches = map_of(engine, self.scene.pair, progress=False, warn=self._warn)
+            self.patches = map_of(self.scene.lens, self.scene.pair, self._warn, progress=False)
             self.show("patches", _patch_view(self.patches))
 
     def _warn(self, message: str) -> None:
@@ -127,8 +122,7 @@ class Work:
             return
         self.show("top", None)
         self.cell, (layer, position) = None, cell
-        with running(self.scene.lens) as engine:
-            readings = cell_logits(engine, self.scene.pair, layer, position)
+        readings = cell_logits(self.scene.lens, self.scene.pair, layer, position)
         tokenizer, columns = self.scene.lens.tokenizer, {}
         for name, logits in readings.items():
             shares, ids = logits.float().softmax(dim=-1).topk(TOP)

@@ -5,9 +5,12 @@ from instrlens.judges.classifiers import Classifier, ZeroShot
 from instrlens.judges.endpoint import Endpoint
 from instrlens.judges.local import ChatModel
 from instrlens.judges.measures import Measure, Quality, quality
+from instrlens.judges.measures import identity_of as identity_of
 from instrlens.judges.rubric import Rubric
 from instrlens.judges.spec import parse
+from instrlens.judges.spec import resolve as resolve
 
+# The public names. Those that are imported "as" themselves are for other packages of ours.
 __all__ = [
     "ChatJudge",
     "ChatModel",

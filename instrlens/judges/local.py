@@ -3,16 +3,15 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
 
+from instrlens.engine import Model, as_lens
 from instrlens.errors import ModelError, check_count
 from instrlens.judges.base import ChatJudge, on_hub
 from instrlens.judges.reasoning import CLOSE, MAX_TOKENS, OPEN, ends_in_reasoning
 from instrlens.judges.rubric import opens_with_verdict
-
-if TYPE_CHECKING:
-    from instrlens.engine import Model
-    from instrlens.steering import Generation
+from instrlens.models import load
+from instrlens.prompts import Prompt
+from instrlens.steering import Generation, generate
 
 # Enough for a verdict. Only a model that reasons first is given more.
 _VERDICT_TOKENS = 12
@@ -39,9 +38,7 @@ class ChatModel(ChatJudge):
         self.name = f"chat:{self._source if isinstance(self._source, str) else model_name(self._source)}"
 
     @cached_property
-    def _model(self) -> "Model":
-        from instrlens.models import load
-
+    def _model(self) -> Model:
         return load(self._source) if isinstance(self._source, str) else self._source
 
     def _identity(self) -> str | None:
@@ -60,8 +57,6 @@ class ChatModel(ChatJudge):
             InputError: The model has no chat template, or a prompt doesn't fit its context.
             ModelError: The model can't be loaded, or its reasoning is cut off before a verdict.
         """
-        from instrlens.engine import as_lens
-
         replies = self._generate(prompts, min(_VERDICT_TOKENS, self._max_tokens))
         again = [at for at, reply in enumerate(replies) if _unfinished(reply)]
         if not again:
@@ -82,27 +77,22 @@ class ChatModel(ChatJudge):
             replies[at] = reply
         return list(map(_whole_text, replies))
 
-    def _generate(self, prompts: Sequence[str], tokens: int) -> list["Generation"]:
-        from instrlens.prompts import Prompt
-        from instrlens.steering import generate
-
+    def _generate(self, prompts: Sequence[str], tokens: int) -> list[Generation]:
         plain = [Prompt(context=prompt) for prompt in prompts]
         return generate(self._model, plain, max_new_tokens=tokens, chat=True)
 
 
-def _whole_text(reply: "Generation") -> str:
+def _whole_text(reply: Generation) -> str:
     """The reply, with the tag that opens its reasoning if the chat template wrote that."""
     return OPEN + reply.text if ends_in_reasoning(reply.prompt.text) else reply.text
 
 
-def _unfinished(reply: "Generation") -> bool:
+def _unfinished(reply: Generation) -> bool:
     """Whether a model that reasons ran out of tokens before its verdict. Any other has failed to give one."""
     reasons = any(tag in reply.prompt.text + reply.text for tag in (OPEN, CLOSE))
     return reasons and reply.stop_reason == "length" and not opens_with_verdict(_whole_text(reply))
 
 
-def model_name(model: "Model") -> str:
+def model_name(model: Model) -> str:
     """The name of a loaded model."""
-    from instrlens.engine import as_lens
-
     return as_lens(model).name

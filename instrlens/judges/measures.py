@@ -5,12 +5,15 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
+from instrlens.engine import adapter_of
 from instrlens.errors import InputError
 from instrlens.judges.base import ChatJudge, Judge, on_hub, paired
 from instrlens.judges.encoder import Encoder
 from instrlens.judges.local import model_name
 from instrlens.judges.rubric import FLUENCY, RELEVANCE
 from instrlens.judges.spec import resolve
+from instrlens.prompts import Prompt, as_reply
+from instrlens.steering import log_prob
 
 # In nats. The allowance pays for a reply's choice of form (a letter, JSON, a refusal), which the model can't
 # foresee without the instruction. What is left, per token, scores 1 up to _NATURAL and 0 from _GARBLED.
@@ -153,11 +156,6 @@ def repetition(text: str) -> float:
 
 
 def _perplexity_fluency(model: Any, chat: bool | None, requests: list[str], texts: list[str]) -> list[float]:
-    from instrlens.engine import adapter_of
-    from instrlens.prompts import Prompt
-    from instrlens.prompts.continuations import as_reply
-    from instrlens.steering import log_prob
-
     encoder = adapter_of(model).encoder(chat)
     prompts = [encoder(Prompt(context=request)) for request in requests]
     results = log_prob(model, prompts, list(map(as_reply, prompts, texts)), chat=chat)

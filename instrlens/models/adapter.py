@@ -11,15 +11,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from instrlens.errors import InputError, ModelError, check_count
+from instrlens.errors import InputError, ModelError
 from instrlens.models.points import Change, Point, Site, Wrap, attach
 from instrlens.models.precision import describe_precision
 from instrlens.models.revision import find_revision
 from instrlens.models.stack import Stack
 from instrlens.models.unmerged import adapter_state
-from instrlens.prompts import Encoder
-from instrlens.prompts.encoder import check_fits
-from instrlens.prompts.turns import turn_marks
+from instrlens.prompts import Encoder, turn_marks
 from instrlens.results import Provenance
 
 Tokens = Int[Tensor, " pos"]
@@ -154,19 +152,6 @@ class Adapter(ABC):
             if not isinstance(layer, numbers.Integral) or not 0 <= int(layer) < self.n_layers:
                 raise InputError(f"{self.name} has no layer {layer!r}. Use 0 to {self.n_layers - 1}.")
         return sorted(set(map(int, chosen)))
-
-    def checked_tokens(self, name: str, tokens: object) -> Tokens:
-        """A user's argument `name` as one row of this model's token ids, on the CPU."""
-        ids = torch.as_tensor(tokens) if isinstance(tokens, Tensor | list | tuple) else torch.empty(0)
-        ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
-        if ids.ndim != 1 or not len(ids) or ids.is_floating_point() or ids.dtype == torch.bool:
-            raise InputError(f"{name} must be one row of token ids, such as il.encode(model, text).tokens.")
-        ids = ids.long().cpu()
-        check_count(f"Every id in {name}", int(ids.min()), minimum=0)
-        if ids.max() >= self.n_vocab:
-            raise InputError(f"{name} holds the id {int(ids.max())}, beyond this model's vocabulary.")
-        check_fits(len(ids), self.n_ctx)
-        return ids
 
 
 NO_BLOCKS = "it is not a single stack of decoder blocks"

@@ -6,20 +6,29 @@ task. Its hooks stay until the last of those ends, so that no reply is half stee
 
 import asyncio
 import gc
+import inspect
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from contextvars import Context, ContextVar
 from functools import partial
+from types import FrameType
 from typing import Any
-
-from tqdm import TMonitor
+from weakref import WeakSet
 
 from instrlens.models.wrapping import wrapped
 
+# Their daemon threads feed queues, watch progress bars or wait for jobs, and may never end.
+_HOUSEKEEPERS = sys.stdlib_module_names | {"tqdm", "anyio", "torch"}
 _LOCK = threading.Lock()  # Guards each block's count of holders.
 _OPEN: ContextVar[tuple["Block", ...]] = ContextVar("open_blocks", default=())
+_IN_GENERATORS: list[
+    "Block"
+] = []  # A generator may be resumed in any thread or task, and takes its blocks along.
+_JOB = threading.local()  # Its `blocks` are those of the pool's job that this thread is running.
 
 
 class Block:
@@ -27,39 +36,56 @@ class Block:
 
     Attributes:
         scope: The value that was entered.
+        network: The model that it acts on.
+        frame: The one that the `with` statement is in, until that ends.
         hooks: What to undo once the block, and all that it started, has ended.
         holders: How many of those have yet to end.
     """
 
-    def __init__(self, scope: object) -> None:
+    def __init__(self, scope: object, network: object, frame: FrameType) -> None:
         self.scope = scope
+        self.network = network
+        self.frame: FrameType | None = frame
         self.thread = threading.current_thread()
         self.holders = 1
         self.hooks = ExitStack()
+        self._tasks: WeakSet[asyncio.Task[Any]] = WeakSet()
         # Python tells a new thread nothing of who started it.
         self.hooks.enter_context(wrapped(threading.Thread, "start", _start_thread))
         self.hooks.enter_context(wrapped(ThreadPoolExecutor, "submit", _submit_job))
         _OPEN.set((*_OPEN.get(), self))
+        if frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+            _IN_GENERATORS.append(self)
 
     def leave(self) -> bool:
         """End the block in the calling thread or task. Return whether that was the last of its work."""
         _OPEN.set(tuple(block for block in _OPEN.get() if block is not self and block.holders))
+        if self in _IN_GENERATORS:
+            _IN_GENERATORS.remove(self)
+        self.frame = None
         return self._hand_over()
 
     def _hand_over(self, _ended: object = None) -> bool:
         """Let go of the block, after each task that has it open has taken hold of it."""
         with suppress(RuntimeError):  # No event loop is running.
-            for task in asyncio.all_tasks():
+            for task in asyncio.all_tasks().difference(self._tasks):
                 if self in _context_of(task).get(_OPEN, ()) and _hold([self]):
+                    self._tasks.add(task)
                     task.add_done_callback(self._hand_over, context=Context())
         _release([self])
         return not self.holders
 
 
 def open_blocks() -> list[Block]:
-    """Those that the calling thread or task has opened or, if it has none, those that it was started inside."""
-    blocks = [block for block in _OPEN.get() if block.holders]
-    return [block for block in blocks if block.thread is threading.current_thread()] or blocks
+    """Those that the calling code is inside. On each model, its thread's own take the place of inherited ones."""
+    blocks = [*_OPEN.get(), *getattr(_JOB, "blocks", ())]
+    if _IN_GENERATORS:
+        frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+        blocks += [block for block in list(_IN_GENERATORS) if block.frame in frames]
+    blocks = [block for block in dict.fromkeys(blocks) if block.holders]
+    thread = threading.current_thread()
+    own = {id(block.network) for block in blocks if block.thread is thread}
+    return [block for block in blocks if block.thread is thread or id(block.network) not in own]
 
 
 def _context_of(task: Any) -> Context:
@@ -88,25 +114,36 @@ def _release(blocks: Sequence[Block]) -> None:
         block.hooks.close()
 
 
-def _run_inside(blocks: Sequence[Block], work: Callable[[], Any]) -> Any:
-    """Do some work with just these blocks open, and then let go of them."""
-    before = _OPEN.set(tuple(blocks))
+def _run_thread(blocks: Sequence[Block], held: Sequence[Block], work: Callable[[], Any]) -> None:
+    """Run a thread with these blocks open, and then let go of those that it `held`."""
+    _OPEN.set(tuple(blocks))
+    try:
+        work()
+    finally:
+        _release(held)
+
+
+def _run_job(blocks: Sequence[Block], work: Callable[[], Any]) -> Any:
+    """Run a pool's job with these blocks open, in whatever context it enters, and then let go of them."""
+    _JOB.blocks = blocks
     try:
         return work()
     finally:
-        _OPEN.reset(before)
+        _JOB.blocks = ()
         _release(blocks)
 
 
 def _start_thread(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
-    # The first progress bar starts a monitor, which never ends.
-    blocks = [] if isinstance(thread, TMonitor) or thread.ident else _hold(open_blocks())
+    starter = sys._getframe(2).f_globals.get("__name__", "")
+    # A pool's worker serves others too, and gets the blocks of each job.
+    blocks = [] if thread.ident or starter == ThreadPoolExecutor.__module__ else open_blocks()
+    held = [] if thread.daemon and starter.partition(".")[0] in _HOUSEKEEPERS else _hold(blocks)
     if blocks:
-        vars(thread)["run"] = partial(_run_inside, blocks, thread.run)
+        vars(thread)["run"] = partial(_run_thread, blocks, held, thread.run)
     try:
         start(thread)
     except RuntimeError:
-        _release(blocks)
+        _release(held)
         raise
 
 
@@ -117,8 +154,7 @@ def _submit_job(
     if not blocks:
         return submit(pool, job, *args, **kwargs)
     try:
-        # A worker that starts now will serve others too, so it starts inside no block.
-        future = _run_inside([], partial(submit, pool, _run_inside, blocks, partial(job, *args, **kwargs)))
+        future = submit(pool, _run_job, blocks, partial(job, *args, **kwargs))
     except RuntimeError:
         _release(blocks)
         raise

@@ -1,10 +1,11 @@
 """What a pass can't tell of the transformers call that it is a part of: `generate`'s prompts, or a lazy pipeline."""
 
+import inspect
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from jaxtyping import Int
 from torch import Tensor, nn
@@ -19,36 +20,38 @@ class Attached(Protocol):
     """The scope of `attach`, as this file sees it."""
 
     network: nn.Module
-    has_spans: bool
 
     def deferred(self, work: Callable[..., Any]) -> Callable[..., Any]:
         """`work`, made to run inside this scope whenever it is called."""
 
 
-class Generating(NamedTuple):
-    """A call of `generate` that is under way."""
+def generate_prompts(network: nn.Module) -> Int[Tensor, "batch pos"] | None:
+    """The prompts of the call of this model's `generate` that the calling code is inside, if there is one.
 
-    network: nn.Module
-    prompts: Int[Tensor, "prompt pos"]
+    They are read off the stack, since the method may have been bound before any block could wrap it.
+    """
+    from transformers import GenerationMixin
 
-
-_GENERATING: ContextVar[Generating | None] = ContextVar("generating", default=None)
-
-
-def generating(network: nn.Module) -> Generating | None:
-    """The call of this model's `generate` that the calling code is inside, if there is one."""
-    call = _GENERATING.get()
-    return call if call is not None and call.network is network else None
+    code = inspect.unwrap(GenerationMixin.generate).__code__
+    calls = [frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is code]
+    call = next((call for call in reversed(calls) if call["self"] is network), None)
+    if call is None:
+        return None
+    if getattr(call.get("generation_config"), "guidance_scale", None) not in (None, 1):
+        raise InputError(
+            "guidance_scale runs a second pass without the prompt, where attach has no instruction to steer. "
+            "Leave it out, or use il.generate with il.Guidance."
+        )
+    return call.get("input_ids")
 
 
 @contextmanager
 def watching_calls() -> Iterator[None]:
     """Within a `with` block, see the calls that are made on a model under `attach`."""
-    from transformers import GenerationMixin, Pipeline
+    from transformers import Pipeline
     from transformers.generation.continuous_batching import ContinuousMixin
 
     with (
-        wrapped(GenerationMixin, "generate", _generate),
         wrapped(ContinuousMixin, "generate_batch", _batch_continuously),
         wrapped(ContinuousMixin, "init_continuous_batching", _batch_continuously),
         wrapped(Pipeline, "get_iterator", _get_iterator),
@@ -60,33 +63,6 @@ def _attached_to(model: Any) -> list[Attached]:
     """The scopes that act, in the calling code, on a model or on the one that it wraps."""
     scopes = [block.scope for block in open_blocks() if isinstance(block.scope, Attached)]
     return [scope for scope in scopes if any(module is scope.network for module in model.modules())]
-
-
-def _generate(
-    generate: Callable[..., Any],
-    model: Any,
-    inputs: Tensor | None = None,
-    generation_config: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    call = partial(generate, model, inputs, generation_config, *args, **kwargs)
-    prompts = kwargs.get("input_ids") if inputs is None else inputs
-    if prompts is None or generating(model) or not any(scope.has_spans for scope in _attached_to(model)):
-        return call()
-    scales = [
-        getattr(config, "guidance_scale", None) for config in (generation_config, model.generation_config)
-    ]
-    if kwargs.get("guidance_scale", next(filter(None, scales), None)) not in (None, 1):
-        raise InputError(
-            "guidance_scale runs a second pass without the prompt, where attach has no instruction to steer. "
-            "Leave it out, or use il.generate with il.Guidance."
-        )
-    before = _GENERATING.set(Generating(model, prompts))
-    try:
-        return call()
-    finally:
-        _GENERATING.reset(before)
 
 
 def _batch_continuously(method: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,8 +16,7 @@ from instrlens.models.checkpoint import Checkpoint, find_checkpoint, load_errors
 from instrlens.models.load import Device, DeviceMap, settle
 from instrlens.models.precision import coarse_arithmetic
 from instrlens.models.state import has_user_hooks
-from instrlens.results import library_versions
-from instrlens.results.store import digest
+from instrlens.results import digest, library_versions
 
 # The files of a folder that hold weights, a configuration, a tokenizer or a chat template.
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".tiktoken")

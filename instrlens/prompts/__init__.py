@@ -1,22 +1,89 @@
 """Text in, tokens and span masks out."""
 
-from instrlens.prompts.answers import answer_tokens
-from instrlens.prompts.encoded import Batch, Encoded, pad_batch
-from instrlens.prompts.encoder import Encoder
-from instrlens.prompts.markup import INSTRUCTION, Chat, Prompt, PromptLike, as_prompt_list, describe
-from instrlens.prompts.spans import SpanMask
+from instrlens.prompts.answers import (
+    Answer,
+    Spelling,
+    accepted,
+    answer_text,
+    as_typed,
+    checked_answer,
+    is_spelt,
+    spellings,
+)
+from instrlens.prompts.continuations import (
+    as_reply,
+    decode_after,
+    encode_after,
+    turn_controls,
+    without_controls,
+)
+from instrlens.prompts.encoded import (
+    Encoded,
+    MissingSpanError,
+    Spans,
+    insert_tokens,
+    is_templated,
+    own_start,
+    pad_batch,
+)
+from instrlens.prompts.encoder import Encoder, check_fits
+from instrlens.prompts.locating import locate
+from instrlens.prompts.markup import (
+    INSTRUCTION,
+    JOIN,
+    Chat,
+    Mark,
+    Prompt,
+    PromptLike,
+    Turn,
+    as_prompt_list,
+    describe,
+    to_turns,
+)
+from instrlens.prompts.spans import SpanMask, is_same_text, marked_text, marks_other_text, prompt_tokens
+from instrlens.prompts.turns import next_turn, turn_marks
+from instrlens.prompts.words import ends_before
 
 __all__ = [
     "INSTRUCTION",
-    "Batch",
+    "JOIN",
+    "Answer",
     "Chat",
     "Encoded",
     "Encoder",
+    "Mark",
+    "MissingSpanError",
     "Prompt",
     "PromptLike",
     "SpanMask",
-    "answer_tokens",
+    "Spans",
+    "Spelling",
+    "Turn",
+    "accepted",
+    "answer_text",
     "as_prompt_list",
+    "as_reply",
+    "as_typed",
+    "check_fits",
+    "checked_answer",
+    "decode_after",
     "describe",
+    "encode_after",
+    "ends_before",
+    "insert_tokens",
+    "is_same_text",
+    "is_spelt",
+    "is_templated",
+    "locate",
+    "marked_text",
+    "marks_other_text",
+    "next_turn",
+    "own_start",
     "pad_batch",
+    "prompt_tokens",
+    "spellings",
+    "to_turns",
+    "turn_controls",
+    "turn_marks",
+    "without_controls",
 ]

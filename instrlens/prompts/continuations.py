@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from instrlens.errors import InputError
 from instrlens.prompts.chat import THOUGHT
 from instrlens.prompts.encoded import Encoded, is_templated
+from instrlens.prompts.turns import turn_marks
 from instrlens.prompts.words import needs_space
 
 # Texts to tokenise a continuation after when it would merge with its prompt's last token. A SentencePiece
@@ -27,19 +28,38 @@ def decode_after(prompt: Encoded, new: Sequence[int]) -> str:
     return whole[len(head) :] if whole.startswith(head) else alone
 
 
+def turn_controls(prompt: Encoded) -> frozenset[int]:
+    """The control tokens by which a reply leaves its turn. A reply that thinks first may need the template's own."""
+    if not is_templated(prompt) or prompt._thinking:
+        return frozenset()
+    controls = turn_marks(prompt._tokenizer).controls
+    return frozenset(token for token in controls if not _is_thought(prompt._tokenizer.decode([token])))
+
+
 def without_controls(prompt: Encoded, new: Sequence[int], text: str) -> str:
-    """A reply's text without the control tokens among `new`. Tags around reasoning stay, as they mark it."""
+    """A reply's text without the control tokens among `new`. Those that mark its reasoning stay."""
     added = prompt._tokenizer.added_tokens_decoder
-    for control in (added[token] for token in new if token in added):
-        if control.special and not THOUGHT.search(control.content.replace("/", "")):
+    channels = turn_marks(prompt._tokenizer).controls if prompt._thinking else ()
+    for control in (added[token] for token in new if token in added and token not in channels):
+        if control.special and not _is_thought(control.content):
             text = text.replace(control.content, "", 1)
     return text
 
 
+def _is_thought(tag: str) -> bool:
+    return bool(THOUGHT.search(tag.replace("/", "")))
+
+
 def as_reply(prompt: Encoded, text: str) -> str:
-    """The continuation in which `text` answers a prompt. A template parts the two; without one, a space does."""
-    is_parted = is_templated(prompt) or not needs_space(prompt.text, text)
-    return text if is_parted else " " + text
+    """The continuation in which `text` answers a prompt, after a space if the template or a person would put one."""
+    if is_templated(prompt):
+        header = turn_marks(prompt._tokenizer).header
+        is_spaced = (
+            header.endswith(" ") and prompt.text.endswith(header.rstrip(" ")) and not text[:1].isspace()
+        )
+    else:
+        is_spaced = needs_space(prompt.text, text)
+    return " " + text if is_spaced else text
 
 
 def encode_after(prompt: Encoded, text: str) -> list[int]:

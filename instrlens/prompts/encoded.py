@@ -15,7 +15,7 @@ from torch import Tensor
 
 from instrlens.errors import InputError, check_choice, check_count
 from instrlens.prompts.spans import SpanMask
-from instrlens.results.style import colour
+from instrlens.results import colour
 
 
 class MissingSpanError(InputError, KeyError):
@@ -72,6 +72,7 @@ class Encoded:
     _tokenizer: Any = field(repr=False)
     _header: int = field(default=0, repr=False)  # Characters of template before the prompt's own text.
     _templated: bool = field(default=False, repr=False)
+    _thinking: bool = field(default=False, repr=False)
     _padded: bool = field(default=False, repr=False)
     _pad_id: int = field(default=0, repr=False)
 

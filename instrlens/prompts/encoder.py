@@ -7,8 +7,10 @@ from datetime import datetime
 from typing import Any
 
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
-from instrlens.errors import InputError, ModelError
+from instrlens.errors import InputError, ModelError, check_count
 from instrlens.prompts.chat import render
 from instrlens.prompts.encoded import Encoded
 from instrlens.prompts.markup import Chat, Prompt, PromptLike, Turn, join, to_turns
@@ -66,6 +68,19 @@ class Encoder:
                 f"of {self.n_vocab} rows. Leave it out, or resize the embedding to fit the tokenizer."
             )
 
+    def checked_tokens(self, name: str, tokens: object) -> Int[Tensor, " pos"]:
+        """A user's argument `name` as one row of this model's token ids, on the CPU."""
+        ids = torch.as_tensor(tokens) if isinstance(tokens, Tensor | list | tuple) else torch.empty(0)
+        ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
+        if ids.ndim != 1 or not len(ids) or ids.is_floating_point() or ids.dtype == torch.bool:
+            raise InputError(f"{name} must be one row of token ids, such as il.encode(model, text).tokens.")
+        ids = ids.long().cpu()
+        check_count(f"Every id in {name}", int(ids.min()), minimum=0)
+        if not self._knows(int(ids.max())):
+            raise InputError(f"{name} holds the id {int(ids.max())}, beyond this model's vocabulary.")
+        check_fits(len(ids), self.n_ctx)
+        return ids
+
     def _knows(self, token: int) -> bool:
         return self.n_vocab is None or token < self.n_vocab
 
@@ -95,7 +110,17 @@ class Encoder:
         pads = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
         pad = next(token for token in pads if token is not None and self._knows(token))
         offsets = tuple(piece[1:] for piece in pieces)
-        bare = Encoded(whole.text, tokens, {}, offsets, self.tokenizer, header, self.templated, _pad_id=pad)
+        bare = Encoded(
+            whole.text,
+            tokens,
+            {},
+            offsets,
+            self.tokenizer,
+            header,
+            self.templated,
+            self.thinking,
+            _pad_id=pad,
+        )
         spans: dict[str, SpanMask] = {}
         for name, start, end in whole.marks:
             span = bare.chars(start, end)

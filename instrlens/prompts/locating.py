@@ -9,14 +9,18 @@ from typing import Any
 from instrlens.errors import InputError
 from instrlens.prompts.spans import SpanMask
 from instrlens.prompts.turns import system_turn, turn_marks
+from instrlens.prompts.words import is_whole
 
 LONGEST_CHARACTER = 4  # In byte tokens.
 
 
-def locate(tokenizer: Any, ids: Sequence[int], text: str, occurrence: int | None) -> SpanMask | None:
+def locate(
+    tokenizer: Any, ids: Sequence[int], text: str, occurrence: int | None, *, whole_words: bool = False
+) -> SpanMask | None:
     """Every token that overlaps `text`, or None if it isn't there. Of several matches, `occurrence` chooses.
 
-    In a chat, the system turn's copy is the one meant, however often other turns quote it.
+    In a chat, the system turn's copy is the one meant, however often other turns quote it. With `whole_words`, a match
+    inside a longer word or number is none.
     """
 
     def decode(start: int, end: int) -> str:
@@ -30,18 +34,26 @@ def locate(tokenizer: Any, ids: Sequence[int], text: str, occurrence: int | None
         return None
     system = system_turn(tokenizer, whole)
     form = next((form for form in forms if form in whole[system.start : system.stop]), forms[0])
-    starts = [match.start() for match in re.finditer(re.escape(form), whole)]
-    in_system = [at for at, start in enumerate(starts) if start in system]
+    matches = [match.start() for match in re.finditer(re.escape(form), whole)]
+    starts = [start for start in matches if not whole_words or is_whole(whole, start, start + len(form))]
+    if not starts:
+        return None
+    in_system = [start for start in starts if start in system]
     count = len(starts)
-    # Where the system message opens a user's turn, later copies in that turn may be the user's.
-    rivals = len(in_system) if turn_marks(tokenizer).system_place == "own" else 1
-    if occurrence is None and (rivals if in_system else count) > 1:
+    marks = turn_marks(tokenizer)
+    if (
+        in_system and marks.system_place != "own"
+    ):  # Copies after the message's first possible end may be the user's.
+        in_system = [
+            start for start in in_system if start < whole.find(marks.after_system, in_system[0] + len(form))
+        ]
+    if occurrence is None and len(in_system or starts) > 1:
         raise InputError(
             f"{text!r:.80} occurs {count} times. Pass occurrence=0 for the first, or -1 for the last."
         )
     if not -count <= (occurrence or 0) < count:
         raise InputError(f"{text!r:.80} occurs {count} times; use occurrence=0 to {count - 1}.")
-    earlier = in_system[0] if in_system and not occurrence else (occurrence or 0) % count
+    earlier = matches.index(in_system[0] if in_system and not occurrence else starts[occurrence or 0])
     end = _fewest(len(ids), lambda size: decode(0, size).count(form) > earlier)
     size = _fewest(end, lambda size: form in decode(end - size, end))
     return SpanMask.from_indices(range(end - size, end), len(ids))

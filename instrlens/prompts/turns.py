@@ -1,5 +1,6 @@
 """What a chat template puts around a turn, found by rendering a chat of made-up words."""
 
+import re
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -14,14 +15,22 @@ class TurnMarks(NamedTuple):
     Attributes:
         end_token: The control token that follows a reply, which may be the next role's name.
         closing: All the text that follows the last reply.
+        header: All the text between a question and its reply.
         user_opening: The text that opens a user's turn.
+        controls: The control tokens that it puts around turns.
+        no_system: The start of a chat that has no system message, up to its question.
         system_place: Where a system message goes: in a turn of its own, or into the first or the last user's turn.
+        after_system: The text between such a message and the user's own.
     """
 
     end_token: int | None = None
     closing: str = ""
+    header: str = ""
     user_opening: str = ""
+    controls: frozenset[int] = frozenset()
+    no_system: str = ""
     system_place: Literal["own", "first", "last"] | None = None
+    after_system: str = ""
 
 
 def turn_marks(tokenizer: Any) -> TurnMarks:
@@ -42,23 +51,29 @@ def _read_marks(tokenizer: Any, template: str) -> TurnMarks:
 
     exchange = [("user", _QUESTION), ("assistant", _ANSWER)]
     before_reply, _, closing = render(*exchange).partition(_ANSWER)
+    no_system, _, header = before_reply.partition(_QUESTION)
     between = render(*exchange, ("user", _NEXT)).partition(_ANSWER)[2].partition(_NEXT)[0]
-    end_token = _first_control(tokenizer, closing if closing.strip() else between)
     opening = between.removeprefix(closing).strip()
     if not between.startswith(
         closing
     ):  # The last reply ends in another way. Take what both users' turns share.
-        first = before_reply.partition(_QUESTION)[0].rstrip()
-        shared = next(opening[at:] for at in range(len(opening) + 1) if first.endswith(opening[at:])).lstrip()
+        endings = (opening[at:] for at in range(len(opening) + 1))
+        shared = next(filter(no_system.rstrip().endswith, endings)).lstrip()
         opening = shared if any(map(str.isalpha, shared)) else opening
-    if opening and end_token is None and "\n" in between.partition(opening)[0]:
-        opening = "\n" + opening  # A role's name in plain words opens a turn only at the start of a line.
-    before, shown, _ = render(("system", _SYSTEM), *exchange, ("user", _NEXT)).partition(_SYSTEM)
-    if not shown or not opening:
-        return TurnMarks(end_token, closing, opening)
-    if _ANSWER in before:
-        return TurnMarks(end_token, closing, opening, "last")
-    return TurnMarks(end_token, closing, opening, "first" if opening.strip() in before else "own")
+    before_system, shown, rest = render(("system", _SYSTEM), *exchange, ("user", _NEXT)).partition(_SYSTEM)
+    place: Literal["own", "first", "last"] = "first" if opening in before_system else "own"
+    marked = before_system + rest + closing + before_reply
+    added = tokenizer.added_tokens_decoder.items()
+    return TurnMarks(
+        end_token=_first_control(tokenizer, closing if closing.strip() else between),
+        closing=closing,
+        header=header,
+        user_opening=opening,
+        controls=frozenset(token for token, one in added if one.special and one.content in marked),
+        no_system=no_system,
+        system_place=None if not (shown and opening) else "last" if _ANSWER in before_system else place,
+        after_system=rest.partition(_NEXT if _ANSWER in before_system else _QUESTION)[0],
+    )
 
 
 def _first_control(tokenizer: Any, text: str) -> int | None:
@@ -68,15 +83,26 @@ def _first_control(tokenizer: Any, text: str) -> int | None:
     return max(found, key=lambda token: len(spellings[token]), default=None)
 
 
+def next_turn(tokenizer: Any) -> str:
+    """The text by which a reply runs on into a user's turn. A role's name in plain words must start a line."""
+    opening = turn_marks(tokenizer).user_opening
+    return opening if not opening or _first_control(tokenizer, opening) is not None else "\n" + opening
+
+
 def system_turn(tokenizer: Any, text: str) -> range:
-    """The characters of a rendered chat that hold its system message, or the whole turn that it is a part of."""
+    """The characters of a rendered chat that may hold the caller's system message. Empty if there is none."""
     marks = turn_marks(tokenizer)
-    first = text.find(marks.user_opening.strip())
-    if marks.system_place is None or first < 0:
+    start = text.find(marks.user_opening)
+    if marks.system_place is None or start < 0:
         return range(0)
     if marks.system_place == "own":
-        return range(first)
-    if marks.system_place == "last":
-        return range(max(text.rfind(marks.user_opening), first), len(text))
-    second = text.find(marks.user_opening, first + 1)
-    return range(first, len(text) if second < 0 else second)
+        is_the_templates = marks.no_system.strip() != marks.user_opening and marks.no_system in text
+        return range(0 if is_the_templates else start)
+    # The message opens a user's turn, and all that tells of it is the text that parts the two.
+    if marks.system_place == "last" and marks.closing.strip():
+        later = re.finditer(
+            rf"{re.escape(marks.closing.strip())}\s*(?={re.escape(marks.user_opening)})", text
+        )
+        start = max((found.end() for found in later), default=start)
+    end = text.find(marks.header.strip(), start + len(marks.user_opening)) if marks.header.strip() else -1
+    return range(start, text.rfind(marks.after_system, start, len(text) if end < 0 else end))

@@ -7,12 +7,12 @@ _UNSPACED = "".join(
     rf"\p{{scx={script}}}" for script in "Han Hiragana Katakana Hangul Thai Lao Khmer Myanmar Tibetan".split()
 )
 _LETTER = rf"(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"
-# Places inside a word or a number, as in cat|s, 1|.5, 1|,000 and can|'t.
-_INSIDE = regex.compile(
-    rf"(?<={_LETTER})(?={_LETTER})|(?<=\d)(?=[.,]\d)|(?<=\p{{L}})(?=['’](?!s\b){_LETTER})"
-)
+_AFTER_DIGIT = r"(?<=\d)[.,/:^\u202f-]"
+_AFTER_LETTER = r"(?<=\p{L})['’_\u200c-]"
+# Places inside a word or a number, as in cat|s, 1|.5, 1|/2, twenty|-one and can|'t, but not Paris|'s.
+_INSIDE = regex.compile(rf"(?<={_LETTER})(?={_LETTER})|{_AFTER_DIGIT}\d|(?!['’]s\b){_AFTER_LETTER}{_LETTER}")
 # The same where the text so far can't tell: it stops at such a mark, or within a character's bytes.
-_UNFINISHED = regex.compile(rf"(?:(?<={_LETTER})|(?<=\d)[.,]|(?<=\p{{L}})['’])\ufffd{{0,3}}\Z")
+_UNFINISHED = regex.compile(rf"(?:(?<={_LETTER})|{_AFTER_DIGIT}|{_AFTER_LETTER})\ufffd{{0,3}}\Z")
 _NO_SPACE_AFTER = regex.compile(rf"[\s\p{{Ps}}\p{{Pi}}{_UNSPACED}]")
 _NO_SPACE_BEFORE = regex.compile(rf"[\s.,;:!?\p{{Pe}}\p{{Pf}}{_UNSPACED}]")
 
@@ -22,6 +22,11 @@ def ends_before(answer: str, rest: str) -> bool | None:
     if _INSIDE.match(answer + rest, len(answer)):
         return False
     return None if _UNFINISHED.match(answer + rest, len(answer)) else True
+
+
+def is_whole(text: str, start: int, end: int) -> bool:
+    """Whether `text[start:end]` neither begins nor ends inside a word or a number."""
+    return not _INSIDE.match(text, start) and not _INSIDE.match(text, end)
 
 
 def needs_space(before: str, after: str) -> bool:

@@ -1,15 +1,45 @@
 """What every result shares: provenance, versioned JSON, a notebook display, intervals and figure style."""
 
-from instrlens.results.base import Provenance, Result, library_versions
-from instrlens.results.files import cache_folder, check_writable, read_json, write_atomic, write_json
+from instrlens.results.base import Provenance, Result, from_saved, library_versions
+from instrlens.results.display import Html, as_text, preview, shortened, text_table, tinted
+from instrlens.results.files import cache_folder, check_writable, read_json, write_atomic
+from instrlens.results.images import ImageFormat, check_images, save_figure, write_images
+from instrlens.results.maps import add_rings, attention_figure, map_figure, token_labels
+from instrlens.results.store import Store, digest
+from instrlens.results.style import MARK, add_band_line, colour, plain, short_name, styled
+from instrlens.results.typeset import to_latex, to_markdown
 
 __all__ = [
+    "MARK",
+    "Html",
+    "ImageFormat",
     "Provenance",
     "Result",
+    "Store",
+    "add_band_line",
+    "add_rings",
+    "as_text",
+    "attention_figure",
     "cache_folder",
+    "check_images",
     "check_writable",
+    "colour",
+    "digest",
+    "from_saved",
     "library_versions",
+    "map_figure",
+    "plain",
+    "preview",
     "read_json",
+    "save_figure",
+    "short_name",
+    "shortened",
+    "styled",
+    "text_table",
+    "tinted",
+    "to_latex",
+    "to_markdown",
+    "token_labels",
     "write_atomic",
-    "write_json",
+    "write_images",
 ]

@@ -58,7 +58,7 @@ class Result(ABC):
     """A frozen dataclass that saves as versioned JSON and shows itself in a notebook.
 
     Fields are plain values, arrays, or dataclasses of those. A change to them needs a new `format_version`.
-    Older files get the defaults of the fields that they lack; any other change needs a migration in `from_saved`.
+    Older files get the defaults of the fields that they lack; any other change needs a migration in `_migrated`.
     """
 
     format: ClassVar[str]
@@ -76,6 +76,11 @@ class Result(ABC):
     @abstractmethod
     def _finding(self) -> str:
         """The part of the summary that is this kind of result's own."""
+
+    @classmethod
+    def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """A file's fields, with any that its version lacks and that have no default."""
+        return fields
 
     @abstractmethod
     def to_frame(self) -> pd.DataFrame:
@@ -177,7 +182,7 @@ def from_saved(kind: type[R], saved: dict[str, Any], where: str) -> R:
         )
     fields = {key: value for key, value in saved.items() if key not in ("format", "format_version")}
     try:
-        return pydantic.TypeAdapter(kind).validate_python(fields)
+        return pydantic.TypeAdapter(kind).validate_python(kind._migrated(fields))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

@@ -59,3 +59,8 @@ def add_band_line(
     line = {"mode": "lines+markers", "line": {"color": colour(index), "dash": dash}, "marker": {"size": 5}}
     ys = np.asarray(y, dtype=float).tolist()
     figure.add_trace(go.Scatter(x=xs, y=ys, **line, **common, showlegend=legend), **place)
+
+
+def short_name(model: str) -> str:
+    """A hub id or folder without its owner or parents."""
+    return model.rstrip("/").rpartition("/")[2]

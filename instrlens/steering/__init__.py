@@ -3,24 +3,53 @@
 from instrlens.steering.answers import SideBySide, side_by_side
 from instrlens.steering.attaching import attach
 from instrlens.steering.attention import PASTA, InstABoost, SpotLight
-from instrlens.steering.attention_method import AttentionMethod, AttentionSite
-from instrlens.steering.gate import Gated
-from instrlens.steering.generation import Generation, generate
+from instrlens.steering.attention_method import AttentionMethod, AttentionSite, steered_heads
+from instrlens.steering.bias import add_bias
+from instrlens.steering.decoding import Decoding
+from instrlens.steering.degenerate import flags_of
+from instrlens.steering.drift import drift
+from instrlens.steering.fitting import HELD_OUT, STEPS
+from instrlens.steering.gate import Gated, ungated
+from instrlens.steering.generation import Draft, Generation, continue_prompts, generate, write
 from instrlens.steering.guidance import Guidance
 from instrlens.steering.head_boost import HeadBoost
-from instrlens.steering.latent import DiffMean, LatentMethod, Linear, PCAct, PCDiff, Projection, Random
+from instrlens.steering.latent import (
+    LATENT_METHODS,
+    DiffMean,
+    LatentMethod,
+    Linear,
+    PCAct,
+    PCDiff,
+    Projection,
+    Random,
+)
 from instrlens.steering.mass import AttentionMass, attention_mass, plot_attention
-from instrlens.steering.method import Method
-from instrlens.steering.profiling import HeadProfile, profile_heads
-from instrlens.steering.reading import LogProb, log_prob
-from instrlens.steering.saving import load_method
+from instrlens.steering.method import Method, parts_of
+from instrlens.steering.opening import from_recipe, load_method, transferable
+from instrlens.steering.profiling import HeadProfile, profile_heads, rank_heads
+from instrlens.steering.reading import (
+    Continuations,
+    LogProb,
+    continuation_tokens,
+    last_residuals,
+    log_prob,
+    pair_up,
+    token_log_probs,
+)
+from instrlens.steering.recipes import Recipe, to_recipe
 
 __all__ = [
+    "HELD_OUT",
+    "LATENT_METHODS",
     "PASTA",
+    "STEPS",
     "AttentionMass",
     "AttentionMethod",
     "AttentionSite",
+    "Continuations",
+    "Decoding",
     "DiffMean",
+    "Draft",
     "Gated",
     "Generation",
     "Guidance",
@@ -35,14 +64,31 @@ __all__ = [
     "PCDiff",
     "Projection",
     "Random",
+    "Recipe",
     "SideBySide",
     "SpotLight",
+    "add_bias",
     "attach",
     "attention_mass",
+    "continuation_tokens",
+    "continue_prompts",
+    "drift",
+    "flags_of",
+    "from_recipe",
     "generate",
+    "last_residuals",
     "load_method",
     "log_prob",
+    "pair_up",
+    "parts_of",
     "plot_attention",
     "profile_heads",
+    "rank_heads",
     "side_by_side",
+    "steered_heads",
+    "to_recipe",
+    "token_log_probs",
+    "transferable",
+    "ungated",
+    "write",
 ]

@@ -9,7 +9,7 @@ import pandas as pd
 from instrlens.engine import Model, adapter_of
 from instrlens.errors import InputError
 from instrlens.prompts import PromptLike, as_prompt_list, describe
-from instrlens.results.display import as_text, text_table
+from instrlens.results import as_text, text_table
 from instrlens.steering.decoding import Decoding
 from instrlens.steering.generation import Generation, generate
 from instrlens.steering.method import Method

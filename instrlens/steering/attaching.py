@@ -9,12 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from instrlens.engine import Lens, adapter_of
-from instrlens.engine.attached import AttachedScope, Attachment
-from instrlens.engine.attached_cache import RowSpans
+from instrlens.engine import AttachedScope, Attachment, Lens, RowSpans, adapter_of
 from instrlens.errors import InputError
-from instrlens.prompts import INSTRUCTION
-from instrlens.prompts.locating import locate
+from instrlens.prompts import INSTRUCTION, locate
 from instrlens.steering.attention import InstABoost, SpotLight
 from instrlens.steering.attention_method import AttentionMethod
 from instrlens.steering.head_boost import HeadBoost
@@ -49,7 +46,8 @@ def attach(
         allow_missing: Leave a row without the instruction unsteered. By default it is an error.
 
     Returns:
-        A context manager that can be entered many times. When a block ends, the model is as it was.
+        A context manager that can be entered many times. When a block and the work that it started have
+        ended, the model is as it was.
 
     Raises:
         InputError: A row lacks the instruction, a table was fitted for another, or a pass can't be steered exactly.
@@ -78,12 +76,13 @@ def attach(
         raise InputError(f"occurrence must be a whole number, such as 0 or -1, not {occurrence!r}.")
     attending = [part for part in parts_of(method) if isinstance(part, AttentionMethod)]
     texts = _texts(instruction, attending)
+    fitted = {part.span for part in attending if isinstance(part, HeadBoost) and part.instruction}
 
     def find(row: int, ids: Sequence[int]) -> RowSpans:
         spans = {}
         for name, text in texts.items():
             try:
-                span = locate(tokenizer, ids, text, occurrence)
+                span = locate(tokenizer, ids, text, occurrence, whole_words=name in fitted)
             except InputError as error:
                 raise InputError(f"In row {row}, {error}") from error
             if span is None and allow_missing:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from instrlens.engine.edits import Scores
+from instrlens.engine import Scores
 from instrlens.errors import InputError, check_finite
 from instrlens.prompts import SpanMask
 from instrlens.steering.attention_method import AttentionMethod, AttentionSite, Heads

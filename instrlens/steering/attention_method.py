@@ -12,10 +12,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from instrlens.engine.edits import Constant, Edit, Edits, KeyBias, Place, Scores, SpanRows
+from instrlens.engine import Constant, Edit, Edits, KeyBias, Place, Scores, SpanRows
 from instrlens.errors import InputError, check_count
-from instrlens.models import Adapter
-from instrlens.models.points import Site
+from instrlens.models import Adapter, Site
 from instrlens.prompts import INSTRUCTION, SpanMask
 from instrlens.steering.method import Method
 

@@ -6,11 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from instrlens.engine import Edits
-from instrlens.engine.edits import Steering, bind
-from instrlens.engine.running import Engine
-from instrlens.engine.session import Logits, Prefix
-from instrlens.models.adapter import Adapter, Tokens
+from instrlens.engine import Edits, Engine, Logits, Prefix, Steering, bind
+from instrlens.models import Adapter, Tokens
 from instrlens.prompts import Encoded, SpanMask
 from instrlens.steering.gate import Gated
 from instrlens.steering.guidance import Guidance

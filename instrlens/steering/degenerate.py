@@ -15,7 +15,7 @@ LOOP_TIMES, LOOP_PIECES, LONGEST_UNIT = 3, 12, 64
 RECITED_WORDS, SHORTEST_RECITAL = 6, 3
 
 
-def flags(text: str, prompt: Encoded, wanted: Sequence[str] = ()) -> tuple[str, ...]:
+def flags_of(text: str, prompt: Encoded, wanted: Sequence[str] = ()) -> tuple[str, ...]:
     """Which of "loops" and "recites" a reply to this prompt does. To say a `wanted` phrase is no recital."""
     rest = f" {' '.join(_words(text))} "
     for phrase in (words for words in map(_words, wanted) if len(words) >= SHORTEST_RECITAL):

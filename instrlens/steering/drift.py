@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from instrlens.engine import Model
-from instrlens.engine.running import running
-from instrlens.engine.session import Prefix
+from instrlens.engine import Model, Prefix, running
 from instrlens.steering.decoding import Decoder, Decoding
 from instrlens.steering.generation import Generation
 from instrlens.steering.method import Method

@@ -3,24 +3,29 @@
 import random
 import reprlib
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from instrlens.engine import Edits, KeyBias, SpanRows
-from instrlens.engine.edits import Constant, Steering
-from instrlens.engine.running import Engine, progress_bar
-from instrlens.engine.walk import backward_bytes
-from instrlens.errors import InputError, ModelError, check_count, check_finite
+from instrlens.engine import (
+    Constant,
+    Edits,
+    Engine,
+    KeyBias,
+    SpanRows,
+    Steering,
+    backward_bytes,
+    bind,
+    progress_bar,
+)
+from instrlens.errors import InputError, Interrupted, ModelError, check_count, check_finite
 from instrlens.models import Adapter
-from instrlens.prompts import Encoded
-from instrlens.prompts.encoder import check_fits
-from instrlens.prompts.spans import marked_text, marks_other_text
+from instrlens.prompts import Encoded, check_fits, marked_text, marks_other_text
 from instrlens.steering.generation import continue_prompts
 from instrlens.steering.reading import check_paired, divergence, encode_all, pair_up, token_log_probs
 
@@ -32,11 +37,12 @@ CHECK_EVERY, PATIENCE = 8, 2  # Steps between held-out checks, and the checks wi
 MOST_HELD_OUT = 32
 PRESERVED_TOKENS = 24
 
+T = TypeVar("T")
 Table = Float[Tensor, "layer head"]
 
 
 @dataclass(frozen=True)
-class Plan:
+class FitPlan:
     """The settings of one fit, as `HeadBoost.fit` describes them."""
 
     seed: int
@@ -86,7 +92,9 @@ def reply_lessons(
             raise InputError(
                 f"Reply {index} is {reprlib.repr(reply):.60}. Give each reply as text that isn't empty."
             )
-    encoded, targets = pair_up(model, prompts, replies, steer, chat, are_replies=True)
+    encoded, targets = pair_up(
+        model.encoder(chat), prompts, replies, lambda one: bind(steer, model, [one.spans]), are_replies=True
+    )
     if not encoded:
         raise InputError("There is nothing to fit. Give some prompts, and a reply for each.")
     if end_turn:
@@ -117,9 +125,15 @@ def preserving_lessons(engine: Engine, prompts: Any, steer: Steering, chat: bool
 
 
 def fit_table(
-    engine: Engine, taught: Sequence[Lesson], kept: Sequence[Lesson], span: str, plan: Plan, progress: bool
-) -> tuple[Table, list[float]]:
-    """The best table by held-out loss, and that loss at each check."""
+    engine: Engine,
+    taught: Sequence[Lesson],
+    kept: Sequence[Lesson],
+    span: str,
+    plan: FitPlan,
+    progress: bool,
+    make: Callable[[Table, list[float]], T],
+) -> T:
+    """What `make` gives for the best table by held-out loss, and that loss at each check. Ctrl-C keeps it."""
     rng = random.Random(int(plan.seed))
     if isinstance(plan.held_out, Sequence):
         share = len(plan.held_out) / len(taught)
@@ -145,17 +159,29 @@ def fit_table(
     if taught_out:
         check()
     batches = zip(_batches(taught, BATCH, rng), _batches(kept, BATCH // 2, rng), strict=True)
-    with progress_bar(islice(batches, plan.steps), plan.steps, "step", progress) as bar:
-        for step, (some_taught, some_kept) in enumerate(bar, start=1):
-            weighted = [*_weigh(some_taught, 1.0), *_weigh(some_kept, plan.preserve_weight)]
-            with torch.enable_grad():
-                loss, bias.grad = _loss(engine, weighted, bias, span)
-            adam.param_groups[0]["lr"] = plan.learning_rate * min(2 * (1 - (step - 1) / plan.steps), 1)
-            adam.step()
-            _shrink(bias, adam, plan.sparsity)
-            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-            if taught_out and (step % CHECK_EVERY == 0 or step == plan.steps) and check():
-                break
+    unchecked = 0  # Steps since the last check.
+    try:
+        with progress_bar(islice(batches, plan.steps), plan.steps, "step", progress) as bar:
+            for step, (some_taught, some_kept) in enumerate(bar, start=1):
+                weighted = [*_weigh(some_taught, 1.0), *_weigh(some_kept, plan.preserve_weight)]
+                with torch.enable_grad():
+                    loss, bias.grad = _loss(engine, weighted, bias, span)
+                adam.param_groups[0]["lr"] = plan.learning_rate * min(2 * (1 - (step - 1) / plan.steps), 1)
+                adam.step()
+                _shrink(bias, adam, plan.sparsity)
+                unchecked += 1
+                bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+                if taught_out and (step % CHECK_EVERY == 0 or step == plan.steps):
+                    has_stalled = check()
+                    unchecked = 0
+                    if has_stalled:
+                        break
+    except KeyboardInterrupt:
+        if taught_out and unchecked:
+            check()
+        raise Interrupted(
+            make(best if taught_out else bias.detach(), losses), "The fit was cut short"
+        ) from None
     best = best if taught_out else bias.detach()
     if not best.any():
         warnings.warn(
@@ -163,7 +189,7 @@ def fit_table(
             "learning_rate.",
             stacklevel=3,
         )
-    return best, losses
+    return make(best, losses)
 
 
 def _split(lessons: Sequence[Lesson], share: float, rng: random.Random) -> tuple[list[Lesson], list[Lesson]]:

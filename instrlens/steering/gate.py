@@ -46,6 +46,9 @@ class Gated(Method):
         if not 0 < self.beta <= 1:
             raise InputError(f"beta must be above 0 and at most 1, not {self.beta}.")
 
+    def _recipe_parts(self) -> Sequence[Method]:
+        return [*self.method._recipe_parts(), self]
+
     def _accepts(self, tokens: Sequence[int], unsteered: Float[Tensor, "row vocab"]) -> list[bool]:
         """Whether each row's token is plausible under these logits."""
         chosen = unsteered.gather(1, torch.tensor(tokens, device=unsteered.device)[:, None])[:, 0]

@@ -8,18 +8,20 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from instrlens.engine import Model
-from instrlens.engine.edits import Steering
-from instrlens.engine.running import Engine, running
-from instrlens.engine.session import Prefix
+from instrlens.engine import Engine, Model, Prefix, Steering, running
 from instrlens.errors import InputError, check_count
-from instrlens.prompts import Encoded, PromptLike
-from instrlens.prompts.continuations import decode_after, without_controls
-from instrlens.prompts.encoded import is_templated
-from instrlens.prompts.encoder import check_fits
-from instrlens.prompts.turns import turn_marks
-from instrlens.steering import degenerate
+from instrlens.prompts import (
+    Encoded,
+    PromptLike,
+    check_fits,
+    decode_after,
+    is_templated,
+    next_turn,
+    turn_controls,
+    without_controls,
+)
 from instrlens.steering.decoding import Decoder, Decoding
+from instrlens.steering.degenerate import flags_of
 from instrlens.steering.gate import Gated
 from instrlens.steering.reading import encode_all, in_batches
 from instrlens.steering.sampling import Sampler, prompt_seeds
@@ -54,7 +56,7 @@ class Generation:
     @property
     def flags(self) -> tuple[str, ...]:
         """Signs of over-steering: "loops" if it repeats itself, and "recites" if it copies the instruction."""
-        return degenerate.flags(self.text, self.prompt)
+        return flags_of(self.text, self.prompt)
 
 
 def generate(
@@ -165,19 +167,21 @@ def write(
     """Finish one batch of drafts. It yields each time that it has added a token to those that are left."""
     stop_ids = engine.model.stop_ids()
     tokenizer = engine.model.tokenizer
-    next_turn = turn_marks(tokenizer).user_opening
+    users_turn = next_turn(tokenizer)
+    ends = {id(draft): stop_ids | turn_controls(draft.prompt) for draft in drafts}
 
     def advance(draft: Draft, token: int) -> None:
-        draft.new += [] if token in stop_ids else [token]
-        reason = "end" if token in stop_ids else "length" if len(draft.new) == max_new_tokens else None
+        has_ended = token in ends[id(draft)]
+        draft.new += [] if has_ended else [token]
+        reason = "end" if has_ended else "length" if len(draft.new) == max_new_tokens else None
         opens_turn = (
-            next_turn
+            users_turn
             and is_templated(draft.prompt)
-            and next_turn in tokenizer.decode(draft.new[-len(next_turn) :])
+            and users_turn in tokenizer.decode(draft.new[-len(users_turn) :])
         )
         text = decode_after(draft.prompt, draft.new) if stops or reason or opens_turn else ""
         if opens_turn:
-            text = text.partition(next_turn)[0].rstrip()
+            text = text.partition(users_turn)[0].rstrip()
             reason = "end"
             while draft.new and decode_after(draft.prompt, draft.new[:-1]).startswith(text):
                 draft.new.pop()

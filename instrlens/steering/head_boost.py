@@ -11,17 +11,22 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from instrlens.engine import Edits, Model
-from instrlens.engine.edits import Scores
-from instrlens.engine.running import running
+from instrlens.engine import Edits, Model, Scores, running
 from instrlens.errors import InputError
-from instrlens.models import Adapter
-from instrlens.models.fingerprint import are_alike, fingerprint
-from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask
-from instrlens.prompts.spans import is_same_text, marked_text, marks_other_text
-from instrlens.results.maps import map_figure
-from instrlens.steering import fitting
+from instrlens.models import Adapter, adapters_differ, are_alike, fingerprint
+from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask, is_same_text, marked_text, marks_other_text
+from instrlens.results import map_figure
 from instrlens.steering.attention_method import Amount, AttentionMethod, AttentionSite
+from instrlens.steering.fitting import (
+    HELD_OUT,
+    LEARNING_RATE,
+    STEPS,
+    FitPlan,
+    fit_table,
+    preserving_lessons,
+    reply_lessons,
+    shared_instruction,
+)
 from instrlens.steering.profiling import rank_heads
 
 
@@ -54,7 +59,9 @@ class HeadBoost(AttentionMethod):
     losses: Sequence[float] = ()
     instruction: str | None = None
 
-    __eq__, __hash__ = object.__eq__, object.__hash__  # The base class's would ignore the table.
+    _tensor_field = "bias"
+    __eq__ = object.__eq__  # The base class's would ignore the table.
+    __hash__ = object.__hash__
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,9 +88,9 @@ class HeadBoost(AttentionMethod):
         sparsity: float = 0.0,
         preserve: Sequence[PromptLike] = (),
         preserve_weight: float = 1.0,
-        steps: int = fitting.STEPS,
-        learning_rate: float = fitting.LEARNING_RATE,
-        held_out: float | Sequence[int] = fitting.HELD_OUT,
+        steps: int = STEPS,
+        learning_rate: float = LEARNING_RATE,
+        held_out: float | Sequence[int] = HELD_OUT,
         end_turn: bool = True,
         span: str = INSTRUCTION,
         chat: bool | None = None,
@@ -121,28 +128,35 @@ class HeadBoost(AttentionMethod):
             InputError: An option, a prompt or a reply is malformed, a prompt lacks the span, or there are too few
                 prompts to hold one out. The call is refused within `torch.inference_mode()` too.
             ModelError: The model's attention can't be steered, memory runs out, or the loss is not finite.
+            Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` whose `.result` is the best table so far.
 
         Examples:
             >>> prompts = [il.Prompt(instruction="Answer in brackets.", context=q) for q in questions]
             >>> boost = il.HeadBoost.fit(model, prompts, ["[Paris]", "[blue]", ...])
         """
-        plan = fitting.Plan(seed, sparsity, preserve_weight, steps, learning_rate, held_out)
+        plan = FitPlan(seed, sparsity, preserve_weight, steps, learning_rate, held_out)
         if torch.is_inference_mode_enabled():
             raise InputError("HeadBoost.fit needs gradients. Call it outside torch.inference_mode().")
         with running(model, fast=fast, memory_mb=memory_mb) as engine:
             adapter = engine.model
             blank = cls(torch.zeros(adapter.n_layers, adapter.n_heads), span=span)
-            taught = fitting.reply_lessons(adapter, prompts, replies, blank, chat, end_turn)
-            kept = fitting.preserving_lessons(engine, preserve, blank, chat)
-            bias, losses = fitting.fit_table(engine, taught, kept, span, plan, progress)
-        return cls(
-            bias,
-            span=span,
-            model=adapter.name_with_adapters,
-            fingerprint=fingerprint(adapter),
-            losses=losses,
-            instruction=fitting.shared_instruction(adapter, taught, span),
-        )
+            taught = reply_lessons(adapter, prompts, replies, blank, chat, end_turn)
+            kept = preserving_lessons(engine, preserve, blank, chat)
+            known = replace(
+                blank,
+                model=adapter.name_with_adapters,
+                fingerprint=fingerprint(adapter),
+                instruction=shared_instruction(adapter, taught, span),
+            )
+            return fit_table(
+                engine,
+                taught,
+                kept,
+                span,
+                plan,
+                progress,
+                lambda bias, losses: replace(known, bias=bias, losses=losses),
+            )
 
     def transferable(self) -> HeadBoost:
         """A copy that steers any instruction. It carries over what it has learnt, so check its replies."""
@@ -195,7 +209,10 @@ class HeadBoost(AttentionMethod):
         for span in (row[self.span] for row in rows):
             if self.instruction is not None and marks_other_text(span, model.tokenizer, self.instruction):
                 self._check_instruction(marked_text(span, model.tokenizer))
-        if self.fingerprint and not are_alike(self.fingerprint, fingerprint(model)):
+        # In half precision, rounding can hide an adapter's effect on the logits.
+        if adapters_differ(self.model or "", model.name_with_adapters) or (
+            self.fingerprint and not are_alike(self.fingerprint, fingerprint(model))
+        ):
             warnings.warn(
                 f"This table was fitted on {self.model or 'another model'}, and the weights of "
                 f"{model.name_with_adapters} are not the same as those were. Check that it still works, or fit "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -13,8 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from instrlens.engine import Edits, Model, Place, adapter_of
-from instrlens.engine.edits import Constant
+from instrlens.engine import Constant, Edits, Model, Place, adapter_of
 from instrlens.errors import InputError, check_count, check_finite
 from instrlens.models import Adapter
 from instrlens.prompts import PromptLike, SpanMask
@@ -52,6 +50,7 @@ class LatentMethod(Method):
     layer: int | None = None
     model: str | None = None
 
+    _tensor_field = "vector"
     _sign: ClassVar[int] = 1  # Toward the positive examples (1), away from them (-1), or left as drawn (0).
 
     def __post_init__(self) -> None:
@@ -170,29 +169,6 @@ class LatentMethod(Method):
             return self._move(resid, vector.on(resid.device))
 
         return Edits.at("resid_post", range(model.n_layers), edit)
-
-    @classmethod
-    def load(cls: type[L], path: str | os.PathLike[str]) -> L:
-        """As `il.load_method`, for a file that must hold this kind of method.
-
-        Args:
-            path: A file written by `save`.
-
-        Returns:
-            The method that was saved.
-
-        Raises:
-            InputError: The file can't be opened, or holds another kind of method.
-
-        Examples:
-            >>> method = il.DiffMean.load("direction.safetensors")
-        """
-        from instrlens.steering.saving import load_method
-
-        method = load_method(path)
-        if not isinstance(method, cls):
-            raise InputError(f"{path} holds a {type(method).__name__}. Open it with il.load_method.")
-        return method
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(strength={self.strength}, layer={self.layer})"

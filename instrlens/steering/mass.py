@@ -11,13 +11,10 @@ from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from instrlens.engine import Edits, Model, Place, adapter_of
-from instrlens.engine.edits import Steering, attention_pattern, bind
-from instrlens.engine.running import running
+from instrlens.engine import Edits, Model, Place, Steering, adapter_of, attention_pattern, bind, running
 from instrlens.errors import InputError, check_choice
 from instrlens.prompts import INSTRUCTION, Encoded, PromptLike, SpanMask
-from instrlens.results import Provenance, Result
-from instrlens.results.maps import attention_figure, map_figure, token_labels
+from instrlens.results import Provenance, Result, attention_figure, map_figure, token_labels
 from instrlens.steering.answers import UNSTEERED, Methods, name_methods
 from instrlens.steering.generation import generate
 from instrlens.steering.reading import Continuation, continuation_tokens
@@ -146,7 +143,7 @@ def attention_mass(
             raise InputError(
                 "The model ends its turn at once, so there is no answer to follow. Pass continuation=."
             )
-    new = continuation_tokens(adapter, encoded, continuation)
+    new = continuation_tokens(adapter.encoder(chat), encoded, continuation)
     mass = _mass(model, encoded, new[:-1], steer, mask)[..., 0].double().numpy()
     tokens = [adapter.tokenizer.decode([token]) for token in new.tolist()]
     return AttentionMass(

@@ -9,12 +9,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from instrlens.engine import Edits, Model, adapter_of
-from instrlens.engine.hooks import Scope
+from instrlens.engine import Edits, Model, Scope, adapter_of
 from instrlens.errors import InputError
 from instrlens.models import Adapter
-from instrlens.prompts import INSTRUCTION, Encoded, SpanMask
-from instrlens.prompts.encoded import Spans
+from instrlens.prompts import INSTRUCTION, Encoded, SpanMask, Spans
+from instrlens.steering.saving import save_method
 
 Row = SpanMask | Encoded | Mapping[str, SpanMask]
 
@@ -28,6 +27,7 @@ class Method(ABC):
     """
 
     _acts_on_decoding: ClassVar[bool] = False  # It chooses tokens, so it can't be a part of a sum.
+    _tensor_field: ClassVar[str | None] = None  # The field that is saved as a tensor.
 
     def apply(self, model: Model, span: Row | Sequence[Row] | None = None) -> AbstractContextManager[None]:
         """Steer every forward pass within a `with` block, those of `model.generate` included.
@@ -53,7 +53,7 @@ class Method(ABC):
         """
         adapter = adapter_of(model)
         rows = span if isinstance(span, Sequence) and not isinstance(span, str) else [span]
-        return Scope(adapter, self._edits(adapter, [self._named(row) for row in rows]))
+        return Scope(adapter, self._edits(adapter, [self._named(row) for row in rows]), key="apply")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a built-in method, or a sum of them, atomically. `il.load_method` opens it.
@@ -67,8 +67,6 @@ class Method(ABC):
         Examples:
             >>> il.InstABoost(2.0, layers=range(12)).save("rule.safetensors")
         """
-        from instrlens.steering.saving import save_method  # It knows every kind of method, so it comes last.
-
         save_method(self, path)
 
     def __add__(self, other: Method) -> Method:
@@ -79,6 +77,10 @@ class Method(ABC):
                 "Guidance and a gate can't be parts of a sum. To gate a sum, write il.Gated(a + b)."
             )
         return Combined((*parts_of(self), *parts_of(other)))
+
+    def _recipe_parts(self) -> Sequence[Method]:
+        """The methods that its recipe lists."""
+        return parts_of(self)
 
     def _named(self, row: Any) -> Mapping[str, SpanMask]:
         if isinstance(row, Encoded):

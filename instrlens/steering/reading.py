@@ -1,7 +1,7 @@
 """Run given text through a model: the log-probability of a continuation, or the last token's residual."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,28 +9,39 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from instrlens.engine import Edits, Model, Place
-from instrlens.engine.edits import Steering, bind
-from instrlens.engine.running import Engine, RunBatch, progress_bar, running
-from instrlens.engine.session import Prefix
+from instrlens.engine import (
+    Edits,
+    Engine,
+    Model,
+    Place,
+    Prefix,
+    RunBatch,
+    Steering,
+    bind,
+    progress_bar,
+    running,
+)
 from instrlens.errors import InputError, check_not_table
 from instrlens.models import Adapter
-from instrlens.prompts import Encoded, PromptLike, as_prompt_list
-from instrlens.prompts.continuations import as_reply, encode_after
-from instrlens.prompts.encoder import check_fits
+from instrlens.prompts import Encoded, Encoder, PromptLike, as_prompt_list, as_reply, check_fits, encode_after
 
 U = TypeVar("U")
 Resid = Float[Tensor, "batch pos d_model"]
 Continuation = str | Int[Tensor, " new"]
+Continuations = Continuation | Sequence[Continuation] | None
 
 
 def encode_all(model: Adapter, prompts: Any, steer: Steering | None, chat: bool | None) -> list[Encoded]:
     """Encode and check every prompt first, so that a bad one is reported before any work is done."""
-    encoder, encoded = model.encoder(chat), []
+    return _encode_each(model.encoder(chat), prompts, lambda prompt: bind(steer, model, [prompt.spans]))
+
+
+def _encode_each(encoder: Encoder, prompts: Any, check: Callable[[Encoded], object]) -> list[Encoded]:
+    encoded = []
     for index, prompt in enumerate(items := as_prompt_list(prompts)):
         try:
             encoded.append(encoder(prompt))
-            bind(steer, model, [encoded[-1].spans])
+            check(encoded[-1])
         except InputError as error:
             if len(items) == 1:
                 raise
@@ -46,12 +57,12 @@ def in_batches(engine: Engine, costs: Sequence[int], run: RunBatch[U], *, progre
     return [results[index] for index in range(len(costs))]
 
 
-def continuation_tokens(model: Adapter, prompt: Encoded, continuation: Continuation) -> Int[Tensor, " new"]:
+def continuation_tokens(encoder: Encoder, prompt: Encoded, continuation: Continuation) -> Int[Tensor, " new"]:
     """The tokens that follow the prompt's own."""
     if isinstance(continuation, str):
         continuation = torch.tensor(encode_after(prompt, continuation))
-    tokens = model.checked_tokens("A continuation", continuation)
-    check_fits(len(prompt.tokens), model.n_ctx, new=len(tokens))
+    tokens = encoder.checked_tokens("A continuation", continuation)
+    check_fits(len(prompt.tokens), encoder.n_ctx, new=len(tokens))
     return tokens
 
 
@@ -88,20 +99,20 @@ def check_paired(name: str, prompts: Any, values: Any) -> None:
 
 
 def pair_up(
-    model: Adapter,
+    encoder: Encoder,
     prompts: Any,
     continuations: Any,
-    steer: Steering | None,
-    chat: bool | None,
+    check: Callable[[Encoded], object] = lambda _: None,
     *,
     are_replies: bool = False,
 ) -> tuple[list[Encoded], list[Int[Tensor, " new"]]]:
     """Prompts and their continuations, equally many. One of either goes with each of the other.
 
-    Continuations are taken as typed. Texts that `are_replies` are parted from a prompt that has no template.
+    Each prompt must pass `check`. Continuations are taken as typed.
+    Texts that `are_replies` are parted from a prompt that has no template.
     """
     check_paired("continuations", prompts, continuations)
-    encoded = encode_all(model, prompts, steer, chat)
+    encoded = _encode_each(encoder, prompts, check)
     single = isinstance(continuations, str | Tensor) or not isinstance(continuations, Iterable)
     given = [continuations] if single else list(continuations)
     if given and all(isinstance(token, int) for token in given):
@@ -124,7 +135,7 @@ def pair_up(
         encoded, given = (encoded * len(given), given * len(encoded))
     if are_replies:
         given = list(map(as_reply, encoded, given))
-    return encoded, [continuation_tokens(model, *both) for both in zip(encoded, given, strict=True)]
+    return encoded, [continuation_tokens(encoder, *both) for both in zip(encoded, given, strict=True)]
 
 
 def token_log_probs(
@@ -177,7 +188,12 @@ def log_prob(
         >>> [one.total for one in il.log_prob(model, prompt, ["Bonjour", "Hello"], steer=il.InstABoost(2.0))]
     """
     with running(model, fast=fast, memory_mb=memory_mb) as engine:
-        encoded, targets = pair_up(engine.model, prompts, continuations, steer, chat)
+        encoded, targets = pair_up(
+            engine.model.encoder(chat),
+            prompts,
+            continuations,
+            lambda one: bind(steer, engine.model, [one.spans]),
+        )
         rows = [
             torch.cat([prompt.tokens.cpu(), new[:-1]]) for prompt, new in zip(encoded, targets, strict=True)
         ]

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from instrlens.engine.logits import check_finite_logits, not_finite
+from instrlens.engine import check_finite_logits, not_finite
 from instrlens.errors import InputError, check_count, check_finite
 from instrlens.prompts import Encoded
 

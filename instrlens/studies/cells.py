@@ -8,19 +8,15 @@ from typing import Any
 
 import pydantic
 
-from instrlens.circuits import SiteEffects
+from instrlens.analyses import SEARCH, OnsetResult, OnsetRow, OnsetRows, Plan, SiteEffects, conclude
 from instrlens.datasets import Dataset
-from instrlens.onset import OnsetResult
-from instrlens.onset.find import conclude
-from instrlens.onset.measuring import Measured, Row
-from instrlens.onset.pairs import Drop
-from instrlens.onset.plan import SEARCH, Plan
-from instrlens.results.store import digest
+from instrlens.experiment import Drop
+from instrlens.results import digest
 from instrlens.studies.jobs import TEMPLATE_DATE, Source, run_shard, run_sites
 from instrlens.studies.schedule import Job
 
 SHARD_VERSION = 3  # Raise it when a shard's layout changes, or a correction changes its numbers.
-_SHARD = pydantic.TypeAdapter(Measured)
+_SHARD = pydantic.TypeAdapter(OnsetRows)
 # The reasons for which a pair is dropped although its prompts align.
 _ALIGNED = ("wrong_answer", "span_ends_prompt", "duplicate")
 
@@ -50,11 +46,11 @@ def onset_cell(
     size, plan = options.shard_size, options.plan
     parts = [list(range(len(dataset))[start : start + size]) for start in range(0, len(dataset), size)]
     jobs, seen = [shard(part, plan) for part in parts], dict[str, int]()
-    whole: Measured | None = None
+    whole: OnsetRows | None = None
     for at in range(len(jobs)):
         found = _read((yield jobs[at:]))
         whole = _joined(whole or replace(found, rows=[], drops=[]), found)
-        outcomes: list[Row | Drop] = [*found.rows, *found.drops]
+        outcomes: list[OnsetRow | Drop] = [*found.rows, *found.drops]
         for outcome in sorted(outcomes, key=lambda outcome: outcome.index):
             if len(whole.rows) != options.max_pairs:
                 _add(whole, outcome, dataset, seen)
@@ -69,26 +65,28 @@ def onset_cell(
             more = _read((yield jobs[at:]))
             whole = _joined(whole, more)
             whole.fill(more)
-    return conclude(whole, plan, dataset, len(dataset), max_pairs=options.max_pairs, seed=options.seed)
+    return conclude(
+        whole, plan, dataset, len(dataset), {"max_pairs": options.max_pairs, "seed": options.seed}
+    )
 
 
-def _read(value: Any) -> Measured:
+def _read(value: Any) -> OnsetRows:
     return _SHARD.validate_python(deepcopy(value))
 
 
-def _joined(whole: Measured, part: Measured) -> Measured:
+def _joined(whole: OnsetRows, part: OnsetRows) -> OnsetRows:
     """`whole`, with a record of how `part` was computed too."""
     path = whole.path if whole.path == part.path else "plain"
     return replace(whole, chat=whole.chat or part.chat, path=path, fallback=whole.fallback or part.fallback)
 
 
-def _add(whole: Measured, outcome: Row | Drop, dataset: Dataset, seen: dict[str, int]) -> None:
+def _add(whole: OnsetRows, outcome: OnsetRow | Drop, dataset: Dataset, seen: dict[str, int]) -> None:
     """Add one pair's outcome. A shard can't know that its pair repeats one of another shard."""
-    if isinstance(outcome, Row) or outcome.reason in _ALIGNED:
+    if isinstance(outcome, OnsetRow) or outcome.reason in _ALIGNED:
         pair = dataset[outcome.index]
         if (first := seen.setdefault(repr((pair.base, pair.source)), outcome.index)) != outcome.index:
             outcome = Drop.repeat(outcome.index, first)
-    if isinstance(outcome, Row):
+    if isinstance(outcome, OnsetRow):
         whole.rows.append(outcome)
     else:
         whole.drops.append(outcome)

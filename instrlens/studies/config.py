@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from instrlens import datasets, tasks
-from instrlens.datasets.catalog import BUILT_IN
+from instrlens.datasets import BUILT_IN
 from instrlens.errors import InputError, check_choice
 from instrlens.studies import inputs
 from instrlens.studies.run import run_study
-from instrlens.tables import as_path
-from instrlens.tables.decoding import SAVE_AS_UTF8, decode
-from instrlens.tables.limits import check_depth
+from instrlens.tables import SAVE_AS_UTF8, as_path, check_depth, decode
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -11,8 +11,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from instrlens.errors import InputError
-from instrlens.results import write_atomic
-from instrlens.results.images import check_images, write_images
+from instrlens.results import check_images, write_atomic, write_images
 from instrlens.tables import as_path
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")

@@ -10,8 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from instrlens.errors import InputError
-from instrlens.results import check_writable, read_json, write_atomic
-from instrlens.results.base import from_saved
+from instrlens.results import check_writable, from_saved, read_json, write_atomic
 from instrlens.studies.result import TABLES, Study
 
 STORE = "store"

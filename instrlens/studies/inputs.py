@@ -10,17 +10,14 @@ import pandas as pd
 from torch import nn
 
 from instrlens import datasets, tasks
-from instrlens.circuits.sites import check_options
-from instrlens.datasets import ContrastPair, Dataset
-from instrlens.datasets.catalog import BUILT_IN
+from instrlens.analyses import check_site_options
+from instrlens.datasets import BUILT_IN, ContrastPair, Dataset
 from instrlens.engine import Lens, as_lens
 from instrlens.errors import InputError, check_choice, check_count
-from instrlens.evaluation import compare
-from instrlens.evaluation.dials import METHODS, by_label
-from instrlens.models.load import DTYPES, parse_device
-from instrlens.onset.result import short_name
-from instrlens.prompts import Encoded
-from instrlens.prompts.markup import to_turns
+from instrlens.evaluation import METHODS, by_label, compare
+from instrlens.models import DTYPES, parse_device
+from instrlens.prompts import Encoded, to_turns
+from instrlens.results import short_name
 from instrlens.studies.jobs import Source
 
 T = TypeVar("T")
@@ -94,10 +91,10 @@ def sites_options(given: Any) -> dict[str, Any] | None:
         return None
     if not isinstance(given, Mapping):
         raise InputError(f"sites must map options to values, as in {{'site': 'head'}}; not {given!r:.80}.")
-    checked = signature(check_options).parameters
+    checked = signature(check_site_options).parameters
     for option in given:
         check_choice("An option in sites", option, [*checked, "span", "max_pairs"])
-    check_options(**{option: value for option, value in given.items() if option in checked})
+    check_site_options(**{option: value for option, value in given.items() if option in checked})
     check_count("max_pairs in sites", 1 if given.get("max_pairs") is None else given["max_pairs"])
     if not isinstance(given.get("span", ""), str):
         raise InputError(

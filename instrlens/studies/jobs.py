@@ -10,17 +10,13 @@ from typing import Any
 
 import torch
 
-from instrlens.circuits import patch_sites
+from instrlens.analyses import Plan, measure_pairs, patch_sites
 from instrlens.datasets import ContrastPair, Dataset
 from instrlens.engine import Lens, adapter_of
-from instrlens.engine.running import running
 from instrlens.errors import ModelError
 from instrlens.evaluation import Comparison, compare
-from instrlens.models import load
-from instrlens.models.identity import of_buffers, of_loaded, of_source, of_tokenizer
-from instrlens.models.precision import coarse_arithmetic
-from instrlens.onset.measuring import measure_pairs
-from instrlens.onset.plan import Plan
+from instrlens.experiment import prepare_all
+from instrlens.models import coarse_arithmetic, load, of_buffers, of_loaded, of_source, of_tokenizer
 from instrlens.tasks import Task
 
 # Some chat templates print the date. Shards that run on different days must still see the same prompts.
@@ -79,9 +75,14 @@ def run_shard(
     memory_mb: float | None,
 ) -> dict[str, Any]:
     """Measure some of a dataset's pairs, given by index."""
-    with _model(source, identity) as lens, running(lens, memory_mb=memory_mb) as engine:
-        prepared = plan.prepare(engine.model.encoder(plan.chat, now=TEMPLATE_DATE), pairs.values(), pairs)
-        return asdict(measure_pairs(engine, prepared, plan, screened=screened))
+    with _model(source, identity) as lens:
+        encoder = adapter_of(lens).encoder(plan.chat, now=TEMPLATE_DATE)
+        prepared = prepare_all(
+            encoder, pairs.values(), plan.spans, indices=pairs, align=plan.align, direction=plan.direction
+        )
+        return asdict(
+            measure_pairs(lens, prepared, plan, screened=screened, memory_mb=memory_mb, progress=False)
+        )
 
 
 def run_sites(source: Source, identity: Any, dataset: Dataset, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,10 @@ from typing import Any
 
 from plotly.graph_objects import Figure
 
-from instrlens.circuits import SiteEffects
+from instrlens.analyses import OnsetResult, SiteEffects
 from instrlens.evaluation import Comparison
-from instrlens.onset import OnsetResult
-from instrlens.onset.step import MIN_PAIRS
-from instrlens.results.style import plain
+from instrlens.results import plain
+from instrlens.stats import MIN_PAIRS
 
 FOUND, GRADUAL, FAILED = "onset", "gradual", "failed"
 

@@ -8,15 +8,11 @@ from typing import Any, ClassVar, Literal, get_args
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from instrlens.circuits import SiteEffects
+from instrlens.analyses import OnsetResult, Panel, SiteEffects, grid_figure, heatmap_figure, panel_of
 from instrlens.errors import InputError, check_choice
 from instrlens.evaluation import Comparison
-from instrlens.onset import OnsetResult
-from instrlens.onset.figures import Panel, grid_figure, heatmap_figure
-from instrlens.onset.result import measure_name, panel_of
-from instrlens.onset.step import MIN_PAIRS
-from instrlens.results import Result, write_atomic
-from instrlens.results.images import ImageFormat
+from instrlens.results import ImageFormat, Result, write_atomic
+from instrlens.stats import MIN_PAIRS
 from instrlens.studies import export, report
 from instrlens.studies.outcomes import Cell, ComparisonCell, OnsetCell, SitesCell
 
@@ -219,14 +215,14 @@ class Study(Result):
     def _measure(self) -> str:
         for cell in self.onsets:
             if cell.result:
-                return measure_name(cell.result)
+                return cell.result.quantity
         raise InputError("No onset cell of this study has a result to plot. See its failures or comparisons.")
 
     def _panels(self, spans: list[str]) -> dict[tuple[str, str], Panel]:
         """A curve from fewer pairs than an onset needs would look surer than it is, so it is left out."""
         panels = {}
         for cell in self.onsets:
-            panel = panel_of(cell.result, spans) if cell.result else Panel({}, None, None, 0)
+            panel = panel_of(cell.result, *spans) if cell.result else Panel({}, None, None, 0)
             lines = panel.lines if panel.n >= MIN_PAIRS else {}
             panels[cell.dataset, cell.model] = panel._replace(lines=lines, note=cell.status)
         return panels

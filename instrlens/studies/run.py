@@ -11,11 +11,12 @@ from typing import Any, Literal
 import torch
 from tqdm.auto import tqdm
 
-from instrlens.engine.running import check_memory
+from instrlens.analyses import OnsetMethod, Plan
+from instrlens.engine import check_memory
 from instrlens.errors import InputError, check_count
-from instrlens.models.load import Dtype
-from instrlens.onset.plan import Align, Direction, OnsetMethod, Plan, Scoring
-from instrlens.results.store import Store
+from instrlens.experiment import Align, Direction, Scoring
+from instrlens.models import Dtype
+from instrlens.results import Store
 from instrlens.studies import folder, inputs, jobs
 from instrlens.studies.cells import Sharding, onset_cell, single, sites_cell
 from instrlens.studies.outcomes import ComparisonCell, OnsetCell, SitesCell

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
 
-from instrlens.results.store import Store
+from instrlens.results import Store
 from instrlens.studies.workers import Workers
 
 K = TypeVar("K")

@@ -1,18 +1,34 @@
 """The one reader of data files: CSV, TSV, JSON, JSON Lines, Parquet and .xlsx. A fault names its file and line."""
 
-from instrlens.tables.columns import Columns
+from instrlens.tables.cell_lists import number_items, quoted_items, resembles_list
+from instrlens.tables.columns import Columns, plain
+from instrlens.tables.decoding import SAVE_AS_UTF8, decode
 from instrlens.tables.files import Location, as_path, headerless, lines, read
-from instrlens.tables.records import Record, collect, convert, warn
+from instrlens.tables.limits import check_characters, check_depth
+from instrlens.tables.memory import frame_rows, huggingface_rows, note_numbers
+from instrlens.tables.records import Record, as_text, collect, convert, warn
 
 __all__ = [
+    "SAVE_AS_UTF8",
     "Columns",
     "Location",
     "Record",
     "as_path",
+    "as_text",
+    "check_characters",
+    "check_depth",
     "collect",
     "convert",
+    "decode",
+    "frame_rows",
     "headerless",
+    "huggingface_rows",
     "lines",
+    "note_numbers",
+    "number_items",
+    "plain",
+    "quoted_items",
     "read",
+    "resembles_list",
     "warn",
 ]

@@ -1,17 +1,26 @@
 """Tasks for comparing steering methods: your own, generated rule-keeping ones, IFEval, and the InstABoost paper's."""
 
 from instrlens.tasks.catalog import NAMES, get, options
+from instrlens.tasks.catalog import TaskName as TaskName
+from instrlens.tasks.checks import WHOLES as WHOLES
+from instrlens.tasks.checks import Check as Check
+from instrlens.tasks.checks import accuracy_frame as accuracy_frame
 from instrlens.tasks.emotions import emotion
 from instrlens.tasks.examples import Demonstration, Example
 from instrlens.tasks.files import read
+from instrlens.tasks.files import read_replies as read_replies
 from instrlens.tasks.instructions import ifeval
 from instrlens.tasks.judged import judged
 from instrlens.tasks.knowledge import triviaqa, truthfulqa
 from instrlens.tasks.personas import persona
 from instrlens.tasks.rules import rule_keeping
+from instrlens.tasks.sources import ORIGINS as ORIGINS
 from instrlens.tasks.task import Task
+from instrlens.tasks.task import has_judge as has_judge
+from instrlens.tasks.task import instruction_of as instruction_of
 from instrlens.tasks.toxic import toxicity
 
+# The public names. Those that are imported "as" themselves are for other packages of ours.
 __all__ = [
     "NAMES",
     "Demonstration",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from instrlens.results.intervals import wilson
+from instrlens.stats import wilson
 
 WHOLES = ("prompts", "instructions")
 

@@ -8,8 +8,7 @@ from typing import Literal
 
 from instrlens import tables
 from instrlens.errors import InputError, check_choice, check_count
-from instrlens.judges import Judge
-from instrlens.judges.spec import resolve
+from instrlens.judges import Judge, resolve
 from instrlens.tasks import sources
 from instrlens.tasks.examples import Example
 from instrlens.tasks.judged import judged

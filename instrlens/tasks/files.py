@@ -6,8 +6,7 @@ from typing import Any
 
 from instrlens import tables
 from instrlens.errors import InputError, check_choice
-from instrlens.tables import cell_lists
-from instrlens.tables.records import as_text
+from instrlens.tables import as_text, quoted_items
 from instrlens.tasks.examples import Example
 from instrlens.tasks.scorers import Scorer
 from instrlens.tasks.task import SPLITS, Task
@@ -125,7 +124,7 @@ def _warn_of_lists(records: list[tables.Record]) -> None:
     """A task's right reply may well be a list written out, so such an answer stays text."""
     for record in records:
         answer = record.get().get("answer")
-        if isinstance(answer, str) and cell_lists.quoted_items(answer.strip()):
+        if isinstance(answer, str) and quoted_items(answer.strip()):
             tables.warn(
                 f"{record.where}: the answer {answer!r:.60} looks like a list turned into text, and the scorer "
                 "gets it as one text. For several accepted answers, save a list in JSON, JSON Lines or Parquet."

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from instrlens.judges import Judge
-from instrlens.judges.measures import identity_of
+from instrlens.judges import Judge, identity_of
 from instrlens.tasks.examples import Example
 from instrlens.tasks.scorers import BatchScorer
 

@@ -8,10 +8,8 @@ from typing import Literal, NamedTuple, get_args
 
 from instrlens import tables
 from instrlens.errors import InputError, check_choice
-from instrlens.judges import ChatJudge, Judge
-from instrlens.judges.rubric import Rubric
-from instrlens.judges.spec import resolve
-from instrlens.tables.records import Record
+from instrlens.judges import ChatJudge, Judge, Rubric, resolve
+from instrlens.tables import Record
 from instrlens.tasks import sources
 from instrlens.tasks.examples import Demonstration, Example
 from instrlens.tasks.judged import judged

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from instrlens.errors import InputError
-from instrlens.results import cache_folder
-from instrlens.results.files import write_atomic
+from instrlens.results import cache_folder, write_atomic
 
 T = TypeVar("T")
 Location = str | os.PathLike[str] | None

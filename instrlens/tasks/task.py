@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from instrlens.errors import InputError, check_count
-from instrlens.results.display import preview, shortened
+from instrlens.results import preview, shortened
 from instrlens.tasks.checks import accuracy_frame
 from instrlens.tasks.examples import Demonstration, Example, check_types
 from instrlens.tasks.scorers import BatchScorer, Scorer

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from instrlens import tables
 from instrlens.errors import InputError
-from instrlens.judges import Judge
-from instrlens.judges.spec import resolve
+from instrlens.judges import Judge, resolve
 from instrlens.tasks import sources
 from instrlens.tasks.judged import judged
 from instrlens.tasks.splits import distinct, shuffled, split

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from instrlens.results.intervals import resample, wilson
+from instrlens.stats import resample, wilson
 
 
 @dataclass(frozen=True, eq=False)

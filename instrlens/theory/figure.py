@@ -8,8 +8,8 @@ import numpy as np
 from plotly.graph_objects import Figure
 from plotly.subplots import make_subplots
 
-from instrlens.results.intervals import wilson
-from instrlens.results.style import MARK, add_band_line, colour, styled
+from instrlens.results import MARK, add_band_line, colour, styled
+from instrlens.stats import wilson
 
 if TYPE_CHECKING:
     from instrlens.theory.result import TheoryResult

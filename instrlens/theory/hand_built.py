@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from instrlens.errors import InputError, check_count
-from instrlens.steering.bias import add_bias
+from instrlens.steering import add_bias
 from instrlens.theory.checks import check_bias, check_positive
 from instrlens.theory.rules import Rule, encode_facts, encode_rules
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from instrlens.errors import InputError
-from instrlens.steering.bias import add_bias
+from instrlens.steering import add_bias
 from instrlens.theory.checks import check_bias
 from instrlens.theory.rules import Rule, encode_facts, encode_rules
 

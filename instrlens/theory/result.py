@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 
 from instrlens.results import Result
-from instrlens.results.intervals import wilson
+from instrlens.stats import wilson
 from instrlens.theory.curves import FailureCurve
 from instrlens.theory.figure import theory_figure
 from instrlens.theory.over_focus import OverFocus

@@ -22,7 +22,7 @@ SPY = """
 import os, pathlib, signal, time
 from instrlens.studies import jobs
 from instrlens.models import load
-from instrlens.onset.measuring import measure_pairs as measure
+from instrlens.analyses.onset import measure_pairs as measure
 
 root = pathlib.Path({root!r})
 

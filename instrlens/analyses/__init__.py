@@ -1,0 +1,66 @@
+"""One file for each question. It opens with its algorithm, lists its interventions, and reads the measurements."""
+
+from instrlens.analyses.curves import panel_of
+from instrlens.analyses.depth import DepthResult, boost_by_depth
+from instrlens.analyses.difference import OnsetDifference, compare_onsets
+from instrlens.analyses.faithfulness import Faithfulness, faithfulness
+from instrlens.analyses.figures import Panel, grid_figure, heatmap_figure
+from instrlens.analyses.grids import plot_grid, plot_heatmap
+from instrlens.analyses.knockout import KnockoutResult, knockout_sweep
+from instrlens.analyses.logit_lens import LogitLens, logit_lens
+from instrlens.analyses.onset import conclude, find_onset, measure_pairs
+from instrlens.analyses.onset_plan import DEFAULT_SPANS, SEARCH, OnsetMethod, Plan
+from instrlens.analyses.onset_result import Curve, OnsetResult
+from instrlens.analyses.onset_rows import OnsetRow, OnsetRows
+from instrlens.analyses.patch_map import PatchMap, aligned, cell_logits, map_of, patch_map
+from instrlens.analyses.patch_sweep import patch_sweep
+from instrlens.analyses.reader_heads import ReaderHeads, reader_heads
+from instrlens.analyses.screen import Screening, screen
+from instrlens.analyses.site_effects import SiteEffects
+from instrlens.analyses.sites import check_site_options, patch_sites
+from instrlens.analyses.token_onsets import TokenOnsets, find_token_onsets
+
+__all__ = [
+    "DEFAULT_SPANS",
+    "SEARCH",
+    "Curve",
+    "DepthResult",
+    "Faithfulness",
+    "KnockoutResult",
+    "LogitLens",
+    "OnsetDifference",
+    "OnsetMethod",
+    "OnsetResult",
+    "OnsetRow",
+    "OnsetRows",
+    "Panel",
+    "PatchMap",
+    "Plan",
+    "ReaderHeads",
+    "Screening",
+    "SiteEffects",
+    "TokenOnsets",
+    "aligned",
+    "boost_by_depth",
+    "cell_logits",
+    "check_site_options",
+    "compare_onsets",
+    "conclude",
+    "faithfulness",
+    "find_onset",
+    "find_token_onsets",
+    "grid_figure",
+    "heatmap_figure",
+    "knockout_sweep",
+    "logit_lens",
+    "map_of",
+    "measure_pairs",
+    "panel_of",
+    "patch_map",
+    "patch_sites",
+    "patch_sweep",
+    "plot_grid",
+    "plot_heatmap",
+    "reader_heads",
+    "screen",
+]

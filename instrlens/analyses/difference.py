@@ -1,0 +1,177 @@
+"""`compare_onsets`: whether two onsets differ.
+
+1. Resample the pairs of both results: those that they share together, and each one's others apart.
+2. Fit both steps to each resample, and take their difference.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from instrlens.analyses.curves import OnsetCurve, panel_of
+from instrlens.analyses.figures import Panel, add_onset, curve_figure
+from instrlens.analyses.knockout import KnockoutResult
+from instrlens.analyses.onset_result import OnsetResult
+from instrlens.errors import InputError, check_count
+from instrlens.results import Result, colour
+from instrlens.stats import Estimate, resample, resampled_onsets, whole_interval
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OnsetDifference(Result):
+    """Whether two onsets differ, and by how much.
+
+    Attributes:
+        difference: The second onset minus the first, in layers. None when `reason` says why there is none to give.
+        interval: Its 95% bootstrap interval over pairs.
+        reason: Which result has no onset, and why. None if both have one.
+        n_shared: The pairs that were usable in both results, and so were resampled together.
+        first: The result whose onset is subtracted.
+        second: The other result.
+        seed: The seed of the bootstrap.
+
+    Examples:
+        >>> shift = il.compare_onsets(result, il.find_onset(model, dataset, method="knockout"))
+        >>> shift.difference, shift.interval
+    """
+
+    format: ClassVar[str] = "instrlens.onset_difference"
+    format_version: ClassVar[int] = 3
+
+    difference: int | None
+    interval: tuple[int, int] | None
+    reason: str | None
+    n_shared: int
+    first: OnsetResult | KnockoutResult
+    second: OnsetResult | KnockoutResult
+    seed: int
+
+    def _named(self) -> dict[str, OnsetCurve]:
+        """The two results, each by what sets it apart."""
+        facts = [_facts(self.first), _facts(self.second)]
+        apart = [at for at, (one, other) in enumerate(zip(*facts, strict=True)) if one != other]
+        names = [", ".join(fact[at] for at in apart) for fact in facts] if apart else ["first", "second"]
+        return dict(zip(names, (self.first, self.second), strict=True))
+
+    def _finding(self) -> str:
+        lines = [
+            f"{name}: {panel_of(result).caption}, {result.n_pairs} pairs"
+            for name, result in self._named().items()
+        ]
+        if self.difference is None or self.interval is None:
+            return "\n".join([*lines, f"No difference can be given: {self.reason}."])
+        low, high = self.interval
+        pairing = (
+            f"paired on {self.n_shared} shared pairs" if self.n_shared else "unpaired, as no pair is shared"
+        )
+        return "\n".join(
+            [
+                *lines,
+                f"Difference: {self.difference:+d} layers (95% interval {low:+d} to {high:+d}; {pairing})",
+            ]
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each onset, and one for their difference."""
+        rows = [
+            (name, r.layer, *(r.interval or (None, None)), r.n_pairs) for name, r in self._named().items()
+        ]
+        rows.append(("difference", self.difference, *(self.interval or (None, None)), self.n_shared))
+        return pd.DataFrame(rows, columns=["result", "layer", "low", "high", "n_pairs"])
+
+    def plot(self) -> Figure:
+        """Both curves, each with its onset."""
+        panels = {name: panel_of(result) for name, result in self._named().items()}
+        quantities = [self.first.quantity, self.second.quantity]
+        is_rate = any(panel.is_rate for panel in panels.values())
+        lines = {}
+        for at, (name, panel) in enumerate(panels.items()):
+            [line] = panel.lines.values()
+            if is_rate and not panel.is_rate:  # A loss shares the axis of a rate.
+                line = Estimate(*np.array(line) / (np.abs(line.value).max() or 1))
+                quantities[at] = "share of the largest loss"
+            lines[f"{name}: {panel.caption}" if panel.gradual or panel.partial else name] = line
+        both = Panel(lines, None, None, max(panel.n for panel in panels.values()))
+        both = both._replace(is_rate=all(panel.is_rate for panel in panels.values()))
+        figure = curve_figure(both, "", " or ".join(dict.fromkeys(quantities)))
+        for index, panel in enumerate(panels.values()):
+            add_onset(figure, panel, tint=colour(index))
+        title = "No difference can be given" if self.difference is None else self._finding().splitlines()[-1]
+        return figure.update_layout(title_text=title)
+
+
+def _facts(result: OnsetResult | KnockoutResult) -> tuple[str, ...]:
+    given = result.settings
+    if isinstance(result, KnockoutResult):
+        how = given.get("dataset", "custom"), f"knockout of {result.span}", result.measure
+    else:
+        how = result.dataset, given["method"], given["scoring"]
+    return result.provenance.model, *how, given.get("steer") or "unsteered"
+
+
+def compare_onsets(
+    first: OnsetResult | KnockoutResult, second: OnsetResult | KnockoutResult, *, seed: int = 0
+) -> OnsetDifference:
+    """Subtract the first onset from the second, with a bootstrap interval that is paired on the pairs they share.
+
+    Args:
+        first: A result of `knockout_sweep`, or one of `find_onset` that measured every layer.
+        second: Another such result, from a model with as many layers.
+        seed: For the bootstrap.
+
+    Returns:
+        The difference in layers and its 95% interval. If either result has no onset, `reason` says so.
+
+    Raises:
+        InputError: A result is of another kind or skips layers, the depths differ, or `seed` is malformed.
+
+    Examples:
+        >>> steered = il.find_onset(model, dataset, steer=il.InstABoost(2.0))
+        >>> il.compare_onsets(il.find_onset(model, dataset), steered)
+    """
+    if not isinstance(first, OnsetCurve) or not isinstance(second, OnsetCurve):
+        raise InputError("compare_onsets takes two results of find_onset or knockout_sweep.")
+    if first.n_layers != second.n_layers:
+        raise InputError(
+            f"The models have {first.n_layers} and {second.n_layers} layers, so their layer numbers don't "
+            "correspond. Compare each result's relative_depth."
+        )
+    if any(0 < len(result.measured_layers) < result.n_layers for result in (first, second)):
+        raise InputError("A paired interval needs every layer. Run find_onset without layers=.")
+    check_count("seed", seed, minimum=0)
+    # A knockout from an older file has no keys, so it shares no pair.
+    keys = [
+        _occurrences(result.pair_keys or [f"{side} {row}" for row in range(result.n_pairs)])
+        for side, result in enumerate((first, second))
+    ]
+    shared = [key for key in keys[0] if key in keys[1]]
+    for which, result in (("first", first), ("second", second)):
+        if result.layer is None or result.interval is None:
+            lacks = f"no onset ({result.reason})" if result.layer is None else "too few pairs for an interval"
+            return OnsetDifference(
+                None, None, f"the {which} result has {lacks}", len(shared), first, second, seed
+            )
+    assert first.layer is not None and second.layer is not None
+    # The shared pairs are drawn once for both results, and each result's other pairs on their own.
+    layers = []
+    for side, (result, rows) in enumerate(zip((first, second), keys, strict=True)):
+        strata = [[rows[key] for key in shared], [row for key, row in rows.items() if key not in shared]]
+        streams = (3 * seed, 3 * seed + 1 + side)
+        draws = [
+            np.array(some)[resample(len(some), seed=s)]
+            for some, s in zip(strata, streams, strict=True)
+            if some
+        ]
+        layers.append(resampled_onsets(result.by_pair, np.concatenate(draws, axis=1)))
+    difference = second.layer - first.layer
+    return OnsetDifference(
+        difference, whole_interval(layers[1] - layers[0], difference), None, len(shared), first, second, seed
+    )
+
+
+def _occurrences(keys: list[str]) -> dict[tuple[str, int], int]:
+    """Rows by key. A pair and its mirror image share a key, so repeats are numbered."""
+    return {(key, keys[:row].count(key)): row for row, key in enumerate(keys)}

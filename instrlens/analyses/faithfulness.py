@@ -1,0 +1,164 @@
+"""`faithfulness`: how much of the effect a few heads give when they are patched together.
+
+1. Take the first 1, 2, 4, … of the heads from the source's run at once, and as many random heads.
+2. Measure how far the answer moves, on the scale of `patch_sites`.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from typing_extensions import Unpack
+
+from instrlens.analyses.scaling import (
+    describe_run,
+    describe_scale,
+    describe_span,
+    estimate_scaled,
+    scale_metric,
+    scale_record,
+    scaled,
+)
+from instrlens.analyses.sites import checked_heads
+from instrlens.engine import Model, adapter_of
+from instrlens.errors import InputError, check_count
+from instrlens.experiment import (
+    LAST,
+    Align,
+    Direction,
+    ExperimentResult,
+    Measurements,
+    Options,
+    PairFunction,
+    Pairs,
+    Scoring,
+    Span,
+    Transplant,
+    run,
+)
+from instrlens.results import add_band_line, plain, styled
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Faithfulness(ExperimentResult):
+    """The effect of the first k of some heads, beside that of k random ones.
+
+    Attributes:
+        heads: The `(layer, head)` pairs, in the order given.
+        counts: Each k.
+        patched: The metric with the first k heads patched.
+        random: The same for each draw of k heads from all of the model's.
+        clean: The metric of each base, and of its source.
+
+    Examples:
+        >>> curve = il.faithfulness(model, dataset, [(9, 6), (10, 0), (8, 3)])
+        >>> curve.to_frame()[["k", "effect", "random"]]
+    """
+
+    format: ClassVar[str] = "instrlens.faithfulness"
+    format_version: ClassVar[int] = 2
+
+    heads: list[tuple[int, int]]
+    counts: list[int]
+    patched: Float[np.ndarray, "pair count"]
+    random: Float[np.ndarray, "pair draw count"]
+    clean: Float[np.ndarray, "pair 2"]
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each k. The effect has a 95% interval over pairs, and the random one its range over draws."""
+        effect, low, high = estimate_scaled(self.patched, self.clean, self.settings["seed"])
+        chance = scaled(self.random, self.clean)
+        return pd.DataFrame(
+            {"k": self.counts, "effect": effect, "low": low, "high": high}
+            | {
+                "random": chance.mean(axis=0),
+                "random_min": chance.min(axis=0),
+                "random_max": chance.max(axis=0),
+            }
+        )
+
+    def _finding(self) -> str:
+        table = self.to_frame().to_string(index=False, float_format="{:.3f}".format, na_rep="-")
+        pairs = self._describe_pairs()
+        return "\n".join([self._title(), *describe_scale(self.clean, self.settings), table, *pairs])
+
+    def plot(self) -> Figure:
+        """Both effects against k."""
+        figure, frame = Figure(), self.to_frame()
+        band = (frame["low"], frame["high"]) if len(self.clean) > 1 else None
+        add_band_line(figure, frame["k"], frame["effect"], band, name="the first k (95% interval)", index=0)
+        spread = frame["random_min"], frame["random_max"]
+        add_band_line(
+            figure, frame["k"], frame["random"], spread, name="k at random (range)", index=6, dash="dot"
+        )
+        xaxis = {"title": "k", "type": "log", "tickvals": self.counts}
+        title, _, subtitle = self._title().partition("\n")
+        return styled(figure, title, xaxis=xaxis, yaxis_title="effect", title_subtitle_text=plain(subtitle))
+
+    def _title(self) -> str:
+        run = describe_run(len(self.clean), self.settings, self.provenance.model)
+        return f"Heads patched together at {describe_span(self.settings)}\n{run}"
+
+
+def faithfulness(
+    model: Model,
+    dataset: Pairs,
+    heads: Sequence[tuple[int, int]],
+    *,
+    span: Span = LAST,
+    draws: int = 8,
+    metric: PairFunction | None = None,
+    scoring: Scoring | None = "argmax",
+    direction: Direction = "source_to_base",
+    align: Align | None = None,
+    **options: Unpack[Options],
+) -> Faithfulness:
+    """Patch the first 1, 2, 4, … and all of some heads together, and as many random ones.
+
+    Args:
+        model: The model to patch.
+        dataset: One contrast pair or many. Pairs that chose the heads flatter them, so use others.
+        heads: `(layer, head)` pairs, the most important first.
+        span: Where to patch, as in `patch_sites`. Give the span that chose the heads.
+        draws: How many random sets of heads to try.
+        metric: As in `patch_sites`.
+        scoring: Which pairs are usable, as in `find_onset`. None keeps wrongly answered ones too.
+        direction: "base_to_source" swaps the two prompts' roles, so 0 is then the source and 1 the base.
+        align: "pad" keeps pairs whose instructions differ in length, as in `find_onset`.
+        **options: The keywords that all analyses take: `max_pairs`, `steer`, `chat`, `seed`, `fast`, `memory_mb` and
+            `progress`.
+
+    Returns:
+        The curve, scaled so that the base is 0 and the source 1.
+
+    Raises:
+        InputError: An option or a pair is malformed, or `heads` is empty, repeats a head or names a missing one.
+        ModelError: The model is unsupported, memory runs out, or its logits are not finite.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far.
+
+    Examples:
+        >>> il.faithfulness(model, il.datasets.key_value(seed=1), sites.top(16)).plot()
+    """
+    check_count("draws", draws)
+    check_count("seed", seed := options.get("seed", 0), minimum=0)
+    adapter = adapter_of(model)
+    ranked = checked_heads(adapter, heads)
+    if not ranked or len(set(ranked)) < len(ranked):
+        raise InputError("heads must name at least one head, and each only once.")
+    rng = random.Random(int(seed))
+    every = list(np.ndindex(adapter.n_layers, adapter.n_heads))
+    orders = [ranked, *(rng.sample(every, len(every)) for _ in range(draws))]
+    counts = sorted({*(2**power for power in range(len(ranked).bit_length())), len(ranked)})
+
+    def read(found: Measurements) -> Faithfulness:
+        values = found.values(len(orders), len(counts))
+        return Faithfulness(ranked, counts, values[:, 0], values[:, 1:], **scale_record(found, span, metric))
+
+    together = [Transplant(span, "head", order[:count]) for order in orders for count in counts]
+    pairing: dict[str, Any] = {"scoring": scoring, "direction": direction, "align": align}
+    return run(model, dataset, together, scale_metric(metric), read=read, **pairing, **options)

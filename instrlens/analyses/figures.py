@@ -1,0 +1,185 @@
+"""Curves over layers with their onset: alone, in a grid, or as a heatmap."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import plotly.graph_objects as go
+from jaxtyping import Float, Int
+from plotly.colors import hex_to_rgb
+from plotly.subplots import make_subplots
+
+from instrlens.results import MARK, add_band_line, colour, plain, styled
+from instrlens.stats import Estimate
+
+RATE_RANGE = (-0.03, 1.03)
+
+
+class Panel(NamedTuple):
+    """One result's curves, and its onset or `gradual` range. A `note` says why it has neither."""
+
+    lines: Mapping[str, Estimate]
+    onset: int | None
+    interval: tuple[int, int] | None
+    n: int
+    gradual: tuple[int, int] | None = None
+    partial: bool = False
+    note: str = "no onset"
+    is_rate: bool = True  # The curves lie between 0 and 1.
+
+    @property
+    def caption(self) -> str:
+        """The finding in a few words."""
+        if self.gradual is not None:
+            finding = f"gradual, layers {self.gradual[0]} to {self.gradual[1]}"
+        elif self.onset is None:
+            finding = self.note
+        elif self.interval is None:
+            finding = f"onset {self.onset}"
+        else:
+            finding = f"onset {self.onset} [{self.interval[0]}, {self.interval[1]}]"
+        return f"{finding} (partial)" if self.partial else finding
+
+
+def add_onset(figure: go.Figure, panel: Panel, *, tint: str = MARK, **place: Any) -> None:
+    """Mark the onset with a line and its interval with a shade, or a gradual fall with a dotted box."""
+    if panel.gradual is not None:
+        shade = "rgba({},{},{},0.07)".format(*hex_to_rgb(tint))
+        edge = {"color": tint, "width": 1.5, "dash": "dot"}
+        figure.add_vrect(*panel.gradual, fillcolor=shade, line=edge, opacity=1, **place)
+    if panel.interval is not None:
+        figure.add_vrect(*panel.interval, fillcolor=tint, opacity=0.12, line_width=0, **place)
+    if panel.onset is not None:
+        figure.add_vline(panel.onset, line={"color": tint, "width": 2, "dash": "dash"}, opacity=1, **place)
+
+
+def _add_panel(figure: go.Figure, panel: Panel, *, legend: bool, **place: Any) -> None:
+    for index, (name, line) in enumerate(panel.lines.items()):
+        layers = np.flatnonzero(~np.isnan(line.value)) if panel.n else np.arange(len(line.value))
+        band = (line.low[layers], line.high[layers]) if panel.n else None
+        look: dict[str, Any] = {"name": name, "index": index, "legend": legend}
+        look["dash"] = "solid" if len(layers) == len(line.value) else "dot"
+        add_band_line(figure, layers, line.value[layers], band, **look, **place)
+    add_onset(figure, panel, **place)
+
+
+def curve_figure(panel: Panel, title: str, measure: str) -> go.Figure:
+    """One result."""
+    figure = go.Figure()
+    _add_panel(figure, panel, legend=True)
+    yaxis = {"title": measure, "range": RATE_RANGE if panel.is_rate else None}
+    return styled(figure, f"{title}: {panel.caption}", xaxis_title="layer", yaxis=yaxis, showlegend=True)
+
+
+def add_neither(figure: go.Figure, name: str, index: int, rate: Float[np.ndarray, " layer"]) -> None:
+    """Draw how often a span's runs gave neither answer, dashed and in the colour of the curve at `index`."""
+    line = {"color": colour(index), "width": 1.5, "dash": "dash"}
+    label = f"{plain(name)}:<br>neither answer"
+    figure.add_scatter(y=rate.tolist(), mode="lines", connectgaps=True, name=label, line=line)
+
+
+def add_rate_behind(figure: go.Figure, panel: Panel, rate: str) -> None:
+    """Draw a rate and its onset in grey, on the right axis."""
+    values = next(iter(panel.lines.values())).value.tolist()
+    grey = {
+        "fill": "tozeroy",
+        "fillcolor": "rgba(120,120,120,0.10)",
+        "line": {"color": "#999", "width": 1},
+    }
+    name = f"{rate} (right)"
+    if panel.gradual or panel.partial:
+        name += f"<br>{panel.caption}"
+    figure.add_scatter(y=values, mode="lines", connectgaps=True, name=name, secondary_y=True, **grey)
+    figure.update_yaxes(title=rate, showgrid=False, zeroline=False, secondary_y=True)
+    if panel.is_rate:
+        figure.update_yaxes(range=RATE_RANGE, tickmode="linear", dtick=0.25, secondary_y=True)
+    add_onset(figure, panel)
+
+
+def depth_figure(
+    layers: Int[np.ndarray, " layer"],
+    gains: Mapping[str, Estimate],
+    everywhere: float,
+    behind: tuple[Panel, str] | None,
+    title: str,
+    measure: str,
+) -> go.Figure:
+    """Gains on the left axis, over a rate and its onset on the right one."""
+    figure = make_subplots(specs=[[{"secondary_y": True}]])
+    for index, (name, line) in enumerate(gains.items()):
+        add_band_line(figure, layers, line.value, line.band, name=name, index=index)
+    ends = [int(layers[0]), int(layers[-1])]
+    figure.add_scatter(
+        x=ends, y=[everywhere] * 2, mode="lines", line={"color": "#333", "dash": "dot"}, name="all layers"
+    )
+    if behind is not None:
+        add_rate_behind(figure, *behind)
+    return styled(figure, title, xaxis_title="layer", yaxis_title=f"gain in {measure}", legend_x=1.05)
+
+
+def grid_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: str) -> go.Figure:
+    """Panels by (row, column) name."""
+    rows, columns = (list(dict.fromkeys(key[axis] for key in panels)) for axis in (0, 1))
+    captions = [
+        f"<b>{plain(row)}</b>, {plain(column)}<br>{panel.caption}, n = {panel.n}" if panel else " "
+        for row in rows
+        for column in columns
+        for panel in [panels.get((row, column))]
+    ]
+    figure = make_subplots(
+        len(rows), len(columns), subplot_titles=captions, vertical_spacing=0.36 / len(rows)
+    )
+    keyed = next((key for key, panel in panels.items() if panel.n and len(panel.lines) > 1), None)
+    for (row, column), panel in panels.items():
+        place = {"row": rows.index(row) + 1, "col": columns.index(column) + 1}
+        _add_panel(figure, panel, legend=(row, column) == keyed, **place)
+        if not panel.lines:
+            figure.add_scatter(showlegend=False, **place)  # Without a trace, the axes aren't drawn.
+            figure.update_xaxes(showticklabels=False, showgrid=False, zeroline=False, **place)
+    figure.update_annotations(font_size=12)
+    figure.update_yaxes(range=RATE_RANGE if all(panel.is_rate for panel in panels.values()) else None)
+    figure.update_yaxes(title=measure, col=1).update_xaxes(title="layer", row=len(rows))
+    legend = {"orientation": "h", "xanchor": "right", "x": 1, "yref": "container", "yanchor": "top", "y": 1}
+    return styled(figure, title, height=170 + 230 * len(rows), margin_t=110, legend=legend)
+
+
+def _row_label(name: str, panel: Panel) -> str:
+    label = f"{name} (n = {panel.n})"
+    return f"{label}<br>{panel.caption}" if panel.gradual or panel.partial else label
+
+
+def heatmap_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: str) -> go.Figure:
+    """A row of colour for each panel's first line. Grey shows through where nothing was measured."""
+    values = [next(iter(panel.lines.values())).value.tolist() for panel in panels.values()]
+    depth, models = max(map(len, values)), {column for _, column in panels}
+    labels = [plain(row if len(models) == 1 else f"{row}, {column}") for row, column in panels]
+    cells = [row + [None] * (depth - len(row)) for row in values]
+    top = 1 if all(panel.is_rate for panel in panels.values()) else np.nanmax(np.array(cells, dtype=float))
+    figure = go.Figure(
+        go.Heatmap(z=cells, zmin=0, zmax=top, colorscale="Blues", ygap=3, colorbar_title=measure)
+    )
+    for row, panel in enumerate(panels.values()):
+        if panel.onset is not None:
+            ends = {"x0": panel.onset, "x1": panel.onset, "y0": row - 0.5, "y1": row + 0.5}
+            figure.add_shape(type="line", line={"color": MARK, "width": 3}, opacity=1, **ends)
+        if panel.gradual is not None:
+            first, last = panel.gradual
+            box = {"x0": first - 0.5, "x1": last + 0.5, "y0": row - 0.44, "y1": row + 0.44}
+            edge = {"color": MARK, "width": 3, "dash": "dot"}
+            figure.add_shape(type="rect", line=edge, fillcolor="rgba(0,0,0,0)", opacity=1, **box)
+    ticks = [_row_label(label, panel) for label, panel in zip(labels, panels.values(), strict=True)]
+    yaxis = {
+        "tickvals": list(range(len(ticks))),
+        "ticktext": ticks,
+        "autorange": "reversed",
+        "showgrid": False,
+    }
+    title = f"{next(iter(models))}: {title[0].lower()}{title[1:]}" if len(models) == 1 else title
+    gaps = any(cell is None or np.isnan(cell) for row in cells for cell in row)
+    xaxis = {
+        "title": "layer (grey: no measurement)" if gaps else "layer",
+        "showgrid": False,
+        "zeroline": False,
+    }
+    figure.update_layout(plot_bgcolor="#b5b5b5" if gaps else None)
+    return styled(figure, title, xaxis=xaxis, yaxis=yaxis | {"zeroline": False}, height=230 + 45 * len(ticks))

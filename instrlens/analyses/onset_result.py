@@ -1,0 +1,158 @@
+"""What `find_onset` returns."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Shaped
+from plotly.graph_objects import Figure
+
+from instrlens.analyses.curves import OnsetCurve, panel_of
+from instrlens.analyses.figures import add_neither, curve_figure
+from instrlens.results import short_name
+from instrlens.stats import MIN_PAIRS, Estimate, describe_shape, estimate_rate
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """One span's outcome for each usable pair and layer. Everything is NaN at a layer that wasn't measured.
+
+    Attributes:
+        flips: Whether the patched run gave the donor prompt's answer. For a knockout, whether either prompt
+            lost its own. It is boolean if every layer was measured, and otherwise 0, 1 or NaN.
+        logit_diff: The donor's answer minus the receiver's, in logits. For a knockout, the wrong answer minus
+            the right one, in the worse prompt.
+        zero_by_causality: The span precedes every difference, so patching it can't change anything.
+        neither: Whether the run gave neither of the pair's answers, in the form of `flips`. For a knockout,
+            whether either prompt's did. None in a result from a file before version 4.
+    """
+
+    flips: Shaped[np.ndarray, "pair layer"]
+    logit_diff: Float[np.ndarray, "pair layer"]
+    zero_by_causality: bool = False
+    neither: Shaped[np.ndarray, "pair layer"] | None = None
+
+    @property
+    def flip_rate(self) -> Float[np.ndarray, " layer"]:
+        """The share of pairs that flipped. NaN when there are none."""
+        return estimate_rate(self.flips).value
+
+    @property
+    def neither_rate(self) -> Float[np.ndarray, " layer"]:
+        """The share of pairs that gave neither answer. NaN when there are none, or that wasn't recorded."""
+        if self.neither is None or not len(self.neither):
+            return np.full(self.flips.shape[1], np.nan)
+        return self.neither.mean(axis=0)
+
+    @property
+    def band(self) -> tuple[Float[np.ndarray, " layer"], Float[np.ndarray, " layer"]]:
+        """The 95% Wilson interval at each layer."""
+        return estimate_rate(self.flips).band
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OnsetResult(OnsetCurve):
+    """The onset of one model on one dataset.
+
+    Attributes:
+        curves: Each span's curve by name, with `flip_rate`, `band` and `neither_rate` by layer, and `flips`,
+            `logit_diff` and `neither` by pair and layer.
+        dataset: The dataset's name, or "custom" if it has none.
+        fallback: Why the fast path couldn't be used, if it was wanted. Otherwise None.
+
+    Examples:
+        >>> result = il.find_onset(model, dataset)
+        >>> result.layer, result.curves["keyword"].flip_rate
+    """
+
+    format: ClassVar[str] = "instrlens.onset"
+    format_version: ClassVar[int] = 4
+
+    curves: dict[str, Curve]
+    dataset: str
+    fallback: str | None
+
+    @property
+    def by_pair(self) -> Float[np.ndarray, "pair layer"]:
+        """The flips of the first span."""
+        return next(iter(self.curves.values())).flips
+
+    @property
+    def quantity(self) -> str:
+        """What the curves show."""
+        return "flip rate" if self.settings["method"] == "patching" else "share of pairs broken"
+
+    def _lines(self) -> dict[str, Estimate]:
+        return {name: estimate_rate(curve.flips) for name, curve in self.curves.items()}
+
+    def _finding(self) -> str:
+        given = self.settings
+        notes = [f"{given['method']} of {next(iter(self.curves))}", given["scoring"], given["steer"]]
+        notes += [given["direction"] == "base_to_source" and "base to source", given["align"] and "padded"]
+        settings = ", ".join(filter(None, notes))
+        lines = [f"{self.provenance.model} on {self.dataset} ({settings})"]
+        if self.layer is None or self.interval is None:
+            lines.append(f"No onset: {self.reason}.")
+        else:
+            lines.append(
+                f"Onset: layer {self.layer} of {self.n_layers} (95% interval {self.interval[0]} to "
+                f"{self.interval[1]}), relative depth {self.relative_depth:.2f}"
+            )
+            lines.append(f"Flip rate: {self.before:.2f} up to the onset, {self.after:.2f} after it")
+            lines += describe_shape(self.by_pair.mean(axis=0))
+        lines += _describe_neither(self)
+        if 0 < len(self.measured_layers) < self.n_layers:
+            lines.append(f"Measured layers: {', '.join(map(str, self.measured_layers))}")
+        lines += self._describe_pairs(MIN_PAIRS)
+        lines += [
+            f"{name} precedes the instruction, so it is zero by causality alone."
+            for name, curve in self.curves.items()
+            if curve.zero_by_causality
+        ]
+        if self.fallback:
+            lines.append(f"Computed by the plain loop, because {self.fallback}.")
+        return "\n".join(lines)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each span and layer: the flip rate, its band, the mean logit difference and `neither`."""
+        frames = [
+            pd.DataFrame(
+                {"span": name, "layer": range(self.n_layers), "flip_rate": curve.flip_rate}
+                | dict(zip(("low", "high"), curve.band, strict=True))
+                | {"logit_diff": pd.DataFrame(curve.logit_diff).mean().to_numpy(), "n_pairs": self.n_pairs}
+                | {"neither": curve.neither_rate}
+            )
+            for name, curve in self.curves.items()
+        ]
+        return pd.concat(frames, ignore_index=True)
+
+    def plot(self) -> Figure:
+        """Each curve with its band, and the onset with its interval."""
+        title = f"{short_name(self.provenance.model)} on {self.dataset}, {self.n_pairs} pairs"
+        figure = curve_figure(panel_of(self, *self.curves), title, self.quantity)
+        for name in _often_neither(self):
+            add_neither(figure, name, list(self.curves).index(name), self.curves[name].neither_rate)
+        return figure
+
+
+def _often_neither(result: OnsetResult) -> dict[str, list[int]]:
+    """For each patched span, the layers at which most runs give neither answer, if there are several."""
+    if result.settings["method"] != "patching":
+        return {}
+    layers = {
+        name: np.flatnonzero(curve.neither_rate > 0.5).tolist() for name, curve in result.curves.items()
+    }
+    return {name: found for name, found in layers.items() if len(found) > 1}
+
+
+def _describe_neither(result: OnsetResult) -> list[str]:
+    lines = [
+        f"With {name} patched, most runs give neither answer at {len(layers)} layers, from {layers[0]} to "
+        f"{layers[-1]}."
+        for name, layers in _often_neither(result).items()
+    ]
+    advice = (
+        "Only a whole answer counts. To ask for less, give the replies' first words, or first tokens as ids."
+    )
+    return [*lines, advice] if lines else []

@@ -1,0 +1,234 @@
+"""`find_token_onsets`: an onset for each token of a longer answer.
+
+1. Keep the pairs for which greedy decoding gives both whole answers.
+2. Force the source's answer after both prompts, and patch the keyword at each layer.
+3. A token flips if the patched base gives it and the unpatched base doesn't. Fit a step to each token's flips.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Int
+from plotly.graph_objects import Figure
+from torch import Tensor
+from typing_extensions import Unpack
+
+from instrlens.analyses.figures import Panel, heatmap_figure
+from instrlens.engine import Ending, Model, Steering, Variant, adapter_of
+from instrlens.experiment import (
+    BASE,
+    SOURCE,
+    Align,
+    Batch,
+    Check,
+    Drop,
+    ExperimentResult,
+    Measurements,
+    NextToken,
+    Options,
+    Pairs,
+    Patch,
+    Prepared,
+    along,
+    run,
+)
+from instrlens.prompts import Spelling, accepted, decode_after, ends_before, is_spelt
+from instrlens.stats import MIN_PAIRS, Onset, estimate_rate, locate_onset, unless_into_neither
+from instrlens.steering import continue_prompts
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TokenOnsets(ExperimentResult):
+    """Flips for each token of the source's answer, with its earlier tokens given.
+
+    Attributes:
+        onsets: For each token: its `layer`, `interval`, `before`, `after`, `reason` and `gradual`.
+        flips: Whether the patched base gave that token.
+        counted: Whether the pair has that token and the unpatched base doesn't give it anyway. Only these count.
+        answers: Each usable pair's source answer, in the tokens that the model gave.
+        dataset: The dataset's name, or "custom" if it has none.
+
+    Examples:
+        >>> [onset.layer for onset in il.find_token_onsets(model, dataset).onsets]
+    """
+
+    format: ClassVar[str] = "instrlens.token_onsets"
+    format_version: ClassVar[int] = 3
+
+    onsets: list[Onset]
+    flips: Bool[np.ndarray, "pair token layer"]
+    counted: Bool[np.ndarray, "pair token"]
+    answers: list[list[str]]
+    dataset: str
+
+    def _panels(self) -> list[Panel]:
+        panels = []
+        for token, onset in enumerate(self.onsets):
+            flips = self.flips[self.counted[:, token], token]
+            lines = {"keyword": estimate_rate(flips)}
+            panels.append(Panel(lines, onset.layer, onset.interval, len(flips), onset.gradual))
+        return panels
+
+    def _finding(self) -> str:
+        lines = [f"{self.provenance.model} on {self.dataset}, by answer token"]
+        for token, (panel, onset) in enumerate(zip(self._panels(), self.onsets, strict=True)):
+            line = f"Token {token}: {panel.caption}, {panel.n} pairs counted"
+            lines.append(f"{line}: {onset.reason}" if onset.reason and not onset.gradual else line)
+        return "\n".join(lines + self._describe_pairs(MIN_PAIRS))
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each answer token and layer: the flip rate, its Wilson band and the token's onset."""
+        frames = [
+            pd.DataFrame(
+                {"token": token, "layer": range(len(rate)), "flip_rate": rate, "low": low, "high": high}
+            ).assign(n_pairs=panel.n, onset=panel.onset)
+            for token, panel in enumerate(self._panels())
+            for rate, low, high in panel.lines.values()
+        ]
+        return pd.concat(frames, ignore_index=True)
+
+    def plot(self) -> Figure:
+        """The flip rate by layer and answer token."""
+        panels = {(f"token {token}", self.dataset): panel for token, panel in enumerate(self._panels())}
+        return heatmap_figure(panels, "Flip rate by answer token; lines mark the onset", "flip rate")
+
+
+@dataclass(frozen=True)
+class _WholeAnswers(Check):
+    """The `Check` that greedy decoding gives both answers, in any tokens. It settles each label to those."""
+
+    steer: Steering | None
+
+    reads_whole_answers = True
+
+    def verdicts(self, batch: Batch) -> list[Prepared | Drop]:
+        pairs = batch.examples
+        # The model may split an answer into a few more tokens than the tokenizer does.
+        limits = [4 + max(len(way) for label in pair.labels for way in label.spellings) for pair in pairs]
+        # The source is steered on the base's spans, as in the sweep.
+        prompts = [prompt.with_spans(**pair.base.spans) for pair in pairs for prompt in pair.prompts]
+        engine = replace(batch.engine, budget=batch.engine.budget / 2)
+        replies = continue_prompts(engine, prompts, self.steer, max(limits))
+        verdicts: list[Prepared | Drop] = []
+        for pair, most, *both in zip(pairs, limits, replies[::2], replies[1::2], strict=True):
+            said = [reply.tokens[:most].tolist() for reply in both]  # No pair depends on its batch.
+            ways = [_spelling(engine.model.tokenizer, pair.pair, side, said[side]) for side in (0, 1)]
+            texts = [decode_after(reply.prompt, tokens) for reply, tokens in zip(both, said, strict=True)]
+            wrong = [
+                f"the {name} prompt answered {text!r}, not {label.text!r}"
+                for name, text, label, way in zip(pair.names, texts, pair.labels, ways, strict=True)
+                if not way
+            ]
+            base, source = (
+                replace(label, spelled=(way,)) for label, way in zip(pair.labels, ways, strict=True)
+            )
+            verdicts.append(
+                Drop(pair.index, "wrong_answer", "; ".join(wrong))
+                if wrong
+                else replace(pair, labels=(base, source))
+            )
+        return verdicts
+
+
+def _spelling(tokenizer: Any, pair: Any, side: int, reply: list[int]) -> Spelling:
+    """A reply's first tokens, if they spell that side's answer and run on into neither a word nor the other's."""
+    answers = (pair.base_answer, pair.source_answer)
+    starts = [tuple(reply[:count]) for count in range(1, len(reply) + 1)]
+    mine, other = (
+        [start for start in starts if is_spelt(tokenizer, answer, start, match_case=pair.match_case)]
+        for answer in (answers[side], answers[1 - side])
+    )
+    # Longer starts that still spell the answer only add the space after it.
+    if not mine or (other and len(other[-1]) > len(mine[-1])):
+        return ()
+    answer = tokenizer.decode(mine[0])
+    runs_on = ends_before(answer, tokenizer.decode(reply)[len(answer) :]) is False
+    return () if runs_on and reply[0] not in accepted(answers[side]) else mine[0]
+
+
+def _top_tokens(patches: Sequence[Patch], batch: Batch) -> list[Int[Tensor, "1+layer token"]]:
+    """The base's top token at each token of the source's answer: unpatched, then under each patch."""
+    answers = [batch.examples[at].labels[SOURCE].spelled[0] for at in batch.usable]
+    branches = [branch.run for branch in patches[0].branches(batch)]
+    variants = [Variant(patch.layer, batch.runs.edits) for patch in patches]
+    feeds = {(at, answer[:-1]): range(len(variants)) for at, answer in enumerate(answers)}
+    patched = {
+        at: logits.argmax(dim=-1).cpu() for at, _, _, logits in along(batch.runs, branches, variants, feeds)
+    }
+    clean = [Ending(at, BASE, answer) for at, answer in zip(batch.usable, answers, strict=True)]
+    tops = []
+    for row, (ending, rest) in enumerate(zip(clean, batch.runs.logits_after(clean), strict=True)):
+        unpatched = torch.cat([batch.runs.logits[ending.group][BASE], rest[:-1]]).argmax(dim=-1).cpu()
+        tops.append(torch.cat([unpatched[None], patched[row]]))
+    return tops
+
+
+def _conclude(found: Measurements, n_layers: int, tokenizer: Any) -> TokenOnsets:
+    answers = [pair.labels[SOURCE].spelled[0] for pair in found.examples]
+    width = max(map(len, answers), default=1)
+    flips = np.zeros((len(answers), width, n_layers), bool)
+    neither = np.zeros_like(flips)
+    counted = np.zeros((len(answers), width), bool)
+    for row, answer in enumerate(answers):
+        unpatched = found.rows[row][0]
+        patched = found.rows[row][1:]
+        counted[row, : len(answer)] = unpatched != answer
+        flips[row, : len(answer)] = (patched == answer).T
+        neither[row, : len(answer)] = ((patched != answer) & (patched != unpatched)).T
+    onsets = []
+    for token in range(width):
+        some_flips = flips[counted[:, token], token].astype(float)
+        some_neither = neither[counted[:, token], token].astype(float)
+        onset = locate_onset(some_flips, seed=found.settings["seed"])
+        onsets.append(unless_into_neither(onset, some_flips, some_neither))
+    texts = [[tokenizer.decode([token]) for token in answer] for answer in answers]
+    return TokenOnsets(onsets, flips, counted, texts, found.settings["dataset"], **found.record())
+
+
+def find_token_onsets(
+    model: Model,
+    dataset: Pairs,
+    *,
+    align: Align | None = None,
+    **options: Unpack[Options],
+) -> TokenOnsets:
+    """Patch the keyword with the source's answer teacher-forced, and find an onset for each of its tokens.
+
+    The keyword is the marked instruction. A pair is usable if greedy decoding gives both whole answers.
+
+    Args:
+        model: The model to patch.
+        dataset: One contrast pair or many. A pair's two answers may begin with the same token.
+        align: "pad" keeps pairs whose instructions differ in length, as in `find_onset`.
+        **options: The keywords that all analyses take: `max_pairs`, `steer`, `chat`, `seed`, `fast`, `memory_mb` and
+            `progress`.
+
+    Returns:
+        The flips and the onset of each token of the answer, and the dropped pairs.
+
+    Raises:
+        InputError: An option or a pair is malformed, or the dataset is empty.
+        ModelError: The model is unsupported, memory runs out, or its logits are not finite.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far.
+
+    Examples:
+        >>> il.find_token_onsets(model, dataset, max_pairs=16).plot()
+    """
+    adapter = adapter_of(model)
+    patches = [Patch("keyword", layer) for layer in range(adapter.n_layers)]
+    return run(
+        model,
+        dataset,
+        patches,
+        NextToken(),
+        scoring=_WholeAnswers(options.get("steer")),
+        align=align,
+        measure=partial(_top_tokens, patches),
+        read=partial(_conclude, n_layers=adapter.n_layers, tokenizer=adapter.tokenizer),
+        **options,
+    )

@@ -1,0 +1,276 @@
+"""Prepare examples with the tokenizer alone: their tokens, answers and spans, and which can't be used."""
+
+import difflib
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, Literal, get_args
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from instrlens.datasets import ContrastPair, shared_start
+from instrlens.engine import Group
+from instrlens.errors import InputError, check_choice
+from instrlens.experiment.labels import Label, read_labels, shared_token
+from instrlens.experiment.spans import Span, find_span, name_of
+from instrlens.prompts import (
+    INSTRUCTION,
+    Encoded,
+    Encoder,
+    PromptLike,
+    SpanMask,
+    as_prompt_list,
+    insert_tokens,
+)
+from instrlens.steering import Continuations, pair_up
+
+Pairs = ContrastPair | Iterable[ContrastPair]
+Examples = Pairs | PromptLike | Sequence[PromptLike]
+Direction = Literal["source_to_base", "base_to_source"]
+Align = Literal["pad"]
+DIRECTIONS = get_args(Direction)
+
+
+@dataclass(frozen=True)
+class Drop:
+    """A pair that was left out: its index in the dataset, the kind of cause, and the particulars."""
+
+    index: int
+    reason: str
+    detail: str
+
+    @classmethod
+    def repeat(cls, index: int, first: int) -> "Drop":
+        """A pair that is the same as an earlier one."""
+        return cls(index, "duplicate", f"it repeats pair {first}")
+
+    @classmethod
+    def same_start(cls, index: int, labels: Sequence[Label], start: str) -> "Drop":
+        """A pair whose answers can't be told apart by their first token."""
+        detail = f"{labels[0].text!r} and {labels[1].text!r} can both begin with {start!r}"
+        return cls(index, "same_answer_token", detail)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """An example in tokens: a contrast pair, or a prompt with its continuation.
+
+    Attributes:
+        index: Its place in the dataset.
+        key: The same for the same prompts, in either direction and any dataset.
+        prompts: A pair's base and source, or the one prompt.
+        spans: Those of the experiment, in each prompt. The prompts of an aligned pair share theirs.
+        labels: A pair's answers, in the order of its prompts.
+        names: What the user calls the two prompts.
+        is_settled: The model has shown which tokens stand for the answers.
+    """
+
+    index: int
+    key: str
+    prompts: tuple[Encoded, ...]
+    spans: tuple[dict[Span, SpanMask], ...]
+    pair: ContrastPair | None = None
+    labels: tuple[Label, ...] = ()
+    continuation: Int[Tensor, " new"] | None = None
+    names: tuple[str, ...] = ("base", "source")
+    is_settled: bool = False
+
+    @property
+    def base(self) -> Encoded:
+        """The first prompt."""
+        return self.prompts[0]
+
+    @property
+    def source(self) -> Encoded:
+        """A pair's second prompt."""
+        return self.prompts[1]
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether it is a pair whose prompts differ in their instruction alone."""
+        return len(self.prompts) > len(self.spans)
+
+    @property
+    def groups(self) -> list[Group]:
+        """The tokens that the engine reads: one group for each of `spans`."""
+        rows = [prompt.tokens.cpu() for prompt in self.prompts]
+        if self.continuation is not None:
+            return [Group(torch.cat([rows[0], self.continuation[:-1]])[None], len(self.continuation))]
+        return [Group(torch.stack(rows))] if self.is_aligned else [Group(row[None]) for row in rows]
+
+    @property
+    def marked(self) -> list[Mapping[str, SpanMask]]:
+        """The spans that are marked in each group, which a steering method acts on."""
+        return [prompt.spans for prompt in self.prompts[: len(self.spans)]]
+
+    def swapped(self) -> "Prepared":
+        """An aligned pair with the same spans, to be patched in the other direction."""
+        return replace(
+            self,
+            prompts=(self.source.with_spans(**self.base.spans), self.base),
+            pair=self.pair and self.pair.swapped(),
+            labels=self.labels[::-1],
+            names=self.names[::-1],
+        )
+
+
+def check_alignment(align: str | None, direction: str = "source_to_base") -> None:
+    """Refuse unknown values of these options."""
+    check_choice("direction", direction, DIRECTIONS)
+    if align is not None:
+        check_choice("align", align, get_args(Align))
+
+
+def prepare_all(
+    encoder: Encoder,
+    examples: Any,
+    spans: Mapping[Any, Span],
+    *,
+    continuations: Continuations = None,
+    indices: Iterable[int] | None = None,
+    aligned: bool = True,
+    align: str | None = None,
+    direction: str = "source_to_base",
+    whole_answers: bool = False,
+) -> list[Prepared | Drop]:
+    """Prepare every example first, so that a malformed one is reported before any work is done.
+
+    The arguments are those of `run`. `indices` are the pairs' places, when they are part of a larger dataset.
+    """
+    check_alignment(align, direction)
+    listed: list[Any] = as_prompt_list(examples)
+    if not listed:
+        raise InputError("The dataset is empty, so there are no examples. Give at least one.")
+    if all(isinstance(example, Prepared | Drop) for example in listed):
+        return listed
+    has_pairs = any(isinstance(example, ContrastPair) for example in listed)
+    if aligned and not has_pairs:
+        raise InputError(
+            "The dataset must be an il.ContrastPair, or a sequence such as il.datasets.key_value()."
+        )
+    if has_pairs == (continuations is not None):
+        raise InputError(
+            "Give prompts with a continuation for each, or contrast pairs, which hold their own answers."
+        )
+    if has_pairs:
+        places = zip(indices or count(), listed, strict=False)
+        found = [prepare(encoder, pair, index, spans, aligned, align) for index, pair in places]
+        found = found if whole_answers else [_unless_same_start(encoder, example) for example in found]
+    else:
+        each = enumerate(zip(*pair_up(encoder, listed, continuations), strict=True))
+        found = [_prepare_prompt(prompt, new, index, spans) for index, (prompt, new) in each]
+    seen: dict[Any, int] = {}
+    prepared: list[Prepared | Drop] = []
+    for example in found:
+        if isinstance(example, Prepared):
+            # A repeat adds no evidence, and would narrow every interval.
+            first = seen.setdefault((example.key, example.base.text), example.index)
+            example = example.swapped() if direction == "base_to_source" else example
+            example = example if first == example.index else Drop.repeat(example.index, first)
+        prepared.append(example)
+    return prepared
+
+
+def prepare(
+    encoder: Encoder,
+    pair: ContrastPair,
+    index: int,
+    spans: Mapping[Any, Span],
+    aligned: bool = True,
+    align: str | None = None,
+) -> Prepared | Drop:
+    """Encode and check one pair. A malformed prompt is an error; a pair that can't be aligned is dropped."""
+    if not isinstance(pair, ContrastPair):
+        raise InputError(
+            f"Item {index} of the dataset is a {type(pair).__name__}. Give il.ContrastPair values."
+        )
+    try:
+        prompts = [encoder(pair.base), encoder(pair.source)]
+        key = _key(zip((pair.base, pair.source), prompts, strict=True))
+        labels = read_labels(encoder.tokenizer, pair)
+        encoder.check_known(token for label in labels for token in label.starts)
+        if align == "pad":
+            prompts = list(map(encoder, _pad(encoder, *prompts)))
+        masks = tuple(_find_spans(spans, prompt) for prompt in prompts[: 1 if aligned else 2])
+        if aligned and (problem := _misalignment(*prompts)):
+            return Drop(index, *problem)
+    except InputError as error:
+        raise InputError(f"Pair {index}: {error}") from error
+    return _unless_empty(Prepared(index, key, tuple(prompts), masks, pair, labels))
+
+
+def _prepare_prompt(
+    prompt: Encoded, continuation: Int[Tensor, " new"], index: int, spans: Mapping[Any, Span]
+) -> Prepared | Drop:
+    masks = _find_spans(spans, prompt)
+    key = _key([([prompt.text, continuation.tolist(), *masks.values()], prompt)])
+    return _unless_empty(Prepared(index, key, (prompt,), (masks,), continuation=continuation))
+
+
+def _find_spans(spans: Mapping[Any, Span], prompt: Encoded) -> dict[Span, SpanMask]:
+    return {key: find_span(name_of(key), span, prompt) for key, span in spans.items()}
+
+
+def _misalignment(base: Encoded, source: Encoded) -> tuple[str, str] | None:
+    """The reason and the particulars, if two prompts don't differ in their instruction alone."""
+    keyword = base.spans[INSTRUCTION]
+    is_marked_alike = keyword == source.spans[INSTRUCTION]
+    if len(base.tokens) != len(source.tokens):
+        return "unequal_length", token_diff(base, source)
+    differs = SpanMask(base.tokens.cpu() != source.tokens.cpu())
+    if not is_marked_alike or differs - keyword:
+        return "differ_outside_span", token_diff(base, source)
+    return None if differs else ("same_prompt", "both prompts have the same tokens")
+
+
+def _unless_empty(example: Prepared) -> Prepared | Drop:
+    for name in (name_of(key) for masks in example.spans for key, mask in masks.items() if not mask):
+        return Drop(example.index, "empty_span", f"the prompt has no tokens for the span {name!r}")
+    return example
+
+
+def _unless_same_start(encoder: Encoder, example: Prepared | Drop) -> Prepared | Drop:
+    if isinstance(example, Drop) or example.pair is None:
+        return example
+    token = shared_token(encoder.tokenizer, example.pair, example.labels)
+    if token is None:
+        return example
+    return Drop.same_start(example.index, example.labels, encoder.tokenizer.decode([token]))
+
+
+def _key(prompts: Iterable[tuple[Any, Encoded]]) -> str:
+    """A digest of some prompts, each as it was given and as it was encoded."""
+    texts = sorted(encoded.text if isinstance(given, Encoded) else repr(given) for given, encoded in prompts)
+    return hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
+
+
+def _pad(encoder: Encoder, base: Encoded, source: Encoded) -> list[Encoded]:
+    """Put space tokens before the shorter instruction, inside its span, so that both end at one position."""
+    sizes = [len(prompt.spans[INSTRUCTION].indices) for prompt in (base, source)]
+    space = encoder.tokenizer(" ", add_special_tokens=False)["input_ids"][-1:]
+    return [
+        insert_tokens(prompt, prompt.spans[INSTRUCTION].indices[0], space * (max(sizes) - size), INSTRUCTION)
+        for prompt, size in zip((base, source), sizes, strict=True)
+    ]
+
+
+def token_diff(base: Encoded, source: Encoded) -> str:
+    """Where two prompts' tokens differ."""
+    left = base.str_tokens
+    right = source.str_tokens
+    ids = [base.tokens.tolist(), source.tokens.tolist()]
+    # difflib takes quadratic time, so it sees only what lies between the shared start and the shared end.
+    head = shared_start(*ids)
+    tail = shared_start(*(row[head:][::-1] for row in ids))
+    first, second = (row[head : len(row) - tail] for row in ids)
+    matcher = difflib.SequenceMatcher(None, first, second, autojunk=False)
+    places = [
+        f"at {head + a}, {left[head + a : head + b]} against {right[head + c : head + d]}"
+        for kind, a, b, c, d in matcher.get_opcodes()
+        if kind != "equal"
+    ]
+    marked = " and ".join(str(prompt.spans[INSTRUCTION].indices) for prompt in (base, source))
+    return "; ".join([f"{len(left)} and {len(right)} tokens, marked at {marked}", *places])

@@ -1,0 +1,153 @@
+"""The changes to a run that analyses are made of."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from instrlens.engine import Constant, Edits, KeyBias, PatchBranch, Place, Rerun, SpanRows, first_true
+from instrlens.errors import InputError
+from instrlens.experiment.batch import Batch, Branch, Intervention
+from instrlens.models import Site
+from instrlens.prompts import SpanMask
+
+BASE = 0
+SOURCE = 1
+
+
+@dataclass(frozen=True)
+class Patch(Intervention):
+    """Run a pair's base with the source's residual on the span, as it enters `layer`."""
+
+    layer: int
+
+    @property
+    def first_layer(self) -> int:
+        return self.layer
+
+    def branches(self, batch: Batch) -> list[Branch]:
+        masks = batch.masks(self.span)
+        return [Branch(at, BASE, PatchBranch(at, masks[at].mask)) for at in batch.usable]
+
+
+@dataclass(frozen=True)
+class Transplant(Intervention):
+    """Run a pair's base with the source's activations on the span, at a `site` of some layers or heads.
+
+    Attributes:
+        cells: Each is `(layer, head)` for the site "head", and otherwise `(layer,)`.
+    """
+
+    site: Site
+    cells: Sequence[tuple[int, ...]]
+
+    @property
+    def first_layer(self) -> int:
+        return min(cell[0] for cell in self.cells)
+
+    def branches(self, batch: Batch) -> list[Branch]:
+        return [Branch(at, BASE, Rerun(at, BASE, start)) for at, start in batch.starts(self.span).items()]
+
+    def edits(self, batch: Batch) -> Edits:
+        source = batch.activations(self.span, SOURCE, self.site)
+        spans = batch.shared((SpanRows, self.span), lambda: SpanRows(batch.masks(self.span)))
+        edits = Edits()
+        for layer in dict.fromkeys(cell[0] for cell in self.cells):
+            heads = [head for cell in self.cells if cell[0] == layer for head in cell[1:]]
+            edits += source.transplant(self.site, layer, spans, heads or None)
+        return edits
+
+
+@dataclass(frozen=True)
+class _Bias(Intervention):
+    """Add to the attention scores of the span's tokens in some `layers`, in every prompt of an example."""
+
+    layers: Sequence[int]
+
+    def __post_init__(self) -> None:
+        if not len(self.layers):
+            raise InputError(f"A {type(self).__name__} needs at least one layer.")
+
+    @property
+    def first_layer(self) -> int:
+        return min(self.layers)
+
+    def branches(self, batch: Batch) -> list[Branch]:
+        masks = batch.masks(self.span)
+        prompts = [(at, side) for at in batch.usable for side in range(len(batch.examples[at].prompts))]
+        runs = [batch.run_of(*prompt) for prompt in prompts]
+        return [
+            Branch(*prompt, Rerun(group, side, self.first_position(masks[group]) or 0))
+            for prompt, (group, side) in zip(prompts, runs, strict=True)
+        ]
+
+    def _adding(self, batch: Batch, amounts: list[float], *, spares_span: bool) -> Edits:
+        def make() -> KeyBias:
+            return KeyBias(SpanRows(batch.masks(self.span)), Constant(torch.tensor(amounts)), spares_span)
+
+        bias = batch.shared((type(self), self.span, *amounts), make)
+        return Edits.at("scores", batch.engine.model.checked_layers(self.layers), bias, bias.keys)
+
+
+@dataclass(frozen=True)
+class Knockout(_Bias):
+    """Hide the span from every token outside it, in some `layers`, and in one `head` or all."""
+
+    head: int | None = None
+
+    @staticmethod
+    def first_position(span: SpanMask) -> int:
+        return first_true((span.mask.cumsum(dim=0) > 0) & ~span.mask)
+
+    def edits(self, batch: Batch) -> Edits:
+        heads = [None] if self.head is None else range(batch.engine.model.n_heads)
+        return self._adding(
+            batch, [-torch.inf if head == self.head else 0.0 for head in heads], spares_span=True
+        )
+
+
+@dataclass(frozen=True)
+class Boost(_Bias):
+    """InstABoost in some `layers`: add `bias` to the scores of the span's tokens."""
+
+    bias: float
+
+    @staticmethod
+    def first_position(span: SpanMask) -> int:
+        return span.indices[0]
+
+    def edits(self, batch: Batch) -> Edits:
+        return self._adding(batch, [float(self.bias)], spares_span=False)
+
+
+@dataclass(frozen=True)
+class ReadOut(Intervention):
+    """The logit lens: put what enters `layer`, at the span's last token of one `side`, in the output's place."""
+
+    side: int
+    layer: int
+
+    @property
+    def first_layer(self) -> int:
+        return -1
+
+    @property
+    def kind(self) -> Hashable:
+        return type(self), self.span, self.side
+
+    def branches(self, batch: Batch) -> list[Branch]:
+        return [
+            Branch(at, self.side, Rerun(at, self.side, batch.runs.groups[at].length - 1))
+            for at in batch.usable
+        ]
+
+    def edits(self, batch: Batch) -> Edits:
+        kept = batch.activations(self.span, self.side, "resid_pre")
+        ends = Constant(torch.tensor([mask.indices[-1] for mask in batch.masks(self.span)]))
+
+        def put(resid: Tensor, place: Place) -> Tensor:
+            there = ends.on(resid.device)[place.rows, None].expand(-1, resid.shape[1])
+            return kept.at("resid_pre", self.layer, replace(place, queries=there), resid)
+
+        return Edits.at("resid_post", [batch.engine.model.n_layers - 1], put)

@@ -1,0 +1,166 @@
+"""What an experiment measured, and the record of it that every analysis's result has."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from instrlens.errors import InputError
+from instrlens.experiment.examples import Drop, Prepared
+from instrlens.results import Provenance, Result
+from instrlens.stats import MIN_PAIRS
+
+_ADVICE = {
+    "wrong_answer": 'Try scoring="choice", more pairs or a stronger model. Small models do far better '
+    'on a built-in dataset with shots=6 and wording="plain", under chat=False.',
+    "unequal_length": 'Choose instructions with equally many tokens, or pass align="pad".',
+    "differ_outside_span": "Mark every difference between the two prompts.",
+    "same_answer_token": "Choose answers that begin differently.",
+    "span_ends_prompt": "Put some text after the span.",
+}
+
+
+@dataclass
+class Measurements:
+    """What `run` found.
+
+    Attributes:
+        size: How many examples were given.
+        settings: The options of the run, as plain values.
+        path: "fast", or "plain" if the plain hook loop computed it.
+        fallback: Why the fast path couldn't be used, if it was wanted.
+        provenance: The model and the library versions behind it.
+        examples: The usable ones.
+        rows: For each of those, its value under each intervention.
+        clean_rows: For each, the metric of each of its prompts with no intervention.
+        drops: Each example that was left out.
+        partial: The run was interrupted.
+    """
+
+    size: int
+    settings: dict[str, Any]
+    path: str
+    fallback: str | None
+    provenance: Provenance
+    examples: list[Prepared] = field(default_factory=list)
+    rows: list[Float[np.ndarray, "intervention ..."]] = field(default_factory=list)
+    clean_rows: list[Float[np.ndarray, "prompt ..."]] = field(default_factory=list)
+    drops: list[Drop] = field(default_factory=list)
+    partial: bool = False
+
+    def add(self, outcome: tuple[Prepared, Tensor, Tensor] | Drop) -> None:
+        """Take in a drop, or a usable example with its clean metric and its values."""
+        if isinstance(outcome, Drop):
+            self.drops.append(outcome)
+            return
+        example, clean, values = outcome
+        self.rows.append(values.detach().cpu().double().numpy())
+        self.clean_rows.append(clean.detach().cpu().double().numpy())
+        self.examples.append(example)  # Last, so that Ctrl-C leaves no example without its rows.
+
+    def values(self, *shape: int) -> Float[np.ndarray, "example ..."]:
+        """The rows as one array. Give each row's `shape` where there may be no row, or to part its interventions."""
+        rows = np.array(self.rows[: len(self.examples)])
+        return rows.reshape(len(rows), *shape) if shape else rows
+
+    def clean(self, *shape: int) -> Float[np.ndarray, "example prompt ..."]:
+        """The clean rows as one array, with a `shape` as in `values`."""
+        rows = np.array(self.clean_rows[: len(self.examples)])
+        return rows.reshape(len(rows), *shape) if shape else rows
+
+    @property
+    def measure(self) -> str:
+        """What `OwnAnswer` is, for these examples."""
+        return "logit difference" if self.examples[0].labels else "log-probability"
+
+    def check_some(self) -> None:
+        """Refuse to go on without a usable example, in an analysis that has no result then."""
+        if self.partial and not self.examples:
+            raise KeyboardInterrupt
+        if not self.examples:
+            raise InputError("\n".join(["No example can be used.", *describe_pairs(0, self.drops, None)[1:]]))
+
+    def record(self, **settings: Any) -> dict[str, Any]:
+        """The fields of an `ExperimentResult`, with the analysis's own `settings` too."""
+        return {
+            "pair_indices": np.array([example.index for example in self.examples], dtype=np.int64),
+            "drops": self.drops,
+            "settings": self.settings | settings,
+            "path": self.path,
+            "provenance": self.provenance,
+            "partial": self.partial,
+        }
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ExperimentResult(Result):
+    """What the result of every analysis has. A prompt with its continuation counts as a pair.
+
+    Attributes:
+        pair_indices: Each usable pair's place in the dataset, in the order of the result's rows.
+        drops: Each pair that was left out, with the model's answer or the token diff.
+        settings: The options of the run, as plain values.
+        path: "fast", or "plain" if the plain hook loop computed it.
+        provenance: The model and the library versions behind it.
+        partial: The run was interrupted, and this holds only what was measured until then.
+    """
+
+    pair_indices: Int[np.ndarray, " pair"]
+    drops: list[Drop] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    path: str = ""
+    provenance: Provenance
+    partial: bool = False
+
+    @property
+    def n_pairs(self) -> int:
+        """How many pairs were usable."""
+        return len(self.pair_indices)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """How many pairs were left out for each reason."""
+        return dict(Counter(drop.reason for drop in self.drops))
+
+    def summary(self) -> str:
+        lines = super().summary().split("\n")
+        if self.partial:
+            lines.insert(
+                1, "Partial result: the run was interrupted, and these are the pairs measured until then."
+            )
+        return "\n".join(lines)
+
+    def _describe_pairs(self, fewest: int = 1) -> list[str]:
+        return describe_pairs(self.n_pairs, self.drops, self.settings.get("scoring"), fewest)
+
+    def _describe_unscreened(self) -> list[str]:
+        """Lines for an analysis that seldom drops a pair or is steered, and says so only then."""
+        steered = [f"Every run is under {self.settings['steer']}."] if self.settings.get("steer") else []
+        return steered + (self._describe_pairs() if self.drops else [])
+
+
+def describe_pairs(
+    n_pairs: int, drops: Sequence[Drop], scoring: str | None, fewest: int = MIN_PAIRS
+) -> list[str]:
+    """Lines that count the pairs and, with under `fewest` usable ones, show why the others were dropped."""
+    counts = Counter(drop.reason for drop in drops)
+    causes = ", ".join(f"{count} {reason}" for reason, count in counts.most_common())
+    lines = [
+        f"Pairs: {n_pairs} usable of {n_pairs + len(drops)} screened"
+        + (f"; dropped {causes}" if drops else "")
+    ]
+    if drops and n_pairs < fewest:
+        for reason in counts:
+            lines += [f"  pair {drop.index}: {drop.detail}" for drop in drops if drop.reason == reason][:3]
+            if advice := _ADVICE.get(reason):
+                lines.append(advice if scoring == "argmax" else advice.replace('scoring="choice", ', ""))
+    return lines
+
+
+def with_pair_indices(fields: dict[str, Any], rows: str) -> dict[str, Any]:
+    """A file's fields. One from before its analysis dropped any pair has a row in the field `rows` for each."""
+    return {"pair_indices": np.arange(len(fields.get(rows, ())))} | fields

@@ -1,0 +1,148 @@
+"""Read answers off clean and patched runs. A run that begins an answer is followed until its word ends."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from instrlens.engine import Ending, PatchBranch, Rerun, Runs, Sequel, Variant
+from instrlens.experiment.labels import Label, margin
+from instrlens.experiment.replies import Reply
+from instrlens.prompts import Spelling
+
+Feeds = Mapping[tuple[int, Spelling], Sequence[int]]
+"""For a branch, by its index, and the tokens to feed it: the indices of the variants to run."""
+
+
+class Asked(NamedTuple):
+    """A label, the pair's other one, and the clean run of the prompt that the first answers."""
+
+    label: Label
+    other: Label
+    group: int
+    side: int
+
+
+def settle(runs: Runs, asked: Sequence[Asked]) -> list[Label]:
+    """Follow each label's best whole token, and the longer spellings that outrank it, to see where they lead."""
+    replies: dict[tuple[int, Spelling], Reply] = {}
+    for at, (label, other, group, side) in enumerate(asked):
+        for way in _worth_following(label, runs.logits[group][side, -1]):
+            replies[at, way] = Reply(runs.model.tokenizer, (label, other))
+            replies[at, way].add(way[0])
+    chances: dict[tuple[int, Spelling], float] = {}
+    feeds = {(at, way): way for (at, way), reply in replies.items() if reply.answer is None}
+    while feeds:
+        endings = [Ending(asked[at].group, asked[at].side, fed) for (at, _), fed in feeds.items()]
+        for key, (group, side, fed), rest in zip(feeds, endings, runs.logits_after(endings), strict=True):
+            logits = torch.cat([runs.logits[group][side, -1:], rest]).float()
+            chances.setdefault(key, float(logits.log_softmax(dim=-1)[range(len(fed)), fed].sum()))
+            replies[key].read(tuple(fed), logits.argmax(dim=-1).tolist())
+        feeds = {key: replies[key].guess() for key in feeds if replies[key].answer is None}
+    outcomes: list[dict[Spelling, Reply]] = [{} for _ in asked]
+    for at, way in sorted(replies, key=lambda key: -chances.get(key, 0.0)):
+        outcomes[at][way] = replies[at, way]
+    return [_settled(one.label, found) for one, found in zip(asked, outcomes, strict=True)]
+
+
+def _worth_following(label: Label, logits: Float[Tensor, " vocab"]) -> list[Spelling]:
+    longer = [way for way in label.spellings if len(way) > 1 and way[0] not in label.shared]
+    if not label.whole:
+        return longer
+    best = label.whole[int(logits[label.whole].argmax())]
+    return [(best,), *(way for way in longer if logits[way[0]] > logits[best])]
+
+
+def _settled(label: Label, replies: Mapping[Spelling, Reply]) -> Label:
+    """The label, given the reply that each spelling began, the likeliest first."""
+    right = [way for way, reply in replies.items() if reply.answer == 0]
+    spelled = tuple(way for way in right if len(way) > 1)
+    if right:
+        return replace(label, spelled=spelled, clean_reply=replies[(spelled or right)[0]].tokens)
+    return replace(label, spelled=() if label.whole else (next(iter(replies)),), unspelled=True)
+
+
+def warn_of_unspelled(labels: Sequence[Label], warn: Callable[[str], None]) -> None:
+    """Say so where an analysis that drops nothing has to score a token that leads elsewhere."""
+    if texts := [label.text for label in labels if label.unspelled]:
+        warn(
+            f"For {len(texts)} of the answers, such as {texts[0]!r}, the model doesn't go on to spell the answer "
+            "from its first token, or runs on into a longer word. Each is scored by the first token of its "
+            "likeliest spelling, which may stand for other words too. Choose pairs that find_onset keeps."
+        )
+
+
+def chosen_token(
+    logits: Float[Tensor, "*run vocab"], mine: Label, other: Label, scoring: str
+) -> Int[Tensor, "*run"]:
+    """The top token of the vocabulary or, for "choice", of the two answers. A tie goes to the other."""
+    if scoring == "argmax":
+        return logits.argmax(dim=-1).cpu()
+    tokens = [*other.tokens, *mine.tokens]
+    return torch.tensor(tokens)[logits[..., tokens].argmax(dim=-1).cpu()]
+
+
+def score_branches(
+    runs: Runs,
+    branches: Sequence[PatchBranch | Rerun],
+    variants: Sequence[Variant],
+    labels: Sequence[tuple[Label, Label]],
+    scoring: str,
+) -> tuple[Int[Tensor, "branch variant"], Float[Tensor, "branch variant"]]:
+    """Which of its branch's two `labels` each run gives (0, 1 or `NEITHER`), and the first's margin over the second.
+
+    Each run is fed a guess at its reply, and one pass shows how far the guess holds. The first guess is the clean
+    reply that the branch's lowest layers should give, as those cost most to run. Other runs are guessed at again.
+    """
+    replies = [[Reply(runs.model.tokenizer, both) for _ in variants] for both in labels]
+    margins = torch.empty(len(branches), len(variants), dtype=torch.float32)
+    feeds: dict[tuple[int, Spelling], list[int]] = {}
+    for at, (branch, both) in enumerate(zip(branches, labels, strict=True)):
+        changes_nothing = (
+            isinstance(branch, PatchBranch) and not (branch.span & runs.groups[branch.group].differs).any()
+        )
+        feeds[at, both[1 if changes_nothing else 0].clean_reply[:-1]] = list(range(len(variants)))
+    while feeds:
+        for at, fed, some, logits in along(runs, branches, variants, feeds):
+            top = logits.argmax(dim=-1).cpu()
+            if not replies[at][some[0]].tokens:
+                top[:, 0] = chosen_token(logits[:, 0], *labels[at], scoring)
+                margins[at, some] = margin(logits[:, 0], *labels[at])
+            for variant, tokens in zip(some, top.tolist(), strict=True):
+                replies[at][variant].read(fed, tokens)
+        feeds = {}
+        for at, row in enumerate(replies):
+            for variant, reply in enumerate(row):
+                if reply.answer is None:
+                    feeds.setdefault((at, reply.guess()), []).append(variant)
+    return torch.tensor([[reply.answer for reply in row] for row in replies]), margins
+
+
+def along(
+    runs: Runs, branches: Sequence[PatchBranch | Rerun], variants: Sequence[Variant], feeds: Feeds
+) -> Iterator[tuple[int, Spelling, list[int], Float[Tensor, "variant token vocab"]]]:
+    """For each feed, the variants that were run, and their logits before each token and after the last."""
+    needed = {(at, fed): Sequel(branches[at].group, fed) for at, fed in feeds}
+    for groups, longer in _followed(runs, list(dict.fromkeys(needed.values()))):  # A pair's spans share one.
+        # Branches walk together if their first variants lie in the same quarter of the depth.
+        alike = defaultdict(list)
+        for key in (key for key in feeds if needed[key] in groups):
+            alike[4 * variants[feeds[key][0]].layer // runs.model.n_layers].append(key)
+        for keys in alike.values():
+            wanted = sorted({variant for key in keys for variant in feeds[key]})
+            moved = [branches[at]._replace(group=groups[needed[at, fed]]) for at, fed in keys]
+            for index, logits in longer.branch(moved, [variants[variant] for variant in wanted]):
+                yield *keys[index], wanted, logits
+
+
+def _followed(runs: Runs, sequels: Sequence[Sequel]) -> Iterator[tuple[dict[Sequel, int], Runs]]:
+    """Runs that go on with some of the sequels, and each one's group in them."""
+    if not any(sequel.tokens for sequel in sequels):
+        yield {sequel: sequel.group for sequel in sequels}, runs
+        return
+    for some, longer in runs.followed_by(sequels):
+        yield {sequels[index]: group for group, index in enumerate(some)}, longer

@@ -1,0 +1,102 @@
+"""Decide from a pair's clean runs whether the model answers it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, get_args
+
+from jaxtyping import Float
+from torch import Tensor
+
+from instrlens.experiment.batch import Batch
+from instrlens.experiment.examples import Drop, Prepared
+from instrlens.experiment.labels import Label, best_logit
+from instrlens.experiment.scoring import Asked, chosen_token, settle
+
+Logits = Float[Tensor, " vocab"]
+Scoring = Literal["argmax", "choice"]
+SCORINGS = get_args(Scoring)
+
+
+class Check(ABC):
+    """What decides whether an example is usable."""
+
+    reads_whole_answers: ClassVar[bool] = (
+        False  # It can tell apart two answers that begin with the same token.
+    )
+
+    def could_pass(self, pair: Prepared, side: int, logits: Logits) -> bool:
+        """Whether one prompt's first token leaves its answer possible. If the base's doesn't, nothing more is run."""
+        return True
+
+    @abstractmethod
+    def verdicts(self, batch: Batch) -> list[Prepared | Drop]:
+        """Each example with its labels settled, or why it is dropped."""
+
+
+@dataclass(frozen=True)
+class AnswerCheck(Check):
+    """Keeps the pairs whose prompts are both answered rightly. With no `scoring` it keeps all, and settles labels."""
+
+    scoring: str | None
+
+    def could_pass(self, pair: Prepared, side: int, logits: Logits) -> bool:
+        if self.scoring is None or not pair.labels:
+            return True
+        mine = pair.labels[side]
+        if self.scoring == "argmax":
+            return int(logits.argmax()) in mine.starts
+        return bool(best_logit(logits, mine.starts) > best_logit(logits, pair.labels[1 - side].whole))
+
+    def verdicts(self, batch: Batch) -> list[Prepared | Drop]:
+        logits = [[one[-1] for one in batch.clean_logits(at)] for at in range(len(batch.examples))]
+        failed = [
+            [side for side, row in enumerate(found) if not self.could_pass(pair, side, row)]
+            for pair, found in zip(batch.examples, logits, strict=True)
+        ]
+        asked = [
+            Asked(label, pair.labels[1 - side], *batch.run_of(at, side))
+            for at, pair in enumerate(batch.examples)
+            if not failed[at] and not pair.is_settled
+            for side, label in enumerate(pair.labels)
+        ]
+        labels = iter(settle(batch.runs, asked))
+        verdicts: list[Prepared | Drop] = []
+        for pair, found, wrong in zip(batch.examples, logits, failed, strict=True):
+            if not wrong and not pair.is_settled:
+                pair = replace(pair, labels=tuple(next(labels) for _ in pair.labels), is_settled=True)
+                wrong = [
+                    side for side in range(len(pair.labels)) if not self._is_right(pair, side, found[side])
+                ]
+            verdicts.append(self._drop(pair, wrong, found, batch.engine.model.tokenizer) if wrong else pair)
+        return verdicts
+
+    def _is_right(self, pair: Prepared, side: int, logits: Logits) -> bool:
+        if self.scoring is None:
+            return True
+        mine = pair.labels[side]
+        first = int(chosen_token(logits, mine, pair.labels[1 - side], self.scoring))
+        return not mine.unspelled and first in mine.tokens
+
+    def _drop(self, pair: Prepared, wrong: Sequence[int], logits: Sequence[Logits], tokenizer: Any) -> Drop:
+        faults = []
+        for side in wrong:
+            mine, other, top = pair.labels[side], pair.labels[1 - side], int(logits[side].argmax())
+            said = tokenizer.decode([top])
+            if top in mine.shared and top not in mine.whole + other.whole:
+                return Drop.same_start(pair.index, pair.labels, said)
+            faults.append(
+                f"the {pair.names[side]} prompt {self._fault(mine, other, top, said)} {mine.text!r}"
+            )
+        return Drop(pair.index, "wrong_answer", "; ".join(faults))
+
+    def _fault(self, mine: Label, other: Label, top: int, said: str) -> str:
+        if mine.unspelled and (top in mine.whole or (mine.whole and self.scoring == "choice")):
+            return "runs on into a longer word or number after"
+        if top in mine.starts or (mine.unspelled and self.scoring == "choice"):
+            return f"answered {said!r} and doesn't go on to spell"
+        return (
+            f"answered {said!r}, not"
+            if self.scoring == "argmax"
+            else f"preferred {other.text!r} (top token {said!r}), not"
+        )

@@ -1,0 +1,49 @@
+"""Estimates with their intervals, tests of differences, and the step that an onset is."""
+
+from instrlens.stats.intervals import (
+    Estimate,
+    Values,
+    difference_interval,
+    estimate,
+    estimate_mean,
+    estimate_rate,
+    rate_interval,
+    resample,
+    wilson,
+)
+from instrlens.stats.search import coarse_layers, search_path
+from instrlens.stats.significance import holm, paired_p
+from instrlens.stats.step import (
+    MIN_PAIRS,
+    Onset,
+    describe_shape,
+    fit_step,
+    locate_onset,
+    resampled_onsets,
+    unless_into_neither,
+    whole_interval,
+)
+
+__all__ = [
+    "MIN_PAIRS",
+    "Estimate",
+    "Onset",
+    "Values",
+    "coarse_layers",
+    "describe_shape",
+    "difference_interval",
+    "estimate",
+    "estimate_mean",
+    "estimate_rate",
+    "fit_step",
+    "holm",
+    "locate_onset",
+    "paired_p",
+    "rate_interval",
+    "resample",
+    "resampled_onsets",
+    "search_path",
+    "unless_into_neither",
+    "whole_interval",
+    "wilson",
+]

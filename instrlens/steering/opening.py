@@ -1,0 +1,101 @@
+"""Make a built-in method again, from its recipe or its file."""
+
+import json
+import os
+from dataclasses import replace
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from instrlens.errors import InputError
+from instrlens.steering.attention import PASTA, InstABoost, SpotLight
+from instrlens.steering.gate import Gated
+from instrlens.steering.guidance import Guidance
+from instrlens.steering.head_boost import HeadBoost
+from instrlens.steering.latent import LATENT_METHODS, LatentMethod
+from instrlens.steering.method import Method, parts_of
+from instrlens.steering.recipes import Recipe
+from instrlens.steering.saving import LATENT, METHOD, VERSION, check_whole
+
+# A recipe names a key of this table, so following one can't run other code.
+BUILT_IN: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (InstABoost, SpotLight, PASTA, HeadBoost, Guidance, Gated, LatentMethod, *LATENT_METHODS)
+}
+
+
+def tensor_field(name: str) -> str | None:
+    """The field of a built-in class that holds its tensor, if it has one."""
+    return BUILT_IN[name]._tensor_field if name in BUILT_IN else None
+
+
+def from_recipe(recipe: Recipe) -> Method:
+    """The method that `to_recipe` described."""
+    values = dict(recipe[-1])
+    name = values.pop("class")
+    if name == "Gated":
+        return Gated(from_recipe(recipe[:-1]), **values)
+    if field := tensor_field(name):
+        values[field] = torch.as_tensor(values[field])
+    last = BUILT_IN[name](**values)
+    return from_recipe(recipe[:-1]) + last if len(recipe) > 1 else last
+
+
+def transferable(method: Method) -> Method:
+    """The same method, with each of its tables free to steer any instruction."""
+    if isinstance(method, Gated):
+        return replace(method, method=transferable(method.method))
+    parts = [part.transferable() if isinstance(part, HeadBoost) else part for part in parts_of(method)]
+    return sum(parts[1:], parts[0])
+
+
+def load_method(path: str | os.PathLike[str]) -> Method:
+    """Open a saved method.
+
+    Args:
+        path: A file written by a method's `save`.
+
+    Returns:
+        The method or sum of methods that was saved, with its class and settings.
+
+    Raises:
+        InputError: The file is missing, damaged, of another kind, or from a later version.
+
+    Examples:
+        >>> boost = il.load_method("rule.safetensors")
+    """
+    try:
+        with safetensors.safe_open(os.path.expanduser(path), "pt") as file:
+            header = file.metadata() or {}
+            name, version = header["format"], header["format_version"]
+            if version == VERSION or "checksum" in header:
+                check_whole(os.path.expanduser(path), header["checksum"])
+            if name in (METHOD, LATENT) and version in ("1", VERSION):
+                recipe = _read_recipe(header, {key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118
+                if all(part["class"] in BUILT_IN for part in recipe):
+                    return from_recipe(recipe)
+    except (
+        OSError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RecursionError,
+        safetensors.SafetensorError,
+    ) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"Can't open {path} ({reason}). Give a file from a method's save().") from error
+    raise InputError(f"{path} is {name} version {version}, which this version can't read. Upgrade instrlens.")
+
+
+def _read_recipe(header: dict[str, str], tensors: dict[str, Tensor]) -> Recipe:
+    if header["format"] == LATENT:
+        settings = json.loads(header["settings"])
+        values = {key: settings[key] for key in ("strength", "layer", "model")}
+        return [{"class": header["method"], "vector": tensors["vector"], **values}]
+    recipe = json.loads(header["parts"])
+    for at, part in enumerate(recipe):
+        if field := tensor_field(part["class"]):
+            part[field] = tensors[f"{at}.{field}"]
+    return recipe
