@@ -16,13 +16,14 @@ def blocks(language):
 
 
 @pytest.mark.real
-def test_the_readmes_python_runs_with_a_shorter_fit(tmp_path, monkeypatch, capsys):
+def test_the_readmes_python_prints_what_its_comments_promise(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(blocks("python"))
-    exec(re.sub(r"\bsteps=\d+", "steps=2", code), {})
-    assert il.load_method("captain.safetensors").bias.any()
+    # The comment on each print is its output. What follows a colon explains it.
     promised = re.findall(r"print\(.*# ([^:\n]+)", code)
-    assert capsys.readouterr().out.splitlines()[:3] == promised[:3]
+    assert promised and len(promised) == code.count("print(")
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines() == promised
 
 
 @pytest.mark.real
