@@ -9,6 +9,7 @@ from pathlib import Path
 
 import huggingface_hub
 import peft
+import plain_reference
 import pytest
 import tiny
 import torch
@@ -218,9 +219,26 @@ def test_an_adapters_identity_follows_it_and_its_base(adapter, saved):
         seen.append(of_source(str(adapter)))
 
 
-def test_a_study_runs_on_an_adapter(adapter, tmp_path):
-    study = il.run_study([adapter], {"pairs": PAIRS}, out=tmp_path / "out", chat=False)
+def test_a_study_measures_the_adapted_model(saved, tmp_path):
+    expected = adapt(saved, tmp_path / "adapter", lora("q_proj", "v_proj"))
+    tokenizer = tiny.tokenizer()
+    pairs, differences = [], []
+    for words in permutations(tiny.WORDS[:4], 2):
+        base, source = (torch.tensor(tokenizer.encode(f"<bos>say the {word} cat")) for word in words)
+        # The weights are random, so a prompt's answer is whichever token peft's model gives.
+        answers = [plain_reference.logits(expected, tokens)[-1].argmax().item() for tokens in (base, source)]
+        if answers[0] != answers[1]:
+            pairs.append(il.ContrastPair(*(f"say the [INSTR]{word}[/INSTR] cat" for word in words), *answers))
+            patched = plain_reference.patched(expected, base, source, base != source)
+            differences.append(patched[:, answers[1]] - patched[:, answers[0]])
+    assert pairs
+
+    study = il.run_study({"tuned": tmp_path / "adapter"}, {"pairs": pairs}, out=tmp_path / "out", chat=False)
     assert not study.failures
+    result = study.onset("tuned", "pairs")
+    assert result.pair_indices.tolist() == list(range(len(pairs)))
+    found = torch.tensor(result.curves["keyword"].logit_diff, dtype=torch.float32)
+    torch.testing.assert_close(found, torch.stack(differences), atol=2e-4, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
