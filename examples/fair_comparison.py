@@ -52,4 +52,4 @@ pooled["gain"] = [
 ]
 print("\nOver all tasks:", pooled.round(4).to_string(), sep="\n")
 if {"headboost", "examples"} <= set(pooled.index):
-    print("headboost less examples:", describe_gain("headboost", "examples"))
+    print("The gain of HeadBoost over examples in the prompt:", describe_gain("headboost", "examples"))
