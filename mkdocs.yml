@@ -69,4 +69,5 @@ nav:
       - performance.md
       - formats.md
       - development.md
+      - new_analysis.md
       - CHANGELOG.md

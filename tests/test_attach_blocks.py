@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import copy
+import multiprocessing.pool
 import pickle
 import sys
 import threading
@@ -20,6 +21,7 @@ from test_attach import tokenizer as tokenizer
 from torch.utils.checkpoint import checkpoint
 
 import instrlens as il
+from instrlens.models import blocks
 
 WAIT = 120
 
@@ -261,9 +263,9 @@ def test_pasta_on_a_prompts_last_token_is_exact_in_generate_and_refused_by_hand(
 
 
 @pytest.mark.filterwarnings("ignore:The model didn't run")
-def test_what_generate_cannot_steer_is_refused_before_any_pass(plain, tokenizer, steered, reply):
+def test_what_generate_cannot_steer_is_refused_before_any_work(plain, tokenizer, steered, reply):
     passes = []
-    with steered, plain.register_forward_pre_hook(lambda *_: passes.append(1)):
+    with steered, plain.model.layers[0].mlp.register_forward_pre_hook(lambda *_: passes.append(1)):
         with pytest.raises(il.InputError, match="generate_batch"):
             plain.generate_batch([tokenizer.encode(TEXTS[0])], hf.GenerationConfig(max_new_tokens=2))
         with pytest.raises(il.InputError, match="guidance_scale"):
@@ -306,3 +308,86 @@ def test_gradients_are_exact_without_checkpointing_even_after_the_block(plain, e
     mask = torch.full((6, 6), -1e9).triu(1) + 3.0 * torch.tensor([0, 0, 0, 1, 1, 0])
     eager(tokens, labels=tokens, attention_mask=mask[None, None]).loss.backward()
     close(plain.model.embed_tokens.weight.grad, eager.model.embed_tokens.weight.grad)
+
+
+def test_a_generator_keeps_its_block_in_whatever_thread_or_task_resumes_it(plain, steered, reply, expected):
+    def stream():
+        with steered:
+            yield from (reply() for _ in range(3))
+
+    async def streamed():
+        with steered:
+            for _ in range(3):
+                yield await asyncio.to_thread(reply)
+
+    async def main():
+        first = stream()
+        second = streamed()
+        found = [await asyncio.to_thread(next, first, None) for _ in range(4)]
+        return found + [await asyncio.ensure_future(anext(second, None)) for _ in range(4)]
+
+    before = state(plain)
+    assert asyncio.run(main()) == [*[expected[0]] * 3, None] * 2 and state(plain) == before
+
+
+def test_each_task_holds_a_block_once(plain, steered, reply, expected, monkeypatch):
+    async def late(steps):
+        for _ in range(3 * steps):
+            await asyncio.sleep(0)
+
+    async def main():
+        with steered:
+            tasks = [asyncio.create_task(late(steps)) for steps in range(12)]
+            reply()
+        await asyncio.gather(*tasks)
+
+    released = []
+    release = blocks._release
+    monkeypatch.setattr(blocks, "_release", lambda some: released.append(release(some)))
+    before = state(plain)
+    asyncio.run(main())
+    assert len(released) == 13 and state(plain) == before
+
+
+def test_a_librarys_daemon_thread_does_not_keep_a_block_open(plain, steered, reply, expected):
+    before = state(plain)
+    with steered:
+        queue = multiprocessing.Queue()
+        queue.put(reply())
+        pool = multiprocessing.pool.ThreadPool(1)
+        inside = pool.apply(reply)
+    assert state(plain) == before and (inside, pool.apply(reply)) == expected
+    pool.close()
+
+
+@pytest.mark.filterwarnings("ignore:The model didn't run")
+def test_a_threads_block_on_another_model_leaves_the_inherited_one(
+    eager, tokenizer, steered, reply, expected
+):
+    def work():
+        with il.attach(eager, tokenizer, BOOST, instruction=RULE):
+            return reply()
+
+    with steered, ThreadPoolExecutor(1) as pool:
+        assert pool.submit(work).result() == expected[0]
+
+
+def test_generate_may_be_bound_before_the_block(plain, tokenizer):
+    bound = plain.generate
+    with il.attach(plain, tokenizer, il.PASTA(None, alpha=0.05), instruction=RULE):
+        found = bound(**batch_of(tokenizer), **GREEDY)
+        assert found[:, -5:].tolist() == generated(plain, tokenizer, use_cache=False)
+
+
+def test_apply_follows_a_reordered_cache_and_refuses_it_outside(plain, eager, tokenizer):
+    texts = ["be brief and say red now", "say red and now be brief"]
+    spans = [il.SpanMask.from_indices(at, 6) for at in ([0, 1], [4, 5])]
+    lens = il.Lens(plain, tokenizer=tokenizer)
+    with BOOST.apply(lens, spans), torch.no_grad():
+        cache = plain(**batch_of(tokenizer, texts)).past_key_values
+    cache.reorder_cache(torch.tensor([1, 0]))
+    with pytest.raises(il.InputError, match="half steered"):
+        plain(torch.full((2, 1), 50), past_key_values=cache)
+    with BOOST.apply(lens, spans):
+        found = plain(torch.full((2, 1), 50), past_key_values=cache).logits[:, -1]
+    close(found, torch.stack([last_logits(eager, text, [50]) for text in texts[::-1]]))

@@ -101,9 +101,7 @@ def test_onset_reads_a_file_and_drops_what_check_does(run, folder):
     result = il.load_result("r.json")
     assert code == 0 and result.dataset == "pairs" and "pairs.csv, line 4: unequal_length" in out
     pairs = il.datasets.read("pairs.csv", columns={"base": "clean"})
-    drops = [
-        one for one in verdicts(load_encoder(folder("llama")), pairs, pad=False) if isinstance(one, Drop)
-    ]
+    drops = [one for one in verdicts(load_encoder(folder("llama")), pairs, None) if isinstance(one, Drop)]
     assert len(drops) == 5 and drops == [drop for drop in result.drops if drop.reason != "wrong_answer"]
 
 

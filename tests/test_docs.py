@@ -38,4 +38,4 @@ def test_the_readmes_commands_run_on_fewer_pairs(command, tmp_path, monkeypatch)
 
 def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs" / "api.md").read_text(), re.M))
-    assert set(il.__all__) - listed == {"Task"}  # It is listed with the tasks.
+    assert set(il.__all__) - listed == {"Task", "Example"}  # They are listed with the tasks.

@@ -12,6 +12,7 @@ from simulated import locate_by_search, ramp
 
 import instrlens as il
 from instrlens.analyses.onset_result import Curve
+from instrlens.experiment import Measurements
 from instrlens.stats.shape import fit_shape
 from instrlens.stats.step import locate_onset
 from instrlens.studies import folder
@@ -146,8 +147,7 @@ def test_a_summary_names_two_falls():
 
 
 def test_a_knockout_of_one_prompt_can_be_gradual(planted_model, monkeypatch):
-    scores = np.zeros(1), -3 * ramp(7, 0, 6)[None]
-    monkeypatch.setattr("instrlens.mechanism.knockout.score_variants", lambda *_: scores)
+    monkeypatch.setattr(Measurements, "values", lambda found: found.clean() - 3 * ramp(7, 0, 6))
     result = il.knockout_sweep(planted_model, "say [INSTR]red[/INSTR] and then", " cat", chat=False)
     assert (result.layer, result.gradual) == (None, (0, 6))
     assert "gradual" in result.summary() and boxes(result.plot()) == [(0, 6)]

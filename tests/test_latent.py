@@ -117,16 +117,14 @@ def test_bad_files_and_examples(llama, tmp_path):
     path = tmp_path / "v.safetensors"
     il.Linear(torch.ones(4)).save(path)
     with pytest.raises(il.InputError, match="4 dimensions"):
-        il.Linear.load(path).apply(llama)
-    with pytest.raises(il.InputError, match="holds a Linear"):
-        il.PCAct.load(path)
+        il.load_method(path).apply(llama)
     later = {"format": "instrlens.latent", "format_version": "3"}
     safetensors.torch.save_file({"vector": torch.ones(4)}, path, later)
     with pytest.raises(il.InputError, match="Upgrade"):
-        il.Linear.load(path)
+        il.load_method(path)
     path.write_bytes(b"junk")
     with pytest.raises(il.InputError, match="Can't open"):
-        il.Linear.load(path)
+        il.load_method(path)
     for kind, positive, layer, message in [
         (il.DiffMean, POSITIVE, 0, "later layer"),
         (il.PCDiff, POSITIVE[:2], 2, "equally many"),

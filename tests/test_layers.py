@@ -9,10 +9,10 @@ import reference
 import ruptures
 import simulated
 import tiny
-from instrlens.onset import measuring
 from simulated import ramp, searched
 
 import instrlens as il
+from instrlens.analyses.onset_rows import OnsetRows
 from instrlens.stats.search import coarse_layers, search_path
 from instrlens.stats.step import locate_onset
 
@@ -127,8 +127,8 @@ def test_the_search_reads_what_it_would_from_a_full_sweep_however_pairs_are_batc
     flips = il.find_onset(model, pairs, spans=["keyword"], chat=False).curves["keyword"].flips
     pairs = [pairs[at] for at in np.argsort(-flips.sum(axis=1))]  # The first pairs mislead the search.
     full = il.find_onset(model, pairs, chat=False)
-    expected, fills, fill = searched(full.curves["keyword"].flips), [], measuring.Measured.fill
-    monkeypatch.setattr(measuring.Measured, "fill", lambda *both: fills.append(fill(*both)))
+    expected, fills, fill = searched(full.curves["keyword"].flips), [], OnsetRows.fill
+    monkeypatch.setattr(OnsetRows, "fill", lambda *both: fills.append(fill(*both)))
     for memory_mb in (None, 0.001):
         result = il.find_onset(model, pairs, layers="search", chat=False, memory_mb=memory_mb)
         np.testing.assert_array_equal(result.curves["keyword"].flips, expected)

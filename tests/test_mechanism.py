@@ -262,12 +262,12 @@ def test_token_onsets_equal_a_teacher_forced_hook_loop(build, name):
 def test_the_space_after_an_answer_is_none_of_its_tokens(llama, monkeypatch):
     [pair], line = planted.pairs(llama, 1), llama.tokenizer.encode("\n", add_special_tokens=False)
 
-    def then_blank_lines(*args, max_new_tokens, **options):
-        firsts = il.generate(*args, max_new_tokens=1, **options)
+    def then_blank_lines(engine, prompts, steer, max_new_tokens):
+        firsts = il.generate(llama, prompts, max_new_tokens=1)
         rest = torch.tensor(line * (max_new_tokens - 1))
         return [dataclasses.replace(one, tokens=torch.cat([one.tokens, rest])) for one in firsts]
 
-    monkeypatch.setattr("instrlens.mechanism.token_onsets.generate", then_blank_lines)
+    monkeypatch.setattr("instrlens.analyses.token_onsets.continue_prompts", then_blank_lines)
     assert il.find_token_onsets(llama, [pair], chat=False).answers == [[pair.source_answer]]
 
 
@@ -315,7 +315,7 @@ def test_the_patch_map_equals_a_hook_loop(model, tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda model: il.knockout_sweep(model, PROMPTS), "an answer for each"),
+        (lambda model: il.knockout_sweep(model, PROMPTS), "a continuation for each"),
         (lambda model: il.knockout_sweep(model, [], []), "no examples"),
         (lambda model: il.reader_heads(model, "no tags", "a"), "No span"),
         (lambda model: il.boost_by_depth(model, PROMPTS, ANSWERS, modes=["before"]), "'up_to'"),

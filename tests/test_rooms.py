@@ -1,6 +1,7 @@
-"""No package uses another's private names."""
+"""No package uses another's private names, or reaches past its `__init__`."""
 
 import ast
+import graphlib
 from collections import defaultdict
 from pathlib import Path
 
@@ -33,3 +34,38 @@ def test_private_names_stay_in_their_package():
     assert len(uses) > 100
     foreign = [(name, where) for name, package, where in uses if owners[name] and package not in owners[name]]
     assert [use for use in foreign if not use[0].endswith("__") and use[0] not in THEIRS] == []
+
+
+def imports():
+    """Each module's imports of ours: its own name, the other's, and whether the import is inside a function."""
+    modules = {
+        ".".join(file.relative_to(ROOT.parent).with_suffix("").parts): file for file in ROOT.rglob("*.py")
+    }
+    for name, file in modules.items():
+        tree = ast.parse(file.read_text(encoding="utf-8"))
+        functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+        inside = {node for function in functions for node in ast.walk(function)}
+        for node in [*tree.body, *inside]:
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("instrlens"):
+                for alias in node.names:
+                    is_own = node.module == name.rpartition(".")[0] and not name.endswith("__init__")
+                    target = (
+                        f"{node.module}.{alias.name}" if is_own or node.module == "instrlens" else node.module
+                    )
+                    yield name.removesuffix(".__init__"), target, node in inside
+
+
+def test_imports_go_through_packages_with_no_circle_and_none_inside_a_function():
+    found = list(imports())
+    assert len(found) > 500
+    across = [(name, target) for name, target, _ in found if name.split(".")[1:2] != target.split(".")[1:2]]
+    assert [one for one in across if one[1].count(".") > 1] == []
+    # The command starts at once, and the widget needs an extra.
+    late = {
+        (name, target) for name, target, inside in found if inside and not name.startswith("instrlens.cli")
+    }
+    assert late == {("instrlens.explorer.opening", "instrlens.explorer.widget")}
+    graph = graphlib.TopologicalSorter()
+    for name, target, _ in found:
+        graph.add(name, target)
+    graph.prepare()  # It raises on a circle.

@@ -7,9 +7,9 @@ import planted
 import pytest
 import reference
 import torch
-from instrlens.onset import measuring
 
 import instrlens as il
+from instrlens.experiment.batch import Batch
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("error:Taking the slower")]
 
@@ -71,15 +71,16 @@ def test_a_compiled_model_is_patched_and_steered(build):
 @pytest.fixture
 def ctrl_c(monkeypatch):
     """Interrupts a sweep once it has measured one batch of pairs."""
-    seen, patch = [], measuring._patch
+    seen = []
+    measure = Batch.measure
 
-    def interrupted(engine, plan, layers, batch):
+    def interrupted(batch, interventions):
         seen.append(batch)
         if batch is not seen[0]:
             raise KeyboardInterrupt
-        return patch(engine, plan, layers, batch)
+        return measure(batch, interventions)
 
-    monkeypatch.setattr(measuring, "_patch", interrupted)
+    monkeypatch.setattr(Batch, "measure", interrupted)
 
 
 @pytest.mark.parametrize("layers", [None, "search"])

@@ -4,7 +4,7 @@ import ruptures
 from scipy import stats
 
 import instrlens as il
-from instrlens.stats.intervals import mean_interval, wilson
+from instrlens.stats.intervals import estimate_mean, wilson
 from instrlens.stats.step import locate_onset
 
 
@@ -40,7 +40,7 @@ def test_wilson_equals_scipy(k, n):
 def test_the_bootstrap_of_a_mean_agrees_with_theory():
     values = np.random.default_rng(0).normal(size=400)
     expected = stats.t.interval(0.95, 399, values.mean(), stats.sem(values))
-    assert mean_interval(values, seed=0) == pytest.approx(expected, abs=0.015)
+    assert estimate_mean(values, seed=0).band == pytest.approx(expected, abs=0.015)
 
 
 def test_the_interval_covers_a_planted_onset():

@@ -82,9 +82,15 @@ def test_the_command_refuses_another_instruction_without_transfer(boost, command
 
 
 @pytest.mark.parametrize("change", ["off", "scaled", "written", "another"])
-def test_an_adapter_that_is_switched_or_changed_counts_as_other_weights(folder, change, recwarn):
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    adapted, tokenizer = peft.get_peft_model(families.plain(folder("llama")), config).eval(), tiny.tokenizer()
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_adapter_that_is_switched_or_changed_counts_as_other_weights(folder, change, dtype, recwarn):
+    config = peft.LoraConfig(
+        r=2, lora_alpha=0.05, target_modules=["q_proj", "v_proj"], init_lora_weights=False
+    )
+    adapted, tokenizer = (
+        peft.get_peft_model(families.plain(folder("llama"), dtype=dtype), config).eval(),
+        tiny.tokenizer(),
+    )
     adapted.add_adapter("other", config)
     lens = il.Lens(adapted, tokenizer=tokenizer)
     table = il.HeadBoost.fit(lens, [prompt(RULE)], "red", **QUICK)
@@ -158,3 +164,11 @@ def test_the_command_uses_a_files_splits_and_instructions(command, folder, llama
     (tmp_path / "r.csv").write_text("request,reply\nsun,red\nmoon,red\n")
     status, _, errors = command(*arguments)
     assert status == 1 and "line 2" in errors and "--instruction" in errors
+
+
+def test_a_tables_instruction_is_not_found_inside_a_longer_number(folder):
+    model, tokenizer = families.plain(folder("llama")), tiny.tokenizer()
+    with il.attach(model, tokenizer, il.HeadBoost(torch.ones(4, 4), instruction="say 10")):
+        model(**chat(tokenizer, "say 1000 and say 10."))
+        with pytest.raises(il.InputError, match="doesn't hold"):
+            model(**chat(tokenizer, "say 1000"))

@@ -1,6 +1,6 @@
 """One file for each question. It opens with its algorithm, lists its interventions, and reads the measurements."""
 
-from instrlens.analyses.curves import panel_of
+from instrlens.analyses.curves import OnsetCurve, panel_of
 from instrlens.analyses.depth import DepthResult, boost_by_depth
 from instrlens.analyses.difference import OnsetDifference, compare_onsets
 from instrlens.analyses.faithfulness import Faithfulness, faithfulness
@@ -28,6 +28,7 @@ __all__ = [
     "Faithfulness",
     "KnockoutResult",
     "LogitLens",
+    "OnsetCurve",
     "OnsetDifference",
     "OnsetMethod",
     "OnsetResult",

@@ -26,6 +26,10 @@ class OnsetCurve(ExperimentResult):
         gradual: The first and last layers of a fall that is too slow to have an onset.
         pair_keys: A digest of each usable pair's prompts, by which two results are matched.
         seed: The seed of the bootstrap and of the test of the step.
+
+    Examples:
+        >>> result = il.knockout_sweep(model, dataset)
+        >>> result.layer, result.interval, result.relative_depth
     """
 
     layer: int | None

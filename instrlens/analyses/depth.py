@@ -26,6 +26,7 @@ from instrlens.experiment import (
     Options,
     OwnAnswer,
     Span,
+    describe_unscreened,
     name_of,
     run,
     with_pair_indices,
@@ -89,7 +90,7 @@ class DepthResult(ExperimentResult):
                 f"{mode}: from {means.min():+.2f} at layer {self.layers[means.argmin()]} "
                 f"to {means.max():+.2f} at layer {self.layers[means.argmax()]}"
             )
-        return "\n".join(lines + self._describe_unscreened())
+        return "\n".join(lines + describe_unscreened(self))
 
     def _lines(self) -> dict[str, Estimate]:
         return {mode: estimate_mean(gains, seed=self.seed) for mode, gains in self.gains.items()}

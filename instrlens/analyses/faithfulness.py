@@ -39,6 +39,7 @@ from instrlens.experiment import (
     Scoring,
     Span,
     Transplant,
+    describe_pairs,
     run,
 )
 from instrlens.results import add_band_line, plain, styled
@@ -84,7 +85,7 @@ class Faithfulness(ExperimentResult):
 
     def _finding(self) -> str:
         table = self.to_frame().to_string(index=False, float_format="{:.3f}".format, na_rep="-")
-        pairs = self._describe_pairs()
+        pairs = describe_pairs(self)
         return "\n".join([self._title(), *describe_scale(self.clean, self.settings), table, *pairs])
 
     def plot(self) -> Figure:

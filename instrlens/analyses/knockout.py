@@ -24,6 +24,7 @@ from instrlens.experiment import (
     Options,
     OwnAnswer,
     Span,
+    describe_unscreened,
     name_of,
     run,
     with_pair_indices,
@@ -81,7 +82,7 @@ class KnockoutResult(OnsetCurve):
         if self.clean.mean() < (np.log(0.1) if self.measure == "log-probability" else 0):
             head += ". The model seldom gives these answers, so a step may not show where it reads the span"
         if self.layer is None:
-            return "\n".join([head, f"No onset: {self.reason}.", *self._describe_unscreened()])
+            return "\n".join([head, f"No onset: {self.reason}.", *describe_unscreened(self)])
         sure = f"no interval from fewer than {MIN_PAIRS} examples"
         sure = sure if self.interval is None else "95% interval {} to {}".format(*self.interval)
         lines = [
@@ -89,7 +90,7 @@ class KnockoutResult(OnsetCurve):
             f"Onset: layer {self.layer} of {self.n_layers} ({sure})",
             f"The answer's {self.measure} loses {self.before:.2f} up to the onset, {self.after:.2f} after it",
         ]
-        return "\n".join(lines + describe_shape(-self.change.mean(axis=0)) + self._describe_unscreened())
+        return "\n".join(lines + describe_shape(-self.change.mean(axis=0)) + describe_unscreened(self))
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each layer: the mean change and its interval over examples."""

@@ -36,6 +36,7 @@ from instrlens.experiment import (
     ReadOut,
     Scoring,
     best_logit,
+    describe_pairs,
     run,
 )
 from instrlens.results import add_band_line, styled
@@ -79,7 +80,7 @@ class LogitLens(ExperimentResult):
             shares = leads.all(axis=1).mean(axis=0)
             lines += ["Share of pairs in which each prompt's own answer leads, by layer:"]
             lines += [", ".join(f"{layer}: {share:.2f}" for layer, share in enumerate(shares))]
-        return "\n".join(lines + self._describe_pairs())
+        return "\n".join(lines + describe_pairs(self))
 
     def plot(self, onset: OnsetCurve | None = None) -> Figure:
         """The four mean logits by layer. A prompt's own answer is a solid line, and the other a dotted one.

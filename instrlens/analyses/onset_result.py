@@ -10,6 +10,7 @@ from plotly.graph_objects import Figure
 
 from instrlens.analyses.curves import OnsetCurve, panel_of
 from instrlens.analyses.figures import add_neither, curve_figure
+from instrlens.experiment import describe_pairs
 from instrlens.results import short_name
 from instrlens.stats import MIN_PAIRS, Estimate, describe_shape, estimate_rate
 
@@ -104,7 +105,7 @@ class OnsetResult(OnsetCurve):
         lines += _describe_neither(self)
         if 0 < len(self.measured_layers) < self.n_layers:
             lines.append(f"Measured layers: {', '.join(map(str, self.measured_layers))}")
-        lines += self._describe_pairs(MIN_PAIRS)
+        lines += describe_pairs(self, MIN_PAIRS)
         lines += [
             f"{name} precedes the instruction, so it is zero by causality alone."
             for name, curve in self.curves.items()

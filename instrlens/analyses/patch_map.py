@@ -32,6 +32,7 @@ from instrlens.experiment import (
     Prepared,
     ReadOut,
     TowardSource,
+    describe_unscreened,
     prepare_all,
     run,
 )
@@ -82,7 +83,7 @@ class PatchMap(ExperimentResult):
             f"the base prompt and {self.source:+.2f} in the source"
         )
         doubts = [] if self.base < 0 < self.source else ["The model doesn't answer both prompts correctly."]
-        return "\n".join([line, *doubts, *self._describe_unscreened()])
+        return "\n".join([line, *doubts, *describe_unscreened(self)])
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each layer and token."""

@@ -37,6 +37,7 @@ from instrlens.experiment import (
     Options,
     OwnAnswer,
     Span,
+    describe_unscreened,
     name_of,
     run,
     with_pair_indices,
@@ -109,7 +110,7 @@ class ReaderHeads(ExperimentResult):
             f"Loss of {self.measure} when each is blocked, with 95% intervals:",
             shown.to_string(index=False, float_format="{:.3f}".format, na_rep="-"),
         ]
-        return "\n".join(lines + self._describe_unscreened())
+        return "\n".join(lines + describe_unscreened(self))
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each head, the most important first, with intervals over examples."""

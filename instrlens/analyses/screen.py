@@ -22,6 +22,7 @@ from instrlens.experiment import (
     Pairs,
     Scoring,
     TowardSource,
+    describe_pairs,
     run,
 )
 from instrlens.results import colour, short_name, styled
@@ -46,7 +47,7 @@ class Screening(ExperimentResult):
         return pd.DataFrame(map(asdict, rows)).sort_values("index", ignore_index=True)
 
     def _finding(self) -> str:
-        lines = self._describe_pairs(MIN_PAIRS)
+        lines = describe_pairs(self, MIN_PAIRS)
         shown = [] if len(lines) > 1 else [f"  pair {drop.index}: {drop.detail}" for drop in self.drops[:3]]
         return "\n".join([self._title(), *lines, *shown])
 

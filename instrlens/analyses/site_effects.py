@@ -10,7 +10,7 @@ from plotly.graph_objects import Figure
 
 from instrlens.analyses.scaling import describe_run, describe_scale, describe_span, estimate_scaled, scaled
 from instrlens.errors import InputError
-from instrlens.experiment import ExperimentResult
+from instrlens.experiment import ExperimentResult, describe_pairs
 from instrlens.results import add_band_line, add_rings, map_figure, plain, styled
 from instrlens.stats import Values
 from instrlens.steering import rank_heads
@@ -111,7 +111,7 @@ class SiteEffects(ExperimentResult):
             lines += [
                 f"Among the {len(confirmed)} confirmed cells, the estimate's rank correlation is {agreement:.2f}."
             ]
-        return "\n".join(lines + self._describe_pairs())
+        return "\n".join(lines + describe_pairs(self))
 
     def plot(self) -> Figure:
         """A map of heads, or a line over layers. Under attribution, rings mark the confirmed cells."""

@@ -35,6 +35,7 @@ from instrlens.experiment import (
     Patch,
     Prepared,
     along,
+    describe_pairs,
     run,
 )
 from instrlens.prompts import Spelling, accepted, decode_after, ends_before, is_spelt
@@ -79,7 +80,7 @@ class TokenOnsets(ExperimentResult):
         for token, (panel, onset) in enumerate(zip(self._panels(), self.onsets, strict=True)):
             line = f"Token {token}: {panel.caption}, {panel.n} pairs counted"
             lines.append(f"{line}: {onset.reason}" if onset.reason and not onset.gradual else line)
-        return "\n".join(lines + self._describe_pairs(MIN_PAIRS))
+        return "\n".join(lines + describe_pairs(self, MIN_PAIRS))
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each answer token and layer: the flip rate, its Wilson band and the token's onset."""

@@ -15,7 +15,13 @@ from instrlens.experiment.examples import (
 )
 from instrlens.experiment.interventions import BASE, SOURCE, Boost, Knockout, Patch, ReadOut, Transplant
 from instrlens.experiment.labels import best_logit
-from instrlens.experiment.measurements import ExperimentResult, Measurements, with_pair_indices
+from instrlens.experiment.measurements import (
+    ExperimentResult,
+    Measurements,
+    describe_pairs,
+    describe_unscreened,
+    with_pair_indices,
+)
 from instrlens.experiment.metrics import (
     Flips,
     NextLogits,
@@ -68,6 +74,8 @@ __all__ = [
     "best_logit",
     "check_alignment",
     "check_span",
+    "describe_pairs",
+    "describe_unscreened",
     "name_of",
     "prepare",
     "prepare_all",

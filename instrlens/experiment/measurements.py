@@ -12,7 +12,6 @@ from torch import Tensor
 from instrlens.errors import InputError
 from instrlens.experiment.examples import Drop, Prepared
 from instrlens.results import Provenance, Result
-from instrlens.stats import MIN_PAIRS
 
 _ADVICE = {
     "wrong_answer": 'Try scoring="choice", more pairs or a stronger model. Small models do far better '
@@ -82,7 +81,7 @@ class Measurements:
         if self.partial and not self.examples:
             raise KeyboardInterrupt
         if not self.examples:
-            raise InputError("\n".join(["No example can be used.", *describe_pairs(0, self.drops, None)[1:]]))
+            raise InputError("\n".join(["No example can be used.", *_explain(self.drops, None)]))
 
     def record(self, **settings: Any) -> dict[str, Any]:
         """The fields of an `ExperimentResult`, with the analysis's own `settings` too."""
@@ -107,6 +106,10 @@ class ExperimentResult(Result):
         path: "fast", or "plain" if the plain hook loop computed it.
         provenance: The model and the library versions behind it.
         partial: The run was interrupted, and this holds only what was measured until then.
+
+    Examples:
+        >>> result = il.patch_sites(model, dataset)
+        >>> result.n_pairs, result.dropped, result.provenance.model
     """
 
     pair_indices: Int[np.ndarray, " pair"]
@@ -134,30 +137,34 @@ class ExperimentResult(Result):
             )
         return "\n".join(lines)
 
-    def _describe_pairs(self, fewest: int = 1) -> list[str]:
-        return describe_pairs(self.n_pairs, self.drops, self.settings.get("scoring"), fewest)
 
-    def _describe_unscreened(self) -> list[str]:
-        """Lines for an analysis that seldom drops a pair or is steered, and says so only then."""
-        steered = [f"Every run is under {self.settings['steer']}."] if self.settings.get("steer") else []
-        return steered + (self._describe_pairs() if self.drops else [])
+def describe_unscreened(result: ExperimentResult) -> list[str]:
+    """Lines for an analysis that seldom drops a pair or is steered, and says so only then."""
+    steered = [f"Every run is under {result.settings['steer']}."] if result.settings.get("steer") else []
+    return steered + (describe_pairs(result) if result.drops else [])
 
 
-def describe_pairs(
-    n_pairs: int, drops: Sequence[Drop], scoring: str | None, fewest: int = MIN_PAIRS
-) -> list[str]:
+def describe_pairs(result: ExperimentResult, fewest: int = 1) -> list[str]:
     """Lines that count the pairs and, with under `fewest` usable ones, show why the others were dropped."""
+    n_pairs = result.n_pairs
+    drops = result.drops
+    scoring = result.settings.get("scoring")
     counts = Counter(drop.reason for drop in drops)
     causes = ", ".join(f"{count} {reason}" for reason, count in counts.most_common())
     lines = [
         f"Pairs: {n_pairs} usable of {n_pairs + len(drops)} screened"
         + (f"; dropped {causes}" if drops else "")
     ]
-    if drops and n_pairs < fewest:
-        for reason in counts:
-            lines += [f"  pair {drop.index}: {drop.detail}" for drop in drops if drop.reason == reason][:3]
-            if advice := _ADVICE.get(reason):
-                lines.append(advice if scoring == "argmax" else advice.replace('scoring="choice", ', ""))
+    return lines + (_explain(drops, scoring) if n_pairs < fewest else [])
+
+
+def _explain(drops: Sequence[Drop], scoring: str | None) -> list[str]:
+    """A few of the drops for each reason, and what to do about them."""
+    lines = []
+    for reason in dict.fromkeys(drop.reason for drop in drops):
+        lines += [f"  pair {drop.index}: {drop.detail}" for drop in drops if drop.reason == reason][:3]
+        if advice := _ADVICE.get(reason):
+            lines.append(advice if scoring == "argmax" else advice.replace('scoring="choice", ', ""))
     return lines
 
 
