@@ -90,9 +90,9 @@ class OnsetDifference(Result):
         lines = {}
         for at, (name, panel) in enumerate(panels.items()):
             [line] = panel.lines.values()
-            if is_rate and not panel.is_rate:  # A loss shares the axis of a rate.
+            if is_rate and not panel.is_rate:  # To share the axis of a rate, a loss is scaled by its largest.
                 line = Estimate(*np.array(line) / (np.abs(line.value).max() or 1))
-                quantities[at] = "share of the largest loss"
+                quantities[at] = "relative loss"
             lines[f"{name}: {panel.caption}" if panel.gradual or panel.partial else name] = line
         both = Panel(lines, None, None, max(panel.n for panel in panels.values()))
         both = both._replace(is_rate=all(panel.is_rate for panel in panels.values()))

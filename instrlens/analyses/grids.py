@@ -57,7 +57,7 @@ def plot_heatmap(results: Iterable[OnsetCurve], *, span: str = "answer_bottlenec
 def _title(panels: Mapping[tuple[str, str], Panel], measure: str) -> str:
     spans = " or ".join(dict.fromkeys(span for panel in panels.values() for span in panel.lines))
     is_rate = all(panel.is_rate for panel in panels.values())
-    return f"{measure.capitalize()} of {spans}" if is_rate else f"{measure.capitalize()} with {spans} hidden"
+    return f"{measure.capitalize()} of {spans}" if is_rate else f"{measure.capitalize()} without {spans}"
 
 
 def _panels(results: Iterable[OnsetCurve], span: str) -> tuple[dict[tuple[str, str], Panel], str]:

@@ -35,6 +35,11 @@ class Cache:
         """What one token's keys and values take, in all layers."""
         return sum(stored[0, :, 0].nbytes for (kind, _), stored in self._stored.items() if kind != "resid")
 
+    @property
+    def row_bytes(self) -> int:
+        """What one row takes, with its residuals."""
+        return sum(stored[0].nbytes for stored in self._stored.values())
+
     def write(self, layer: int, layout: Layout, key: Heads, value: Heads) -> tuple[Stored, Stored]:
         """Add the new tokens of a layout that has all of this cache's rows. Return all keys and values."""
         keys, values = (

@@ -76,6 +76,10 @@ class FastRuns(Runs):
             final = self.walker.read(cache, rows, torch.tensor(tokens), self.edits, keep=False)
             yield from check_finite_logits(self.walker.stack.unembed(final)).split([row.size for row in rows])
 
+    def _sequels_at_once(self, longest: int) -> int:
+        size = 2 * (self.session.cache.row_bytes + 4 * (1 + longest) * self.model.n_vocab)
+        return max(int(self.walker.budget / 4 // size), len(self.groups))
+
     def _continued(self, parents: Sequence[int], groups: Sequence[Group]) -> Runs:
         made = copy.copy(self)
         sides = [(at, side) for at, group in enumerate(groups) for side in range(len(group.tokens))]

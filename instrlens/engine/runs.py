@@ -71,7 +71,7 @@ class Sequel(NamedTuple):
     """Tokens that follow each prompt of a group."""
 
     group: int
-    tokens: Sequence[int]
+    tokens: tuple[int, ...]
 
 
 class Ending(NamedTuple):
@@ -98,6 +98,7 @@ class Runs(ABC):
     groups: Sequence[Group]
     edits: Edits
     logits: list[Float[Tensor, "side keep vocab"]]
+    _followed: tuple[dict[Sequel, int], Runs] | None = None
 
     @abstractmethod
     def branch(
@@ -114,19 +115,34 @@ class Runs(ABC):
     @abstractmethod
     def _logits_after(self, endings: Sequence[Ending]) -> Iterator[Float[Tensor, "token vocab"]]: ...
 
-    def followed_by(self, sequels: Sequence[Sequel]) -> Iterator[tuple[range, Runs]]:
-        """Runs with a group for each sequel, whose logits are also wanted at the new tokens.
+    def followed_by(self, sequels: Sequence[Sequel]) -> Iterator[tuple[dict[Sequel, int], Runs]]:
+        """Runs that go on with some of the sequels, and each one's group there. Logits are wanted at their tokens too.
 
-        They come with the sequels' indices, in parts that take no more memory than these runs.
+        They come in parts that fit in memory. The last part is kept, as the next call often needs the same.
         """
-        for first in range(0, len(sequels), len(self.groups)):
-            some, groups = range(len(sequels))[first : first + len(self.groups)], []
-            for at, new in sequels[first : some.stop]:
+        if not any(sequel.tokens for sequel in sequels):
+            yield {sequel: sequel.group for sequel in sequels}, self
+            return
+        if self._followed is not None and (known := self._followed[0].keys() & set(sequels)):
+            yield {sequel: self._followed[0][sequel] for sequel in known}, self._followed[1]
+            sequels = [sequel for sequel in sequels if sequel not in known]
+        together = self._sequels_at_once(max((len(sequel.tokens) for sequel in sequels), default=0))
+        for first in range(0, len(sequels), together):
+            some = sequels[first : first + together]
+            groups = []
+            for at, new in some:
                 group = self.groups[at]
                 check_fits(group.length, self.model.n_ctx, new=len(new))
                 ending = torch.tensor(new, dtype=torch.long).expand(len(group.tokens), -1)
                 groups.append(Group(torch.cat([group.tokens, ending], dim=1), group.keep + len(new)))
-            yield some, self._continued([sequels[at].group for at in some], groups)
+            self._followed = None  # Its memory is free for the next.
+            longer = self._continued([sequel.group for sequel in some], groups)
+            self._followed = {sequel: group for group, sequel in enumerate(some)}, longer
+            yield self._followed
+
+    def _sequels_at_once(self, longest: int) -> int:
+        """How many of at most so many tokens fit in memory."""
+        return len(self.groups)
 
     @abstractmethod
     def _continued(self, parents: Sequence[int], groups: Sequence[Group]) -> Runs:

@@ -127,7 +127,7 @@ def along(
 ) -> Iterator[tuple[int, Spelling, list[int], Float[Tensor, "variant token vocab"]]]:
     """For each feed, the variants that were run, and their logits before each token and after the last."""
     needed = {(at, fed): Sequel(branches[at].group, fed) for at, fed in feeds}
-    for groups, longer in _followed(runs, list(dict.fromkeys(needed.values()))):  # A pair's spans share one.
+    for groups, longer in runs.followed_by(list(dict.fromkeys(needed.values()))):  # A pair's spans share one.
         # Branches walk together if their first variants lie in the same quarter of the depth.
         alike = defaultdict(list)
         for key in (key for key in feeds if needed[key] in groups):
@@ -137,12 +137,3 @@ def along(
             moved = [branches[at]._replace(group=groups[needed[at, fed]]) for at, fed in keys]
             for index, logits in longer.branch(moved, [variants[variant] for variant in wanted]):
                 yield *keys[index], wanted, logits
-
-
-def _followed(runs: Runs, sequels: Sequence[Sequel]) -> Iterator[tuple[dict[Sequel, int], Runs]]:
-    """Runs that go on with some of the sequels, and each one's group in them."""
-    if not any(sequel.tokens for sequel in sequels):
-        yield {sequel: sequel.group for sequel in sequels}, runs
-        return
-    for some, longer in runs.followed_by(sequels):
-        yield {sequels[index]: group for group, index in enumerate(some)}, longer

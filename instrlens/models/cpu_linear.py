@@ -8,6 +8,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 STRIP = 32  # Rows of weights that stay in a core's cache while every token meets them.
+# With AVX-512, oneDNN is faster than the BLAS that torch uses by default. It has no backward pass.
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def cpu_linear(
@@ -16,9 +18,17 @@ def cpu_linear(
     """What `torch.nn.functional.linear` gives."""
     rows, width = weight.shape
     tokens = inputs.numel() // width
-    if not 4 <= tokens <= 48 or torch.is_autocast_enabled("cpu"):
+    if tokens < 4 or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(inputs, weight, bias)
     flat = inputs.reshape(tokens, width)
+    if HAS_ONEDNN and tokens >= 8 and weight.is_contiguous() and not torch.is_grad_enabled():
+        # It compiles and keeps a kernel for each number of tokens, so that is rounded up to one of few.
+        spare = -tokens % max(8, 2 ** (tokens.bit_length() - 4))
+        padded = nn.functional.pad(flat, (0, 0, 0, spare)) if spare else flat.contiguous()
+        outputs = torch.ops.mkldnn._linear_pointwise(padded, weight, bias, "none", [], "")
+        return outputs[:tokens].view(*inputs.shape[:-1], rows)
+    if tokens > 48:
+        return nn.functional.linear(inputs, weight, bias)
     if tokens <= 12 and rows % STRIP == 0 and weight.is_contiguous():
         strips = weight.view(-1, STRIP, width)
         outputs = torch.bmm(flat.expand(len(strips), -1, -1), strips.mT).transpose(0, 1)
