@@ -42,7 +42,8 @@ def estimate_cells(
         paths = [
             Edits.at("resid_pre", [0], partial(_toward, embedded, (at + 0.5) / steps)) for at in range(steps)
         ]
-    total, probe = torch.zeros_like(shares), Edits.at(site, range(model.n_layers), add_share)
+    total = torch.zeros_like(shares)
+    probe = Edits.at(site, range(model.n_layers), add_share)
     for at, start in starts.items():
         for path in paths:
             with torch.enable_grad():

@@ -90,7 +90,8 @@ class Faithfulness(ExperimentResult):
 
     def plot(self) -> Figure:
         """Both effects against k."""
-        figure, frame = Figure(), self.to_frame()
+        figure = Figure()
+        frame = self.to_frame()
         band = (frame["low"], frame["high"]) if len(self.clean) > 1 else None
         add_band_line(figure, frame["k"], frame["effect"], band, name="the first k (95% interval)", index=0)
         spread = frame["random_min"], frame["random_max"]

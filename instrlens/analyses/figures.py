@@ -151,7 +151,8 @@ def _row_label(name: str, panel: Panel) -> str:
 def heatmap_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: str) -> go.Figure:
     """A row of colour for each panel's first line. Grey shows through where nothing was measured."""
     values = [next(iter(panel.lines.values())).value.tolist() for panel in panels.values()]
-    depth, models = max(map(len, values)), {column for _, column in panels}
+    depth = max(map(len, values))
+    models = {column for _, column in panels}
     labels = [plain(row if len(models) == 1 else f"{row}, {column}") for row, column in panels]
     cells = [row + [None] * (depth - len(row)) for row in values]
     top = 1 if all(panel.is_rate for panel in panels.values()) else np.nanmax(np.array(cells, dtype=float))

@@ -97,7 +97,8 @@ class LogitLens(ExperimentResult):
         Examples:
             >>> il.logit_lens(model, dataset).plot(il.find_onset(model, dataset))
         """
-        figure, frame = make_subplots(specs=[[{"secondary_y": True}]]), self.to_frame()
+        figure = make_subplots(specs=[[{"secondary_y": True}]])
+        frame = self.to_frame()
         for prompt, answer in product(SIDES, SIDES):
             rows = frame[(frame["prompt"] == prompt) & (frame["answer"] == answer)]
             band = (rows["low"], rows["high"]) if len(self.logits) > 1 else None

@@ -115,12 +115,14 @@ class SiteEffects(ExperimentResult):
 
     def plot(self) -> Figure:
         """A map of heads, or a line over layers. Under attribution, rings mark the confirmed cells."""
-        effect, frame = self.effect, self.to_frame()
+        effect = self.effect
+        frame = self.to_frame()
         title, _, subtitle = self._title().partition("\n")
         if effect.ndim == 2:
             figure = map_figure(effect, title, rows="head", measure="effect", signed=True)
         else:
-            figure, band = Figure(), self.interval if len(self.clean) > 1 else None
+            figure = Figure()
+            band = self.interval if len(self.clean) > 1 else None
             add_band_line(figure, range(len(effect)), effect, band, name="effect", index=0, legend=False)
             styled(figure, title, xaxis_title="layer", yaxis_title="effect")
         if self.settings["method"] == "attribution":
@@ -132,7 +134,8 @@ class SiteEffects(ExperimentResult):
         return figure.update_layout(title_subtitle_text=plain(subtitle))
 
     def _title(self) -> str:
-        given, receiver = self.settings, self.settings["receiver"]
+        given = self.settings
+        receiver = self.settings["receiver"]
         what = f"Effect of each {given['site']} at {describe_span(given)}"
         if receiver:
             what += (

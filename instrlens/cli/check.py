@@ -110,7 +110,9 @@ def _place(pairs: Dataset, index: int) -> str:
 def _sample(pairs: Dataset, sample: Prepared) -> Iterator[str]:
     yield f"The span of {_place(pairs, sample.index)}:"
     for name, prompt in (("base", sample.base), ("source", sample.source)):
-        tokens, span = prompt.str_tokens, prompt.spans["instruction"].indices
-        before, after = "".join(tokens[: span[0]])[-30:], "".join(tokens[span[-1] + 1 :])[:20]
+        tokens = prompt.str_tokens
+        span = prompt.spans["instruction"].indices
+        before = "".join(tokens[: span[0]])[-30:]
+        after = "".join(tokens[span[-1] + 1 :])[:20]
         marked = [tokens[at] for at in span]
         yield f"  {name:<6}  {before!r} {marked} {after!r}  at {span} of {len(tokens)} tokens"

@@ -23,7 +23,8 @@ def holds_ids(record: tables.Record, column: str, token_ids: bool | None) -> boo
 
 def read_answer(record: tables.Record, column: str, token_ids: bool | None) -> Answer:
     """A row's answer. Several accepted ones are a tuple."""
-    value, name = record.get(column), record.heading(column)
+    value = record.get(column)
+    name = record.heading(column)
     value = value.tolist() if hasattr(value, "tolist") else value  # pandas holds Parquet's lists as arrays.
     are_ids = holds_ids(record, column, token_ids)
     if isinstance(value, str):

@@ -150,7 +150,8 @@ def long_key_value(
         rows = [f"{rng.choice(PLACES)} {at}: {rng.choice(words)}" for at in range(lines)]
         for row, at in zip(asked.splitlines(), sorted(rng.sample(range(lines + 2), 2)), strict=True):
             rows.insert(at, row)
-        context, step = "[SPAN context]" + "\n".join(rows) + "[/SPAN]", 1 if instruction == "last" else -1
+        context = "[SPAN context]" + "\n".join(rows) + "[/SPAN]"
+        step = 1 if instruction == "last" else -1
         template, plain = ("\n".join([context, asking][::step]) for asking in (LOOK_UP, PLAIN_LOOK_UP))
         return Item(f"{template}\n{ONE_WORD}", plain, keys, values, keys + values)
 

@@ -34,7 +34,8 @@ def differences(base: str, source: str) -> list[Place]:
         return []
     head = shared_start(base, source)
     tail = shared_start(base[head:][::-1], source[head:][::-1])
-    head, tail = max(head - _MARGIN, 0), max(tail - _MARGIN, 0)
+    head = max(head - _MARGIN, 0)
+    tail = max(tail - _MARGIN, 0)
     left, right = (_UNIT.findall(text[head : len(text) - tail]) for text in (base, source))
     merged: list[Place] = []
     for place in _changed(left, right):
@@ -75,9 +76,11 @@ def _widen(place: Place, left: list[str], right: list[str]) -> Place:
     backward = b == len(left) or (added[0].isspace() and not added.isspace())
     while not ("".join(left[a:b]).strip() and "".join(right[c:d]).strip()):
         if a > 0 and (backward or b == len(left)):
-            a, c = a - 1, c - 1
+            a = a - 1
+            c = c - 1
         elif b < len(left):
-            b, d = b + 1, d + 1
+            b = b + 1
+            d = d + 1
         else:
             break
     return Place(a, b, c, d)

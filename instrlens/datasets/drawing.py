@@ -57,7 +57,8 @@ def draw(
     check_count("shots", shots, minimum=0)
     check_choice("answer_turn", answer_turn, ("user", "assistant"))
     check_choice("wording", wording, ("default", "plain"))
-    rng, misses = Random(int(seed)), 0
+    rng = Random(int(seed))
+    misses = 0
     pairs: dict[tuple[str, frozenset[str]], ContrastPair] = {}
     while len(pairs) < n:
         item = make(rng)
@@ -74,7 +75,8 @@ def draw(
         asked = (item.worded(wording).format(f"[INSTR]{word}[/INSTR]") for word in item.keywords)
         first, second = (_ask("\n\n".join([*solved, text]), answer_turn) for text in asked)
         pair = ContrastPair(first, second, item.answers[0], item.answers[1], match_case=item.match_case)
-        pairs[key], misses = pair.swapped() if len(pairs) % 2 else pair, 0
+        pairs[key] = pair.swapped() if len(pairs) % 2 else pair
+        misses = 0
     notes = ["plain"] if wording == "plain" else []
     notes += ["1 shot" if shots == 1 else f"{shots} shots"] if shots else []
     notes += ["assistant cue"] if answer_turn == "assistant" else []
@@ -84,13 +86,16 @@ def draw(
 
 def _solved(make: Maker, question: Item, shots: int, wording: Wording, rng: Random) -> list[str]:
     """Examples that share no thing and no answer with the question. Half ask for their first item."""
-    barred, found = {text.lower() for text in (*question.things, *question.answers)}, dict[str, str]()
+    barred = {text.lower() for text in (*question.things, *question.answers)}
+    found = dict[str, str]()
     sides = rng.sample([0, 1] * -(-shots // 2), shots)
     for _ in range(PATIENCE):
         if len(found) == shots:
             return list(found.values())
-        item, side = make(rng), sides[len(found)]
-        template, answer = item.worded(wording), item.answers[side]
+        item = make(rng)
+        side = sides[len(found)]
+        template = item.worded(wording)
+        answer = item.answers[side]
         if barred.isdisjoint(text.lower() for text in (*item.things, answer)):
             found.setdefault(template, f"{template.format(item.keywords[side])}\n{ANSWER} {answer}")
     raise InputError(f"This dataset has too few items for {shots} shots. Ask for at most {len(found)}.")

@@ -99,12 +99,15 @@ def _shown(pair: ContrastPair) -> tuple[str, str, str]:
     """A pair's row of a display. The text that its prompts share is given once."""
     answers = repr(pair.base_answer), repr(pair.source_answer)
     try:
-        base, source = describe(pair.base), describe(pair.source)
+        base = describe(pair.base)
+        source = describe(pair.source)
     except InputError as error:
         return f"Malformed: {error}", *answers
-    parts, done = list[str](), 0
+    parts = list[str]()
+    done = 0
     for place in differences(base, source):
-        old, new = base[place.base_start : place.base_end], source[place.source_start : place.source_end]
+        old = base[place.base_start : place.base_end]
+        new = source[place.source_start : place.source_end]
         parts.append(escape(shortened(base[done : place.base_start])))
         parts.append(f"{tinted(shortened(old), colour(0))}→{tinted(shortened(new), colour(3))}")
         done = place.base_end

@@ -26,7 +26,8 @@ def record(rng: Random) -> tuple[str, list[str], list[str]]:
 
 
 def _quotes(rng: Random) -> tuple[str, list[str], list[str]]:
-    places, names = rng.sample(PLACES, 2), rng.sample(NAMES, 2)
+    places = rng.sample(PLACES, 2)
+    names = rng.sample(NAMES, 2)
     first, second = (
         f"{name} said \"let's go to the {place}" for name, place in zip(names, places, strict=True)
     )

@@ -88,7 +88,8 @@ def _trim(base: Written, source: Written) -> tuple[Written, Written]:
     """Space at an end of both prompts is meant. What one has more of there is a slip that would misalign them."""
     if len(texts(base)) != len(texts(source)):
         return base, source
-    bases, sources = [], []
+    bases = []
+    sources = []
     for both in zip(texts(base), texts(source), strict=True):
         before = min((text[: len(text) - len(text.lstrip())] for text in both), key=len)
         after = min((text[len(text.rstrip()) :] for text in both), key=len)

@@ -24,7 +24,8 @@ class Tagged(NamedTuple):
 
 def tag(base: Written, source: Written) -> Tagged:
     """The prompts as they are if both mark an instruction, or else with tags where they differ."""
-    left, right = _turns("base", base), _turns("source", source)
+    left = _turns("base", base)
+    right = _turns("source", source)
     marked = [any(mark.name == INSTRUCTION for turn in side for mark in turn.marks) for side in (left, right)]
     if all(marked):
         return Tagged(base, source)
@@ -35,7 +36,9 @@ def tag(base: Written, source: Written) -> Tagged:
             raise InputError(f"{mistyped[0]} is not a tag. {_BY_HAND}")
     if [(turn.role, turn.extra) for turn in left] != [(turn.role, turn.extra) for turn in right]:
         raise InputError("the prompts differ in more than their messages' text. Give both the same roles.")
-    bases, sources, changes = [], [], []
+    bases = []
+    sources = []
+    changes = []
     for one, other in zip(left, right, strict=True):
         places = differences(one.text, other.text)
         bases.append(_write(one, [place[:2] for place in places]))
@@ -70,7 +73,9 @@ def _turns(name: str, prompt: Written) -> list[Turn]:
 def _write(turn: Turn, ranges: Iterable[tuple[int, int]]) -> str:
     """The turn's text with its own tags, and `[INSTR]` around each range."""
     marks = [*turn.marks, *(Mark(INSTRUCTION, start, end) for start, end in ranges)]
-    parts, done, previous = [], 0, ""
+    parts = []
+    done = 0
+    previous = ""
     for name, start, end in sorted(marks, key=lambda mark: mark.start):
         if start < done:
             around = previous if name == INSTRUCTION else name
@@ -82,5 +87,6 @@ def _write(turn: Turn, ranges: Iterable[tuple[int, int]]) -> str:
             raise InputError("a message is blank in one prompt only, so it has no words to mark.")
         opening, closing = ("INSTR", "INSTR") if name == INSTRUCTION else (f"SPAN {name}", "SPAN")
         parts += [turn.text[done:start], f"[{opening}]{turn.text[start:end]}[/{closing}]"]
-        done, previous = end, name
+        done = end
+        previous = name
     return "".join([*parts, turn.text[done:]])

@@ -58,7 +58,8 @@ def from_template(
     wanted = slot_columns(slots, columns)
 
     def fill(record: tables.Record, side: str) -> Written:
-        values, differ = {}, False
+        values = {}
+        differ = False
         for slot in slots:
             both = {key: _fit(value, slot, untagged) for key, value in _values(record, slot).items()}
             varies = both["base"] != both["source"]

@@ -19,7 +19,8 @@ class Activations:
     """What some groups of a `Runs` hold at some sites, each from its own start on."""
 
     def __init__(self, runs: Runs, starts: Mapping[int, int]) -> None:
-        self.runs, self.starts = runs, starts
+        self.runs = runs
+        self.starts = starts
         self.shape = len(starts), max(runs.groups[at].length - start for at, start in starts.items())
         places = torch.zeros(2, len(runs.groups), dtype=torch.long)
         places[:, list(starts)] = torch.tensor([range(len(starts)), list(starts.values())])

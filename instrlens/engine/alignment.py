@@ -18,7 +18,8 @@ def check_aligned(span: SpanMask, ids: Sequence[int], start: int, row: int) -> N
     if own is None or not span:
         return
     differs = {at for at, token in enumerate(ids, start) if at < len(own) and token != own[at]}
-    marked, rest = span.indices, list(own[1:])  # The first token is left out, since BOS may be what differs.
+    marked = span.indices
+    rest = list(own[1:])  # The first token is left out, since BOS may be what differs.
     if differs - {0} and not start and len(rest) > 1:
         for at in range(len(ids) - len(rest) + 1):
             if ids[at] == rest[0] and list(ids[at : at + len(rest)]) == rest:

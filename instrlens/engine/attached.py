@@ -184,7 +184,8 @@ class _AttachedPasses(Passes):
         """The last pass's spans, if each row is one of its rows and one more token."""
         if self.last is None or self.last.tokens.shape != tokens[:, :-1].shape:
             return None
-        before, rows = self.last.tokens.tolist(), tokens[:, :-1].tolist()
+        before = self.last.tokens.tolist()
+        rows = tokens[:, :-1].tolist()
         if rows == before:
             return self.last.spans
         if not all(row in before for row in rows):
@@ -231,7 +232,8 @@ class _AttachedPasses(Passes):
         return marked
 
     def _find(self, tokens: Int[Tensor, "batch pos"]) -> list[RowSpans]:
-        rows, found = list(map(tuple, tokens.tolist())), dict[tuple[int, ...], RowSpans]()
+        rows = list(map(tuple, tokens.tolist()))
+        found = dict[tuple[int, ...], RowSpans]()
         for index, ids in enumerate(rows):
             if ids not in found:  # Beams and samples repeat a prompt.
                 found[ids] = self.attachment.find(index, list(ids))
@@ -250,7 +252,8 @@ class _AttachedPasses(Passes):
 
     def check_attended(self, layer: int, *_: object) -> None:
         """Refuse a block that ran without its bias."""
-        attended, self.attended = self.attended, None
+        attended = self.attended
+        self.attended = None
         if attended != layer:
             raise ModelError(
                 f"Layer {layer} of {self.model.name} doesn't attend through transformers' attention interface, "

@@ -36,7 +36,8 @@ def attend(
     )
     query_bytes = 4 * COPIES * len(layout.rows) * layout.end * (1 if alike else query.shape[1])
     width = max(int(budget // query_bytes), 1)
-    queries, tiles = layout.spread(query).transpose(1, 2), []
+    queries = layout.spread(query).transpose(1, 2)
+    tiles = []
     # The last tile sees the most keys. Taken first, it leaves memory that each of the others fits into.
     for start in reversed(range(0, layout.width, width)):
         columns = slice(start, start + width)

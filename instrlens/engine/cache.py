@@ -26,7 +26,8 @@ class Cache:
     """
 
     def __init__(self, rows: int, capacity: int = 0) -> None:
-        self.lengths, self.capacity = [0] * rows, capacity
+        self.lengths = [0] * rows
+        self.capacity = capacity
         self.origins: Constant | None = None
         self._stored: dict[tuple[str, int], Stored] = {}  # By "keys", "values" or "resid", and layer.
 

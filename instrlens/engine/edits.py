@@ -44,7 +44,8 @@ class Constant:
     """A tensor that is copied to each device once, however many layers and steps use it."""
 
     def __init__(self, value: Tensor) -> None:
-        self.value, self._copies = value, dict[torch.device, Tensor]()
+        self.value = value
+        self._copies = dict[torch.device, Tensor]()
 
     def on(self, device: torch.device) -> Tensor:
         """The tensor on that device."""
@@ -59,7 +60,8 @@ class SpanRows:
     def __init__(self, spans: Sequence[SpanMask]) -> None:
         if not spans or not all(isinstance(span, SpanMask) for span in spans):
             raise InputError("Give a SpanMask, or a list with one for each row of the batch.")
-        self.spans, self.lengths = list(spans), [span.length for span in spans]
+        self.spans = list(spans)
+        self.lengths = [span.length for span in spans]
         # A last column that is always False stands for every token after the prompt.
         masks = [span.pad(right=max(self.lengths) + 1 - span.length).mask for span in spans]
         self._table = Constant(torch.stack(masks))
@@ -135,7 +137,8 @@ class Edits:
 
     def signature(self, row: int, tokens: Int[Tensor, " pos"]) -> Int[Tensor, "pos feature"]:
         """All that decides a row's activations: rows that agree up to a position compute the same up to it."""
-        rows, positions = torch.tensor([row]), torch.arange(len(tokens))[None]
+        rows = torch.tensor([row])
+        positions = torch.arange(len(tokens))[None]
         masks = [spans.at(rows, positions)[0].long() for spans in self.spans]
         sizes = [spans.sizes(rows).expand(len(tokens)) for spans in self.spans if self.sized]
         return torch.stack([tokens.cpu(), *masks, *sizes], dim=1)

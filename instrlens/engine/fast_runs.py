@@ -43,30 +43,38 @@ class FastRuns(Runs):
         prefix: Prefix | None,
         needs_source: NeedsSource | None,
     ) -> None:
-        self.walker, self.model, self.groups, self.edits = walker, walker.model, groups, edits
-        forks, keeps = [group.fork for group in groups], [group.keep for group in groups]
+        self.walker = walker
+        self.model = walker.model
+        self.groups = groups
+        self.edits = edits
+        forks = [group.fork for group in groups]
+        keeps = [group.keep for group in groups]
         self.session = CachedSession(walker, edits, Cache(len(groups), max(group.length for group in groups)))
         firsts = self.session.start([group.tokens[0] for group in groups], keeps, prefix, forks).split(keeps)
         self.logits = [logits[None] for logits in firsts]
         self.rows = {(at, 0): at for at in range(len(groups))}
         pairs = [at for at, group in enumerate(groups) if len(group.tokens) == 2]
         if pairs := [at for at in pairs if needs_source is None or needs_source(at, firsts[at])]:
-            seconds, keeps = self.session.fork(pairs), [keeps[at] for at in pairs]
+            seconds = self.session.fork(pairs)
+            keeps = [keeps[at] for at in pairs]
             seconds.cache.rewind([forks[at] for at in pairs])  # Up to there, both sides are the same.
             found = seconds.feed([groups[at].tokens[1, forks[at] :] for at in pairs], keeps)
             for at, logits in zip(pairs, check_finite_logits(found).split(keeps), strict=True):
-                self.logits[at], self.rows[at, 1] = torch.stack([firsts[at], logits]), len(self.rows)
+                self.logits[at] = torch.stack([firsts[at], logits])
+                self.rows[at, 1] = len(self.rows)
             self.session.cache.extend(seconds.cache)
             self.session.prompts += seconds.prompts
 
     def _logits_after(self, endings: Sequence[Ending]) -> Iterator[Float[Tensor, "token vocab"]]:
-        cache, longest = self.session.cache, max((len(ending.tokens) for ending in endings), default=1)
+        cache = self.session.cache
+        longest = max((len(ending.tokens) for ending in endings), default=1)
         row_bytes = (
             max(cache.lengths) * cache.token_bytes / self.model.n_layers + 4 * longest * self.model.n_vocab
         )
         together = max(int(min(self.walker.budget / 4 / row_bytes, self.walker.tokens_at_once / longest)), 1)
         for first in range(0, len(endings), together):
-            rows, tokens = [], list[int]()
+            rows = []
+            tokens = list[int]()
             for group, side, new in endings[first : first + together]:
                 cached = self.rows[group, side]
                 rows.append(
@@ -83,7 +91,8 @@ class FastRuns(Runs):
     def _continued(self, parents: Sequence[int], groups: Sequence[Group]) -> Runs:
         made = copy.copy(self)
         sides = [(at, side) for at, group in enumerate(groups) for side in range(len(group.tokens))]
-        made.groups, made.rows = groups, {both: row for row, both in enumerate(sides)}
+        made.groups = groups
+        made.rows = {both: row for row, both in enumerate(sides)}
         made.session = self.session.fork([self.rows[parents[at], side] for at, side in sides])
         made.logits = [self.logits[parent] for parent in parents]
         new = [groups[at].tokens[side, self.groups[parents[at]].length :] for at, side in sides]
@@ -129,9 +138,12 @@ class FastRuns(Runs):
                 branch.group, branch.start, branch.side, torch.full([group.length], bool(branch.side)), None
             )
         # Before the first difference both runs are the same, so patching there changes nothing.
-        span, reached = self._span(branch), group.differs.cumsum(dim=0) > 0
-        leaves_base, leaves_source = first_true(reached & span), first_true(reached & ~span)
-        taken, left = (group.differs & span).any(), (group.differs & ~span).any()
+        span = self._span(branch)
+        reached = group.differs.cumsum(dim=0) > 0
+        leaves_base = first_true(reached & span)
+        leaves_source = first_true(reached & ~span)
+        taken = (group.differs & span).any()
+        left = (group.differs & ~span).any()
         at_zero = 0 if not taken else 1 if not left else None
         start, earlier = max((leaves_base, 0), (leaves_source, 1))
         return _Plan(branch.group, start, earlier, span, at_zero)
@@ -145,9 +157,11 @@ class FastRuns(Runs):
     def _walk(
         self, plans: Sequence[_Plan], variants: Sequence[Variant]
     ) -> Float[Tensor, "variant wanted d_model"]:
-        rows, donors = [], []
+        rows = []
+        donors = []
         for plan in plans:
-            group, cached = self.groups[plan.group], self.rows[plan.group, plan.earlier]
+            group = self.groups[plan.group]
+            cached = self.rows[plan.group, plan.earlier]
             rows.append(
                 Row(cached, self.session.prompts[cached], plan.start, group.length - plan.start, group.keep)
             )

@@ -215,7 +215,8 @@ class Passes(threading.local):
                 are_ours = tokens is not None and tokens.shape == (self.batch, queries)
                 self.begin_pass(tokens if are_ours else None, cache)
         # Later layers may keep no cache of their own, and may take only the pass's last tokens.
-        self.layer, self.start = layer, self.end - queries
+        self.layer = layer
+        self.start = self.end - queries
 
     def begin_pass(self, tokens: Int[Tensor, "batch new"] | None, cache: Any) -> None:
         """Check that the user's pass fits the spans. It has no `tokens` if it was given embeddings."""

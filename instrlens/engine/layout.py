@@ -33,7 +33,8 @@ class Layout:
     """
 
     def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
-        self.rows, self.device = rows, device
+        self.rows = rows
+        self.device = device
         self.width = max(row.size for row in rows)
         self.end = max(row.start + row.size for row in rows if row.size)
         cached, prompts, starts, sizes, keeps = torch.tensor(rows).T
@@ -44,7 +45,8 @@ class Layout:
         parts = [cached, prompts, positions.flatten(), row, column, positions[real], wanted]
         moved = torch.cat(parts).to(device).split([len(part) for part in parts])
         self.cached, self.prompts, flat, self.row, self.column, self.token_positions, self.wanted = moved
-        self.positions, self._dense = flat.view(real.shape), bool(real.all())
+        self.positions = flat.view(real.shape)
+        self._dense = bool(real.all())
         self._keys = torch.arange(self.end, device=device)[None]
         self.masks: dict[object, Tensor] = {}
 

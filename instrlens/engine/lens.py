@@ -53,7 +53,8 @@ class Lens:
 
     def __init__(self, model: Model, *, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         if isinstance(model, Lens):
-            model, tokenizer = model.model, model._tokenizer if tokenizer is None else tokenizer
+            tokenizer = model._tokenizer if tokenizer is None else tokenizer
+            model = model.model
         adapter = adapt(model, tokenizer)
         probe(adapter)
         self.model: Any = adapter.model
@@ -101,7 +102,8 @@ class Lens:
             >>> with il.Lens(model).resid_pre(encoded.spans["instruction"], lambda resid, layer: 0 * resid, layers=4):
             ...     logits = model(encoded.tokens[None])
         """
-        model, spans = adapter_of(self), SpanRows([span] if isinstance(span, SpanMask) else span)
+        model = adapter_of(self)
+        spans = SpanRows([span] if isinstance(span, SpanMask) else span)
 
         def edit(resid: Resid, place: Place) -> Resid:
             new = hook(resid.clone(), place.layer)
@@ -132,7 +134,8 @@ class Lens:
             >>> with il.Lens(model).attn_scores(encoded.spans["instruction"], lambda scores, layer: scores + 2):
             ...     logits = model(encoded.tokens[None])
         """
-        model, spans = adapter_of(self), SpanRows([span] if isinstance(span, SpanMask) else span)
+        model = adapter_of(self)
+        spans = SpanRows([span] if isinstance(span, SpanMask) else span)
 
         def edit(scores: Scores, place: Place) -> Scores:
             new = hook(scores.clone(), place.layer)

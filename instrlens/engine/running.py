@@ -72,9 +72,12 @@ class Engine:
         self, costs: Sequence[int], run: RunBatch[T], limit: Callable[[], int] = lambda: MOST_ROWS
     ) -> Iterator[T]:
         """Yield the result of each item, in order. Out of memory, batches halve down to one item."""
-        done, most, prefix = 0, len(costs) if self.walker else 1, Prefix()
+        done = 0
+        most = len(costs) if self.walker else 1
+        prefix = Prefix()
         while done < len(costs):
-            size, room = 1, min(most, limit(), len(costs) - done)
+            size = 1
+            room = min(most, limit(), len(costs) - done)
             while size < room and (size + 1) * max(costs[done : done + size + 1]) <= self.budget:
                 size += 1
             try:

@@ -167,7 +167,10 @@ class PlainRuns(Runs):
         prompts: Sequence[int],
         needs_source: NeedsSource | None,
     ) -> None:
-        self.model, self.groups, self.edits, self.prompts = model, groups, edits, prompts
+        self.model = model
+        self.groups = groups
+        self.edits = edits
+        self.prompts = prompts
         self.donors: dict[tuple[int, int], Tensor] = {}  # By group and layer.
         self.logits = []
         for at, group in enumerate(groups):

@@ -36,7 +36,9 @@ class CachedSession:
     """
 
     def __init__(self, walker: Walker, edits: Edits, cache: Cache, prompts: Sequence[int] = ()) -> None:
-        self.walker, self.edits, self.cache = walker, edits, cache
+        self.walker = walker
+        self.edits = edits
+        self.cache = cache
         self.prompts = list(prompts or range(len(cache.lengths)))
 
     def start(
@@ -62,7 +64,8 @@ class CachedSession:
         self.cache.origins = Constant(torch.tensor(record_from)) if record_from else None
         logits = self.feed([tokens[head.lengths[0] :] for tokens in prompts], keep)
         if prefix is not None:
-            prefix.signature, prefix.cache = signatures[0], self.cache.prefix(len(prompts[0]))
+            prefix.signature = signatures[0]
+            prefix.cache = self.cache.prefix(len(prompts[0]))
         return check_finite_logits(logits)
 
     def feed(self, tokens: Sequence[Tokens], keep: Sequence[int]) -> Logits:
@@ -73,7 +76,8 @@ class CachedSession:
         width = max(self.walker.tokens_at_once // len(tokens), 1)
         finals: list[list[Tensor]] = [[] for _ in tokens]
         for start in range(0, max(map(len, tokens)), width):
-            chunks, rows = [new[start : start + width].cpu() for new in tokens], []
+            chunks = [new[start : start + width].cpu() for new in tokens]
+            rows = []
             for at, (new, chunk, count) in enumerate(zip(tokens, chunks, keep, strict=True)):
                 after = len(new) - start - len(chunk)
                 kept = min(max(count - after, 0), len(chunk))
@@ -102,7 +106,8 @@ class PlainSession:
     """The calls that generation makes of a `CachedSession`, each answered by a whole pass of the model."""
 
     def __init__(self, model: Adapter, edits: Edits) -> None:
-        self.model, self.edits = model, edits
+        self.model = model
+        self.edits = edits
         self.rows: list[tuple[int, Tokens]] = []
 
     def start(self, prompts: Sequence[Tokens], keep: Sequence[int], prefix: Prefix | None = None) -> Logits:

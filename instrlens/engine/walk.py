@@ -23,7 +23,9 @@ from instrlens.engine.edits import Constant, Edit, Edits, run_edits
 from instrlens.engine.layout import Layout, Row
 from instrlens.models import ATTENTION_INPUTS, Adapter, DoneError, Heads, Resid, Rule, Site, Stack, attach
 
-CPU_TOKENS, GPU_TOKENS = 2048, 8192  # Tokens in a block at once.
+# Tokens in a block at once.
+CPU_TOKENS = 2048
+GPU_TOKENS = 8192
 # With a larger residual, each of the MLP's tensors is fresh memory, which is slow to touch.
 CPU_FLOATS = 2**21
 
@@ -77,7 +79,8 @@ class Walker:
         self, cache: Cache, rows: Sequence[Row], donors: Int[Tensor, " token"], variants: Sequence[Variant]
     ) -> Float[Tensor, "variant wanted d_model"]:
         """Compute tokens again in each variant. Each starts from the residual that its `donors` row recorded."""
-        layouts, givers = _layouts(rows), Constant(donors)
+        layouts = _layouts(rows)
+        givers = Constant(donors)
         layout = layouts(1, self.stack.device)
         _, tables = self.stack.embed(torch.zeros_like(layout.token_positions), layout.token_positions)
         overlay_bytes = len(rows) * layout.end * cache.token_bytes / self.model.n_layers
@@ -114,7 +117,8 @@ class Walker:
             done: list[Resid] = []
             for edits, alike in groupby(variant.edits.of_layer(layer) for variant in variants[: len(copies)]):
                 for count in _even_parts(len(list(alike)), together):
-                    part, copies = copies[:count], copies[count:]
+                    part = copies[:count]
+                    copies = copies[count:]
                     resid = part[0] if count == 1 else torch.cat(part)
                     layout = layouts(count, device)
                     run = partial(self._run_block, layer, layout, tables, count, edits, remember)
@@ -159,7 +163,8 @@ class Walker:
             return attend(query, keys, values, rule, edits.get("scores", ()), layout, layer, self.budget / 2)
 
         index = torch.arange(len(resid), device=layout.device) % (len(resid) // count)
-        resid, last = edited("resid_pre", resid), layer == self.model.n_layers - 1
+        resid = edited("resid_pre", resid)
+        last = layer == self.model.n_layers - 1
         if last and len(layout.wanted) < 0.8 * len(resid) and edits.keys() <= {"resid_pre", "scores"}:
             return self._wanted_only(layer, resid, layout.wanted, tables, index, attention)
         with ExitStack() as hooks:

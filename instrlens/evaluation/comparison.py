@@ -59,12 +59,11 @@ class Comparison(Result):
         return frame.assign(p_holm=holm(frame["p_value"].to_numpy()))
 
     def _row(self, label: str, method: str) -> dict[str, Any]:
-        task, seed, baseline = (
-            self.tasks[label],
-            self.settings["seed"],
-            self.outcomes[label]["instruction"].test,
-        )
-        test, search = self.outcomes[label][method].test, self.outcomes[label][method].search
+        task = self.tasks[label]
+        seed = self.settings["seed"]
+        baseline = self.outcomes[label]["instruction"].test
+        test = self.outcomes[label][method].test
+        search = self.outcomes[label][method].search
         gains = known(test.scores("success") - baseline.scores("success"))
         low, high = (0.0, 0.0) if test is baseline else difference_interval(gains, seed=seed)
         kinds = sorted({reply.kind for reply in test.replies} - {""})

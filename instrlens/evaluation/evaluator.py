@@ -25,7 +25,8 @@ from instrlens.prompts import Encoded, check_fits
 from instrlens.steering import flags_of, generate, to_recipe
 from instrlens.tasks import Example, Task, has_judge, instruction_of
 
-QUICK_VALIDATION, QUICK_TEST = 8, 16
+QUICK_VALIDATION = 8
+QUICK_TEST = 16
 FEWEST_TO_DROP = 8  # No setting is dropped on fewer examples.
 MAJORITY_SHARE = 0.2  # One reply that is right this often is a baseline.
 QualityJudge = judges.Judge | judges.Quality | str | None
@@ -60,7 +61,11 @@ class Evaluator:
     def __init__(
         self, lens: Lens, task: Task, quality: judges.Quality, options: Options, store: Checkpoint, bar: tqdm
     ) -> None:
-        self.lens, self.task, self.options, self.store, self.bar = lens, task, options, store, bar
+        self.lens = lens
+        self.task = task
+        self.options = options
+        self.store = store
+        self.bar = bar
         self.measures = {"fluency": quality.fluency, "relevance": quality.relevance}
         # A template may print the date, which must not change when a run resumes on another day.
         started = datetime.fromisoformat(store.step("started", datetime.now().isoformat))
@@ -157,7 +162,8 @@ class Evaluator:
                 name for name in found if found[name] is None and (name != "relevance" or example.relevance)
             ]
             if "success" in unparsed and not has_judge(self.task):
-                found["success"], unparsed[0] = 0.0, "answer"
+                found["success"] = 0.0
+                unparsed[0] = "answer"
             values = (found["success"], found.get("fluency"), found.get("relevance"))
             reply = Reply(
                 example.text,
@@ -204,12 +210,11 @@ class Evaluator:
 
     def _rate(self, name: str, requests: Sequence[str], texts: Sequence[str]) -> list[float | None]:
         """Scores for the replies whose request isn't blank."""
-        measure, wanted = self.measures[name], [at for at, request in enumerate(requests) if request]
+        measure = self.measures[name]
+        wanted = [at for at, request in enumerate(requests) if request]
         pairs = [requests[at] for at in wanted], [texts[at] for at in wanted]
-        inputs, run = (
-            [measure.name, identity_of(measure), self.task.chat, pairs],
-            partial(self._rate_new, name, *pairs),
-        )
+        inputs = [measure.name, identity_of(measure), self.task.chat, pairs]
+        run = partial(self._rate_new, name, *pairs)
         values = self.store.step(inputs, run) if wanted and identity_of(measure) else run()
         self._seen(name).update(zip(zip(*pairs, strict=True), values, strict=True))
         found = dict(zip(wanted, values, strict=True))
@@ -220,7 +225,8 @@ class Evaluator:
 
     def _rate_new(self, name: str, requests: Sequence[str], texts: Sequence[str]) -> list[float | None]:
         """Neighbouring settings often give the same reply, which is judged only once."""
-        seen, pairs = self._seen(name), list(zip(requests, texts, strict=True))
+        seen = self._seen(name)
+        pairs = list(zip(requests, texts, strict=True))
         if new := [pair for pair in pairs if pair not in seen]:
             values = self.measures[name].measure([pair[0] for pair in new], [pair[1] for pair in new])
             seen.update(zip(new, (None if value is None else float(value) for value in values), strict=True))
@@ -246,7 +252,8 @@ def evaluators(
     progress: bool,
 ) -> Iterator[list[Evaluator]]:
     """An evaluator for each task, all checked before any work is done."""
-    lens, listed = as_lens(model), list(tasks)
+    lens = as_lens(model)
+    listed = list(tasks)
     if not listed or not all(isinstance(task, Task) for task in listed):
         raise InputError("Give a task or a list of them, such as il.tasks.get('privacy').")
     chosen = judges.parse(judge) if isinstance(judge, str) else judge

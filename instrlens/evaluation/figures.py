@@ -33,7 +33,8 @@ def method_colours(methods: Iterable[str]) -> dict[str, int]:
 
 def success_figure(frame: pd.DataFrame, colours: Mapping[str, int], title: str) -> go.Figure:
     """Bars by task and `series`. Hatched bars did not reach the floors."""
-    figure, tasks = go.Figure(), list(dict.fromkeys(frame["task"]))
+    figure = go.Figure()
+    tasks = list(dict.fromkeys(frame["task"]))
     for series in frame["series"].unique():
         rows = frame[frame["series"] == series]
         reach = {
@@ -80,11 +81,13 @@ def success_figure(frame: pd.DataFrame, colours: Mapping[str, int], title: str) 
 def cost_figure(frame: pd.DataFrame, colours: Mapping[str, int], cost: str) -> go.Figure:
     """A point for each method, with a panel for each task."""
     tasks = list(dict.fromkeys(frame["task"]))
-    columns, rows = min(len(tasks), 2), -(-len(tasks) // 2)
+    columns = min(len(tasks), 2)
+    rows = -(-len(tasks) // 2)
     figure = make_subplots(rows, columns, subplot_titles=list(map(plain, tasks)), vertical_spacing=0.3 / rows)
     shown = frame["method"].duplicated()
     for (_, row), is_shown in zip(frame.iterrows(), shown, strict=True):
-        index, (down, across) = colours[row["method"]], divmod(tasks.index(row["task"]), columns)
+        index = colours[row["method"]]
+        (down, across) = divmod(tasks.index(row["task"]), columns)
         reach = {
             "array": [row["success_high"] - row["success"]],
             "arrayminus": [row["success"] - row["success_low"]],
@@ -123,7 +126,8 @@ def strength_figure(
         for method, unordered in frame.groupby("method", sort=False):
             rows = unordered.sort_values("strength")
             place: dict[str, Any] = {"row": row, "col": axes.index(rows["axis"].iloc[0]) + 1}
-            band, index = (rows[f"{measure}_low"], rows[f"{measure}_high"]), colours[str(method)]
+            band = (rows[f"{measure}_low"], rows[f"{measure}_high"])
+            index = colours[str(method)]
             add_band_line(
                 figure,
                 rows["strength"],

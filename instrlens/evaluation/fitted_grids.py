@@ -29,8 +29,10 @@ from instrlens.steering import (
 )
 from instrlens.tasks import Demonstration, instruction_of
 
-QUICK_PAIRS, NORM_PROMPTS = 12, 8
-REPLIES, QUICK_STEPS = 64, 16  # For HeadBoost.
+QUICK_PAIRS = 12
+NORM_PROMPTS = 8
+REPLIES = 64  # That a HeadBoost is fitted on.
+QUICK_STEPS = 16  # Of a HeadBoost in a quick comparison.
 PASTA_LAYERS = 6
 
 
@@ -52,7 +54,8 @@ class LatentGrid(Grid):
             strengths = [float(f"{share * self.norm:.3g}") for share in self.strengths]
             every_layer = self.evaluator.options.exhaustive
         else:
-            strengths, every_layer = self.strengths, True
+            strengths = self.strengths
+            every_layer = True
         methods = self.fitted if every_layer else [self.fitted[len(self.fitted) // 2]]
         return [self._scaled(method, strength) for strength in strengths for method in methods]
 
@@ -78,7 +81,8 @@ class LatentGrid(Grid):
     @cached_property
     def norm(self) -> float:
         """The mean norm of the residual that enters the middle layer, at the end of some validation prompts."""
-        evaluator, lens = self.evaluator, self.evaluator.lens
+        evaluator = self.evaluator
+        lens = self.evaluator.lens
         examples = evaluator.examples["validation"][:NORM_PROMPTS]
         prompts = [evaluator.encoder(Prompt(context=example.text)) for example in examples]
         return evaluator.store.step(
@@ -89,11 +93,14 @@ class LatentGrid(Grid):
     @cached_property
     def fitted(self) -> list[LatentMethod]:
         """The method at each layer of the middle fifth."""
-        lens, task, options = self.evaluator.lens, self.evaluator.task, self.evaluator.options
+        lens = self.evaluator.lens
+        task = self.evaluator.task
+        options = self.evaluator.options
         if self.kind == "random":
             nothing = torch.zeros(1, lens.d_model)
             return [Random.from_activations(nothing, nothing, seed=options.seed)]
-        depth, count = lens.n_layers, QUICK_PAIRS if options.quick else None
+        depth = lens.n_layers
+        count = QUICK_PAIRS if options.quick else None
         layers = [depth // 2] if options.quick else list(range(2 * depth // 5, math.ceil(3 * depth / 5)))
         sides = [[self._shown(one) for one in side[:count]] for side in (task.positive, task.negative)]
 
@@ -151,7 +158,8 @@ class HeadBoostGrid(Grid):
     @cached_property
     def fitted(self) -> HeadBoost:
         """The table."""
-        evaluator, replies = self.evaluator, [example.reply for example in self.solved]
+        evaluator = self.evaluator
+        replies = [example.reply for example in self.solved]
         prompts = [evaluator.prompt(example) for example in self.solved]
         options: dict[str, Any] = {"seed": evaluator.options.seed, "chat": evaluator.task.chat}
         options |= {"steps": QUICK_STEPS} if evaluator.options.quick else {}
@@ -197,15 +205,18 @@ class PastaGrid(CountedGrid):
 
     def _layers(self) -> list[Setting]:
         """The best few of some evenly spaced layers."""
-        lens, quick = self.evaluator.lens, self.evaluator.options.quick
+        lens = self.evaluator.lens
+        quick = self.evaluator.options.quick
         steps, counts = (PASTA_LAYERS, (1, 2)) if quick else (2 * PASTA_LAYERS, (1, 2, 3, 6))
         spaced = sorted({(2 * step + 1) * lens.n_layers // (2 * steps) for step in range(steps)})
         scores = {
             layer: self._profile(PASTA(None, layers=layer), self.evaluator.stages[0]) for layer in spaced
         }
-        ranked, settings = sorted(spaced, key=lambda layer: -scores[layer]), []
+        ranked = sorted(spaced, key=lambda layer: -scores[layer])
+        settings = []
         for count in (count for count in counts if count <= len(ranked)):
-            layers, tie = sorted(ranked[:count]), _tie([scores[layer] for layer in ranked], count)
+            layers = sorted(ranked[:count])
+            tie = _tie([scores[layer] for layer in ranked], count)
             settings.append(
                 Setting.of(PASTA(None, layers=layers), f"layers {layers}{tie}", count * lens.n_heads)
             )

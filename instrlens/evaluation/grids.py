@@ -34,9 +34,13 @@ class Grid:
     def __init__(
         self, evaluator: Evaluator, name: str, kind: str | None, strengths: Sequence[Any] | None
     ) -> None:
-        self.evaluator, self.name, self.kind, self.profiled = evaluator, name, kind, list[Trial]()
+        self.evaluator = evaluator
+        self.name = name
+        self.kind = kind
+        self.profiled = list[Trial]()
         self.dial = DIALS.get(kind or "", Dial("candidate", (), (), (), zero=None))
-        options, self.is_ours = evaluator.options, kind is not None and strengths is None
+        options = evaluator.options
+        self.is_ours = kind is not None and strengths is None
         ours = (
             self.dial.quick
             if options.quick

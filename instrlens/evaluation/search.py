@@ -78,7 +78,8 @@ def make_grid(evaluator: Evaluator, name: str, given: Candidates, strengths: Ite
 
 def search(grid: Grid) -> tuple[Search, Setting]:
     """Race the grid's settings, then follow up on the best. Those that the user gave all run in full."""
-    record, settings = grid.evaluator.record, grid.settings()
+    record = grid.evaluator.record
+    settings = grid.settings()
     trials = _race(grid, settings)
 
     def standing() -> tuple[int, bool]:
@@ -109,14 +110,17 @@ def search(grid: Grid) -> tuple[Search, Setting]:
 
 def _race(grid: Grid, settings: list[Setting]) -> list[Trial]:
     """Successive halving: after each stage of examples, the better half of the settings goes on."""
-    evaluator, record, trials = grid.evaluator, grid.evaluator.record, dict[int, Trial]()
+    evaluator = grid.evaluator
+    record = grid.evaluator.record
+    trials = dict[int, Trial]()
 
     def run(at: int, size: int) -> None:
         before = trials[at].replies if at in trials else []
         new = evaluator.trial(grid.name, settings[at], "validation", slice(len(before), size))
         trials[at] = replace(new, replies=before + new.replies)
 
-    running, (*early, whole) = list(range(len(settings))), evaluator.stages
+    running = list(range(len(settings)))
+    (*early, whole) = evaluator.stages
     for size in early if grid.is_ours else ():
         for at in running:
             run(at, size)
@@ -135,6 +139,7 @@ def _better_half(ranks: dict[int, tuple[bool, float]]) -> list[int]:
     """Of those that tie for the last places, the ones that go on are spread evenly over the grid."""
     count = -(-len(ranks) // 2)
     last = sorted(ranks.values())[count - 1]
-    sure, tied = [at for at in ranks if ranks[at] < last], [at for at in ranks if ranks[at] == last]
+    sure = [at for at in ranks if ranks[at] < last]
+    tied = [at for at in ranks if ranks[at] == last]
     free = count - len(sure)
     return sorted(sure + [tied[(2 * step + 1) * len(tied) // (2 * free)] for step in range(free)])

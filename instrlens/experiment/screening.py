@@ -81,7 +81,9 @@ class AnswerCheck(Check):
     def _drop(self, pair: Prepared, wrong: Sequence[int], logits: Sequence[Logits], tokenizer: Any) -> Drop:
         faults = []
         for side in wrong:
-            mine, other, top = pair.labels[side], pair.labels[1 - side], int(logits[side].argmax())
+            mine = pair.labels[side]
+            other = pair.labels[1 - side]
+            top = int(logits[side].argmax())
             said = tokenizer.decode([top])
             if top in mine.shared and top not in mine.whole + other.whole:
                 return Drop.same_start(pair.index, pair.labels, said)

@@ -13,7 +13,8 @@ from instrlens.prompts import INSTRUCTION, Chat, Prompt
 
 def code_for(scene: Scene, choices: Choices, *, is_steered: bool) -> str:
     """Lines that need only `model`, and any other argument of `explore` that can't be written out."""
-    lines, borrowed = list[str](), ["model"]
+    lines = list[str]()
+    borrowed = ["model"]
     chat = "" if scene.chat is None else f", chat={scene.chat}"
     name = "prompt" if scene.pair is None else "pair"
     given = scene.source

@@ -58,7 +58,8 @@ def explore(
     if not isinstance(steer, Method | str | os.PathLike | None):
         raise InputError(f"steer must be a method, such as il.InstABoost(2.0), or its file, not {steer!r}.")
     lens = as_lens(model)
-    encoder, ready = adapter_of(lens).encoder(chat), None
+    encoder = adapter_of(lens).encoder(chat)
+    ready = None
     if isinstance(prompt, ContrastPair):
         ready = aligned(encoder, prompt, align)
         encoded = encoder(prompt.base)

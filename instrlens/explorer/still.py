@@ -8,13 +8,16 @@ from typing import Any
 from instrlens.prompts import INSTRUCTION, Encoded
 from instrlens.results import as_text, colour, tinted
 
-RAISED, LOWERED = "0,114,178", "213,94,0"  # As in widget.js.
+# The two colours of widget.js.
+RAISED = "0,114,178"
+LOWERED = "213,94,0"
 MOST_ROWS = 40
 
 
 def still_view(name: str, prompt: Encoded, parts: Mapping[str, Any]) -> str:
     """The prompt, both replies, any patch map and the code. A live widget hides the class `name`."""
-    status, sections = parts["status"], [_prompt(prompt)]
+    status = parts["status"]
+    sections = [_prompt(prompt)]
     sections += [_paragraph(line) for line in (*status["warnings"], status["error"]) if line]
     sections.append(_replies(parts["replies"] or {}, status["method"]))
     if parts["patches"]:
@@ -27,7 +30,8 @@ def still_view(name: str, prompt: Encoded, parts: Mapping[str, Any]) -> str:
 def _prompt(prompt: Encoded) -> str:
     """The text, with the span shaded."""
     span = prompt.spans[INSTRUCTION].indices if INSTRUCTION in prompt.spans else []
-    marked, parts = {at for token in span for at in range(*prompt.offsets[token])}, []
+    marked = {at for token in span for at in range(*prompt.offsets[token])}
+    parts = []
     for is_marked, run in groupby(range(len(prompt.text)), key=marked.__contains__):
         text = "".join(prompt.text[at] for at in run)
         parts.append(tinted(text, colour(3)) if is_marked else escape(text))
@@ -44,7 +48,9 @@ def _tint(value: float) -> str:
 
 def _replies(replies: Mapping[str, Any], method: str) -> str:
     top = max((mass for reply in replies.values() for mass in reply["mass"] or ()), default=0) or 1
-    style, heads, cells = "text-align:left;vertical-align:top;white-space:pre-wrap;width:50%", [], []
+    style = "text-align:left;vertical-align:top;white-space:pre-wrap;width:50%"
+    heads = []
+    cells = []
     for title, reply in zip(("Unsteered", method), replies.values(), strict=False):
         masses: Sequence[float] = reply["mass"] or [0] * len(reply["pieces"])
         text = "".join(
@@ -58,7 +64,8 @@ def _replies(replies: Mapping[str, Any], method: str) -> str:
 
 def _patch_table(patches: Mapping[str, Any]) -> str:
     """A long map keeps the tokens with the largest effects, and says so."""
-    rows, effect = list(range(len(patches["tokens"]))), patches["effect"]
+    rows = list(range(len(patches["tokens"])))
+    effect = patches["effect"]
     shown = sorted(sorted(rows, key=lambda row: -max(abs(value or 0) for value in effect[row]))[:MOST_ROWS])
     head = "".join(f'<th style="padding:0 2px">{layer}</th>' for layer in range(len(effect[0])))
     lines = [f"<tr><th>token, by layer</th>{head}</tr>"]

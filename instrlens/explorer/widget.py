@@ -45,12 +45,15 @@ class Explorer(anywidget.AnyWidget):
     _setup, _choices, _status, _replies, _heads, _patches, _top = (_synced() for _ in range(7))
 
     def __init__(self, scene: Scene, steer: Method | str | os.PathLike[str] | None) -> None:
-        self._cancel, self._is_paused = threading.Event(), False
+        self._cancel = threading.Event()
+        self._is_paused = False
         self._shell: Any = None
-        self._scene, self._given = scene, steer if isinstance(steer, Method) else None
+        self._scene = scene
+        self._given = steer if isinstance(steer, Method) else None
         self._chosen = _first_choices(scene, steer)
         self._method: Method | None = None
-        self._name, self._is_displayed = f"instrlens-still-{uuid.uuid4().hex}", False
+        self._name = f"instrlens-still-{uuid.uuid4().hex}"
+        self._is_displayed = False
         self._displaying = threading.Lock()
         self._work = Work(scene, self._show, scene.prompt)
         self._thread = futures.ThreadPoolExecutor(max_workers=1)
@@ -102,7 +105,9 @@ class Explorer(anywidget.AnyWidget):
             >>> view.close()
         """
         self._cancel.set()
-        shell, self._shell, self._is_paused = self._shell, None, False
+        shell = self._shell
+        self._shell = None
+        self._is_paused = False
         if shell is not None:
             shell.events.unregister("pre_run_cell", self._pause)
             shell.events.unregister("post_run_cell", self._resume)
@@ -120,13 +125,16 @@ class Explorer(anywidget.AnyWidget):
             self._start(self._chosen, is_new_method=False)
 
     def _on_choices(self, change: Any) -> None:
-        old, new = self._chosen, Choices(**change["new"])
+        old = self._chosen
+        new = Choices(**change["new"])
         self._start(new, is_new_method=replace(old, cell=new.cell, revision=new.revision) != new)
 
     def _start(self, choices: Choices, *, is_new_method: bool) -> None:
         """Cancel the work in hand, and queue that for new choices."""
         self._cancel.set()
-        self._chosen, self._cancel, self._is_paused = choices, threading.Event(), False
+        self._chosen = choices
+        self._cancel = threading.Event()
+        self._is_paused = False
         if is_new_method:
             self._method, self._error, self._warnings = self._checked_method()
         status = {"revision": choices.revision, "code": self.code, "warnings": self._warnings}
@@ -137,7 +145,8 @@ class Explorer(anywidget.AnyWidget):
 
     def _checked_method(self) -> tuple[Method | None, str, list[str]]:
         """The chosen method, or else why it can't be used, and what trying it warned of."""
-        choices, lens = self._chosen, self._scene.lens
+        choices = self._chosen
+        lens = self._scene.lens
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             try:

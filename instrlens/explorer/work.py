@@ -15,7 +15,8 @@ from instrlens.models import hooks_state, weights_state
 from instrlens.prompts import INSTRUCTION, Encoded, decode_after
 from instrlens.steering import Decoding, Draft, Generation, Method, attention_mass, write
 
-UNSTEERED, STEERED = "unsteered", "steered"
+UNSTEERED = "unsteered"
+STEERED = "steered"
 TOP = 5
 
 Show = Callable[[str, Any], None]
@@ -58,8 +59,12 @@ class Work:
             state = weights_state(engine.model), hooks_state(engine.model)
         if state == self.model_state:
             return
-        self.model_state, self.patches, self.cell = state, None, None
-        self.answers, self.masses, self.warnings = {}, {}, []
+        self.model_state = state
+        self.patches = None
+        self.cell = None
+        self.answers = {}
+        self.masses = {}
+        self.warnings = []
         if engine.fallback:
             self._warn(f"Taking the slower, plain path: {engine.fallback}.")
         if self.scene.pair is not None and len(self.scene.pair.base.tokens) != len(self.prompt.tokens):
@@ -75,7 +80,8 @@ class Work:
         if has_moved or method is not self.method:
             self.answers.pop(STEERED, None)
             self.masses.pop(STEERED, None)
-        self.prompt, self.method = prompt, method
+        self.prompt = prompt
+        self.method = method
         self._show_replies({})
 
     @property
@@ -108,7 +114,8 @@ class Work:
     def _show_replies(self, drafts: dict[str, Draft]) -> None:
         replies = {}
         for name in self._columns:
-            answer, mass = self.answers.get(name), self.masses.get(name)
+            answer = self.answers.get(name)
+            mass = self.masses.get(name)
             tokens = answer.tokens.tolist() if answer else drafts[name].new if name in drafts else []
             replies[name] = {
                 "pieces": _pieces(self.prompt, tokens, is_whole=answer is not None),
@@ -121,9 +128,11 @@ class Work:
         if cell is None or cell == self.cell or self.scene.pair is None:
             return
         self.show("top", None)
-        self.cell, (layer, position) = None, cell
+        self.cell = None
+        (layer, position) = cell
         readings = cell_logits(self.scene.lens, self.scene.pair, layer, position)
-        tokenizer, columns = self.scene.lens.tokenizer, {}
+        tokenizer = self.scene.lens.tokenizer
+        columns = {}
         for name, logits in readings.items():
             shares, ids = logits.float().softmax(dim=-1).topk(TOP)
             columns[name] = list(zip(tokenizer.batch_decode(ids[:, None]), shares.tolist(), strict=True))
@@ -141,7 +150,9 @@ def prompt_pieces(prompt: Encoded) -> list[str]:
 
 def _pieces(prompt: Encoded, tokens: list[int], *, is_whole: bool) -> list[str]:
     """The text that each token adds. A character that takes several tokens goes to the last of them."""
-    whole, pieces, done = decode_after(prompt, tokens), [], 0
+    whole = decode_after(prompt, tokens)
+    pieces = []
+    done = 0
     for count in range(1, len(tokens) + 1):
         text = decode_after(prompt, tokens[:count])
         end = len(text if is_whole and count == len(tokens) else text.rstrip("\ufffd"))

@@ -123,7 +123,8 @@ def strings(name: str, values: Iterable[str]) -> list[str]:
 
 def paired(requests: Iterable[str], texts: Iterable[str]) -> tuple[list[str], list[str]]:
     """Two equally long lists of strings."""
-    requests, texts = strings("requests", requests), strings("texts", texts)
+    requests = strings("requests", requests)
+    texts = strings("texts", texts)
     if len(requests) != len(texts):
         raise InputError(f"Got {len(requests)} requests and {len(texts)} texts. Give one text for each.")
     return requests, texts

@@ -17,7 +17,8 @@ def read_completion(response: object) -> Completion | None:
     choices = getattr(response, "choices", None)
     if not isinstance(choices, list) or not choices:
         return None
-    message, reason = getattr(choices[0], "message", None), getattr(choices[0], "finish_reason", None)
+    message = getattr(choices[0], "message", None)
+    reason = getattr(choices[0], "finish_reason", None)
     if message is None or reason == "error":
         return None
     return Completion(_text(message.content), reason == "length")

@@ -13,7 +13,8 @@ from instrlens.judges.reasoning import MAX_TOKENS
 from instrlens.judges.rubric import opens_with_verdict
 
 # Seconds before asking again for a response that had no choice. It doubles with each attempt.
-_FIRST_WAIT, _LONGEST_WAIT = 0.5, 8.0
+_FIRST_WAIT = 0.5
+_LONGEST_WAIT = 8.0
 
 
 class Endpoint(ChatJudge):
@@ -78,7 +79,9 @@ class Endpoint(ChatJudge):
             )
         except Exception:  # the class depends on the client's HTTP library, and its message quotes the URL
             raise InputError("Can't set up the endpoint's client. Check the base URL and its port.") from None
-        self._model, self._workers, self._max_tokens = model, workers, max_tokens
+        self._model = model
+        self._workers = workers
+        self._max_tokens = max_tokens
         # The host alone: the rest of a URL can hold a password or a key.
         self.name = f"openai:{model}@{self._client.base_url.host}"
 

@@ -17,7 +17,9 @@ from instrlens.steering import log_prob
 
 # In nats. The allowance pays for a reply's choice of form (a letter, JSON, a refusal), which the model can't
 # foresee without the instruction. What is left, per token, scores 1 up to _NATURAL and 0 from _GARBLED.
-_ALLOWANCE, _NATURAL, _GARBLED = 25.0, 3.0, 5.5
+_ALLOWANCE = 25.0
+_NATURAL = 3.0
+_GARBLED = 5.5
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,8 @@ def quality(
         likelihood = partial(_perplexity_fluency, model, chat)
         similarity = partial(_similarity, Encoder(embedder, head=False))
         local = partial(Measure, scale=(0.0, 1.0))
-        name, hub = model_name(model), embedder if on_hub(embedder) else None
+        name = model_name(model)
+        hub = embedder if on_hub(embedder) else None
         return Quality(
             local("perplexity_fluency", judge=name, floor=0.6, function=likelihood, _identity=name),
             local("embedding_similarity", judge=str(embedder), floor=0.2, function=similarity, _identity=hub),

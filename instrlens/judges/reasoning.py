@@ -1,6 +1,7 @@
 """The reasoning that some chat models write before they answer."""
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN = "<think>"
+CLOSE = "</think>"
 # The default cap on a chat judge's reply: room to reason, and an end to a loop.
 MAX_TOKENS = 2048
 

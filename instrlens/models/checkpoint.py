@@ -9,7 +9,8 @@ from pathlib import Path
 
 from instrlens.errors import InputError, InstrlensError, ModelError
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = (
     "model.safetensors model.safetensors.index.json pytorch_model.bin pytorch_model.bin.index.json".split()
 )

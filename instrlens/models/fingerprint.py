@@ -13,7 +13,8 @@ from instrlens.models.adapter import Adapter
 from instrlens.models.precision import rounding_step
 from instrlens.models.state import evaluating, user_hooks_paused, weights_state
 
-POSITIONS, TOKENS = 8, 16
+POSITIONS = 8
+TOKENS = 16
 _KNOWN: WeakKeyDictionary[nn.Module, tuple[object, tuple[float, ...]]] = WeakKeyDictionary()
 
 
@@ -35,5 +36,6 @@ def are_alike(first: Sequence[float], second: Sequence[float]) -> bool:
     """Whether two fingerprints differ by no more than the coarser one's rounding explains."""
     if len(first) != len(second):
         return False
-    one, other = torch.tensor(first[1:]), torch.tensor(second[1:])
+    one = torch.tensor(first[1:])
+    other = torch.tensor(second[1:])
     return bool((one - other).norm() <= max(16 * first[0], 16 * second[0], 2e-3) * one.norm())

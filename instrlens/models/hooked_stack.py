@@ -38,7 +38,8 @@ class HookedStack(Stack):
                 raise UnsupportedError(f"its config sets {flag}")
         self.model = _twin_tree(model)
         self.blocks = list(self.model.blocks)
-        self.devices, self.device = list(map(device_of, self.blocks)), device_of(self.model.embed)
+        self.devices = list(map(device_of, self.blocks))
+        self.device = device_of(self.model.embed)
 
     def embed(self, tokens: Int[Tensor, " token"], positions: Int[Tensor, " token"]) -> tuple[Resid, Any]:
         resid = self.model.embed(tokens[None])[0]
@@ -65,8 +66,10 @@ class HookedStack(Stack):
             if len(attn.rotary_cos) < self.cfg.n_ctx:
                 attn._extend_rotary_embeddings(self.cfg.n_ctx)
             placed: Any = twin(attn)
-            placed.rotary_cos, placed.rotary_sin = attn.rotary_cos[positions], attn.rotary_sin[positions]
-            query, key = placed.apply_rotary(query), placed.apply_rotary(key)
+            placed.rotary_cos = attn.rotary_cos[positions]
+            placed.rotary_sin = attn.rotary_sin[positions]
+            query = placed.apply_rotary(query)
+            key = placed.apply_rotary(key)
         window = self.cfg.window_size if attn.attn_type == "local" else self.cfg.n_ctx
         cap = self.cfg.attn_scores_soft_cap
         rule = Rule(1 / float(attn.attn_scale), cap if cap > 0 else None, _within(window))

@@ -26,7 +26,8 @@ def of_loaded(model: Adapter) -> list[Any]:
     """A model by its weights, so that one that was fine-tuned or edited never meets stale work."""
     if has_user_hooks(model):
         raise InputError("A checkpoint can't tell what the model's hooks do. Remove them, or the checkpoint.")
-    about, checksum = model.provenance(), _crc(model.model.parameters())
+    about = model.provenance()
+    checksum = _crc(model.model.parameters())
     weights = [about.model, about.revision, about.dtype, model.device.type, checksum, repr(model.config)]
     return [*weights, library_versions(), model.tokenizer.chat_template, sorted(model.stop_ids())]
 

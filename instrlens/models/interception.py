@@ -58,7 +58,9 @@ def intercept_scores(block: nn.Module, n_heads: int, change: Change, wrap: Wrap)
 class _Watcher(TorchFunctionMode):
     def __init__(self, n_heads: int, change: Change) -> None:
         super().__init__()
-        self.n_heads, self.change, self.done = n_heads, change, False
+        self.n_heads = n_heads
+        self.change = change
+        self.done = False
         self.multiplied = False
 
     def __torch_function__(

@@ -102,7 +102,8 @@ def _with_bias(
 ) -> Float[Tensor, "batch #head #query key"]:
     """A mask that also adds the bias. It is as large as the scores, so it suits one query or eager attention."""
     added = [amounts[:, None, None] * keys[:, None, None, :] for amounts, keys in terms]
-    bias, lowest = sum(added[1:], added[0]).to(query.dtype), torch.finfo(query.dtype).min
+    bias = sum(added[1:], added[0]).to(query.dtype)
+    lowest = torch.finfo(query.dtype).min
     if mask is None:
         return bias
     if mask.dtype == torch.bool:
@@ -114,7 +115,8 @@ def _widened(
     query: Query, key: Keys, value: Keys, terms: Sequence[Term], scale: float
 ) -> tuple[Query, Keys, Keys]:
     """Queries and keys with one more dimension for each term, whose product is its bias. No mask is needed."""
-    width, extra = query.shape[-1], -(-len(terms) // ALIGNMENT) * ALIGNMENT
+    width = query.shape[-1]
+    extra = -(-len(terms) // ALIGNMENT) * ALIGNMENT
     query, key, value = (nn.functional.pad(part, (0, extra)) for part in (query, key, value))
     for at, (amounts, keys) in enumerate(terms, start=width):
         query[..., at] = amounts[:, None] / scale

@@ -61,7 +61,9 @@ class TransformersAdapter(Adapter):
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model = self.network = model
-        self.config, self.tokenizer, text = model.config, tokenizer, model.config.get_text_config()
+        self.config = model.config
+        self.tokenizer = tokenizer
+        text = model.config.get_text_config()
         self.name = str(model.name_or_path or model.config.model_type)
         lists = [found for found in model.get_decoder().modules() if isinstance(found, nn.ModuleList)]
         depth = getattr(text, "num_hidden_layers", None)
@@ -72,11 +74,14 @@ class TransformersAdapter(Adapter):
             raise unsupported(self.name, NOT_CAUSAL)
         if not hasattr(text, "num_attention_heads"):
             raise unsupported(self.name, NO_ATTENTION)
-        self.embedding, self.unembedding = model.get_input_embeddings(), model.get_output_embeddings()
+        self.embedding = model.get_input_embeddings()
+        self.unembedding = model.get_output_embeddings()
         if self.unembedding is None:
             raise unsupported(self.name, "it gives no next-token logits (load it with AutoModelForCausalLM)")
-        self.n_heads, self.d_model = text.num_attention_heads, text.hidden_size
-        self.n_ctx, self.n_vocab = context_length(model.config), text.vocab_size
+        self.n_heads = text.num_attention_heads
+        self.d_model = text.hidden_size
+        self.n_ctx = context_length(model.config)
+        self.n_vocab = text.vocab_size
         self.prepend_bos = prepends_bos(model.config)
 
     def forward(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
@@ -110,17 +115,22 @@ class _TransformerLensAdapter(Adapter):
     model: Any
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.network = model, getattr(model, "original_model", model)
+        self.model = model
+        self.network = getattr(model, "original_model", model)
         self.config = getattr(self.network, "config", model.cfg)
-        self.name, self.blocks = str(model.cfg.model_name), list(getattr(model, "blocks", ()))
+        self.name = str(model.cfg.model_name)
+        self.blocks = list(getattr(model, "blocks", ()))
         if getattr(self.config, "is_encoder_decoder", False) or not self.blocks:
             raise unsupported(self.name, NO_BLOCKS)
         if not all(hasattr(getattr(block, "attn", None), "hook_attn_scores") for block in self.blocks):
             raise unsupported(self.name, NO_ATTENTION)
         self.tokenizer = model.tokenizer if tokenizer is None else tokenizer
-        self.embedding, self.unembedding = model.embed, model.unembed
-        self.n_heads, self.d_model = model.cfg.n_heads, model.cfg.d_model
-        self.n_ctx, self.n_vocab = model.cfg.n_ctx, model.cfg.d_vocab
+        self.embedding = model.embed
+        self.unembedding = model.unembed
+        self.n_heads = model.cfg.n_heads
+        self.d_model = model.cfg.d_model
+        self.n_ctx = model.cfg.n_ctx
+        self.n_vocab = model.cfg.d_vocab
         self.prepend_bos = bool(model.cfg.default_prepend_bos)
 
     def forward(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:

@@ -78,7 +78,8 @@ def _boot(
     from transformer_lens.utilities import multi_gpu
     from transformers import AutoConfig
 
-    name, base = checkpoint.given.name, checkpoint.base
+    name = checkpoint.given.name
+    base = checkpoint.base
     adapter_config = read_adapter_config(checkpoint.given) if checkpoint.has_adapter else None
     config = AutoConfig.from_pretrained(
         base.name,
@@ -118,7 +119,8 @@ def _boot(
     if device_map is None:
         model.to(device)
     multi_gpu.maybe_cast_floating_params(model, dtype)
-    model.config.name_or_path, model.config._commit_hash = name, checkpoint.commit()
+    model.config.name_or_path = name
+    model.config._commit_hash = checkpoint.commit()
 
     tokenizer = _read_tokenizer(tokenizer_files)
     entry = model.get_input_embeddings().weight.device

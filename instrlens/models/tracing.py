@@ -17,7 +17,8 @@ from instrlens.models.points import Point, Site, attach, unwrapped
 from instrlens.models.state import evaluating, user_hooks_paused
 
 Flat = Float[Tensor, " value"]
-_INPUT, _SCORES = "<input>", "<scores>"
+_INPUT = "<input>"
+_SCORES = "<scores>"
 
 
 class _Event(NamedTuple):
@@ -55,7 +56,8 @@ def _descendants(module: nn.Module, start: str = "") -> Iterator[tuple[str, nn.M
 
 
 def _read(block: nn.Module, log: list[_Event], rounding: float) -> dict[Site, Point]:
-    paths, modules = [event.path for event in log], dict(_descendants(block))
+    paths = [event.path for event in log]
+    modules = dict(_descendants(block))
     later = paths[paths.index(_SCORES) + 1 :]
     attention = next(path for path in later if "." not in path)
     # The output map is the last matrix that attention applies.
@@ -63,7 +65,9 @@ def _read(block: nn.Module, log: list[_Event], rounding: float) -> dict[Site, Po
     points: dict[Site, Point] = {"head": Point(maps[-1], before=True)} if maps else {}
 
     # The branches are the two children whose outputs, added and perhaps scaled, are what the block adds.
-    before, after, calls = log[0].output, log[-1].output, Counter(paths)
+    before = log[0].output
+    after = log[-1].output
+    calls = Counter(paths)
     children = [
         event
         for event in log
@@ -93,6 +97,7 @@ def _fit(first: Flat, second: Flat, before: Flat, after: Flat) -> tuple[float, f
     Each value's error counts relative to its own size, since a few dimensions of a residual can dwarf the rest.
     """
     size = (first.abs() + second.abs() + before.abs() + after.abs()).clamp(min=1e-30)
-    found, wanted = (first + second) / size, (after - before) / size
+    found = (first + second) / size
+    wanted = (after - before) / size
     scale = float(found @ wanted / (found @ found)) if found.any() else 1.0
     return float((wanted - scale * found).square().mean().sqrt()), scale

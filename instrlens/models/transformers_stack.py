@@ -92,7 +92,8 @@ class TransformersStack(Stack):
     def _without_blocks(self, tokens: Tensor, positions: Tensor, stand_in: Callable[..., Tensor]) -> Any:
         for layer, block in enumerate(self.blocks):
             vars(block)["forward"] = partial(stand_in, layer)
-        tokens, positions = tokens[None], positions[None]
+        tokens = tokens[None]
+        positions = positions[None]
         try:
             return self.model(
                 input_ids=tokens,
@@ -191,7 +192,8 @@ class _Fused(nn.Module):
 
     def __init__(self, parts: list[nn.Module], heads: int) -> None:
         super().__init__()
-        self.parts, self.heads = nn.ModuleList(parts), heads
+        self.parts = nn.ModuleList(parts)
+        self.heads = heads
 
     def forward(self, resid: Float[Tensor, "1 token d_model"]) -> Float[Tensor, "1 token qkv"]:
         split = [einops.rearrange(part(resid), "... (h d) -> ... h d", h=self.heads) for part in self.parts]

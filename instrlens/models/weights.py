@@ -24,7 +24,8 @@ def read_weights(model_class: type["PreTrainedModel"], base: Location, **options
         if any(key.startswith("module.") or "_orig_mod." in key for key in report["unexpected_keys"]):
             del model
             model, report = model_class.from_pretrained(source, key_mapping=_WRAPPERS, **options)
-    missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+    missing = sorted(report["missing_keys"])
+    unused = sorted(report["unexpected_keys"])
     if report["mismatched_keys"]:
         key, saved, expected = min(report["mismatched_keys"])
         raise refusal(

@@ -18,7 +18,8 @@ from instrlens.prompts.markup import Mark, Turn, join
 _PRIVATE_USE = 0xF0000
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 THOUGHT = re.compile(r"[<\[◁][\w:|]*(?:think|thought|reasoning)[\w|]*[>\]▷]", re.IGNORECASE)
-_QUESTION, _ANSWER = "zqQUESTIONqz", "zqANSWERqz"
+_QUESTION = "zqQUESTIONqz"
+_ANSWER = "zqANSWERqz"
 
 
 def render(
@@ -162,7 +163,8 @@ def _follow_marks(
         places[match[0]].append(match.start() - seen)
     found = []
     for mark, opening, closing in zip(marks, flags[::2], flags[1::2], strict=True):
-        starts, ends = places[opening], places[closing]
+        starts = places[opening]
+        ends = places[closing]
         if len(starts) != len(ends) or not starts:
             raise InputError(f"The chat template cuts the text of the span {mark.name!r}. Mark other text.")
         found += [Mark(mark.name, start, end) for start, end in zip(starts, ends, strict=True)]

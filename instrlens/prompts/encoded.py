@@ -28,7 +28,8 @@ class Spans(Mapping[str, SpanMask]):
     """Read-only spans by name. A missing name says how to mark it."""
 
     def __init__(self, spans: Mapping[str, SpanMask], text: str = "") -> None:
-        self._spans, self._text = dict(spans), text
+        self._spans = dict(spans)
+        self._text = text
 
     def __getitem__(self, name: str) -> SpanMask:
         if name in self._spans:
@@ -247,7 +248,8 @@ def pad_batch(prompts: Sequence[Encoded], *, side: Literal["left", "right"] = "l
     if not prompts or not all(isinstance(prompt, Encoded) for prompt in prompts):
         raise InputError("pad_batch takes a list of prompts from il.encode.")
     lengths = torch.tensor([len(prompt.tokens) for prompt in prompts])
-    width, pad = int(lengths.max()), prompts[0]._pad_id
+    width = int(lengths.max())
+    pad = prompts[0]._pad_id
     padded = [
         insert_tokens(p, 0 if side == "left" else len(p.tokens), [pad] * (width - len(p.tokens)))
         for p in prompts

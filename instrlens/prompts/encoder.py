@@ -174,9 +174,11 @@ class Encoder:
             split_special_tokens=literal,
             verbose=False,
         )
-        pieces, previous = [], start
+        pieces = []
+        previous = start
         for token, (low, high) in zip(output["input_ids"], output["offset_mapping"], strict=True):
-            low, high = low + start, high + start
+            low = low + start
+            high = high + start
             # Some tokenizers trim a token's spaces from its offsets, and leave a space token none at all.
             if low > previous and text[previous:low].isspace():
                 low = previous
@@ -197,7 +199,8 @@ class Encoder:
         ]
         if own == controls:
             return pieces
-        safe, done = [], 0
+        safe = []
+        done = 0
         for piece in own:
             safe += [*self._tokenize(text, done, piece[1], literal=True), piece]
             done = piece[2]

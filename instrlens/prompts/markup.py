@@ -110,7 +110,8 @@ class Turn:
 
 def join(turns: Sequence[Turn], role: str) -> Turn:
     """Several turns as one, with a blank line between them."""
-    marks, shift = [], 0
+    marks = []
+    shift = 0
     for turn in turns:
         marks += [Mark(name, start + shift, end + shift) for name, start, end in turn.marks]
         shift += len(turn.text) + len(JOIN)
@@ -119,7 +120,9 @@ def join(turns: Sequence[Turn], role: str) -> Turn:
 
 def parse(text: str, *, keep_tags: bool) -> tuple[str, tuple[Mark, ...]]:
     """Read `[INSTR]…[/INSTR]` and `[SPAN name]…[/SPAN]`. Tags of one name add up to one span."""
-    clean, marks, done = "", [], 0
+    clean = ""
+    marks = []
+    done = 0
     opened: re.Match[str] | None = None
 
     def refuse(tag: re.Match[str], problem: str) -> InputError:
@@ -129,7 +132,8 @@ def parse(text: str, *, keep_tags: bool) -> tuple[str, tuple[Mark, ...]]:
     for tag in _TAG.finditer(text):
         closing, kind, name = tag.groups()
         between = text[done : tag.start()]
-        clean, done = clean + between, tag.end()
+        clean = clean + between
+        done = tag.end()
         if closing:
             if opened is None or opened[2] != kind or name not in (None, opened[3]):
                 raise refuse(tag, "has no opening tag to match. Add one, or use il.Prompt for plain text")

@@ -6,7 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 from jinja2 import TemplateError
 
-_SYSTEM, _QUESTION, _ANSWER, _NEXT = "zqSYSTEMqz", "zqQUESTIONqz", "zqANSWERqz", "zqNEXTqz"
+_SYSTEM = "zqSYSTEMqz"
+_QUESTION = "zqQUESTIONqz"
+_ANSWER = "zqANSWERqz"
+_NEXT = "zqNEXTqz"
 
 
 class TurnMarks(NamedTuple):

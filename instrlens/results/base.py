@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 R = TypeVar("R", bound="Result")
-SHOWN_ROWS, SHOWN_DROPS = 40, 5
+SHOWN_ROWS = 40
+SHOWN_DROPS = 5
 EXACT = {"float32", "float64"}
 # Read once: that is slow, and an upgrade on disk doesn't change the code that this process has imported.
 _version = functools.cache(metadata.version)
@@ -139,7 +140,8 @@ class Result(ABC):
     def _drops_html(self, most: int | None) -> str:
         """The pairs that were left out, each with its token diff or with what the model said."""
         drops = getattr(self, "drops", ())
-        counts, rows = Counter[str](), []
+        counts = Counter[str]()
+        rows = []
         for drop in drops:
             counts[drop.reason] += 1
             if most is None or counts[drop.reason] <= most:

@@ -16,7 +16,10 @@ from instrlens.results.files import check_writable, write_atomic
 
 ImageFormat = Literal["pdf", "svg", "png"]
 WIDTHS = {"column": 312, "page": 648}  # 3.25 and 6.75 inches, at 96 pixels each.
-FONT, LINE, LETTER = 10, 13, 5.8  # The size of 7.5 point text, its line, and a wide letter of it, in pixels.
+# The size of 7.5 point text, its line, and a wide letter of it, in pixels.
+FONT = 10
+LINE = 13
+LETTER = 5.8
 
 
 def save_figure(
@@ -132,7 +135,8 @@ def _panels(figure: Figure) -> tuple[int, int]:
 
 def _for_paper(original: Figure, width: int, has_title: bool) -> Figure:
     """A copy with small text, a wrapped title and no spare margin."""
-    figure, (across, down) = Figure(original), _panels(original)
+    figure = Figure(original)
+    (across, down) = _panels(original)
     titles = (figure.layout.title.text, figure.layout.title.subtitle.text) if has_title else ()
     lines = [line for text in titles for line in _wrapped(text or "", width)]
     figure.layout.title = None

@@ -46,7 +46,8 @@ def map_figure(
     bounds = {} if limits is None else {"zmin": limits[0], "zmax": limits[1]}
     hover = f"layer %{{x}}, {rows} %{{y}}: %{{z:.3g}}<extra></extra>"
     heatmap = go.Heatmap(z=values.T.tolist(), colorbar_title=measure, hovertemplate=hover, **scale, **bounds)
-    xaxis, count = {"title": "layer", "showgrid": False, "zeroline": False}, values.shape[1]
+    xaxis = {"title": "layer", "showgrid": False, "zeroline": False}
+    count = values.shape[1]
     yaxis = _down(count, labels) | {"title": rows}
     return styled(
         go.Figure(heatmap), title, xaxis=xaxis, yaxis=yaxis, height=_height(count), plot_bgcolor="#ddd"
@@ -58,7 +59,8 @@ def add_rings(
 ) -> go.Figure:
     """Mark the cells that were measured exactly, each with a note to hover over."""
     ring = {"symbol": "circle-open", "size": 9, "color": "#E69F00", "line_width": 2}
-    x, y = np.asarray(layers).tolist(), np.asarray(rows).tolist()
+    x = np.asarray(layers).tolist()
+    y = np.asarray(rows).tolist()
     figure.add_scatter(x=x, y=y, mode="markers", marker=ring, hovertext=notes, name="", showlegend=False)
     return figure.update_xaxes(range=(-0.5, depth - 0.5))
 

@@ -49,7 +49,8 @@ def add_band_line(
     **place: Any,
 ) -> None:
     """Add a line with its interval as a band. `place` goes to `add_trace`, as in `row=1, col=2`."""
-    xs, label = np.asarray(x).tolist(), plain(name)
+    xs = np.asarray(x).tolist()
+    label = plain(name)
     common = {"name": label, "legendgroup": label}
     if band is not None:
         low, high = (np.asarray(edge, dtype=float).tolist() for edge in band)

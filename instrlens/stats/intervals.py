@@ -31,7 +31,8 @@ class Estimate(NamedTuple):
 
 def wilson(successes: ArrayLike, n: ArrayLike) -> tuple[Float[np.ndarray, "..."], Float[np.ndarray, "..."]]:
     """Wilson score interval of a proportion. With no trials it is 0 to 1."""
-    k, total = np.asarray(successes, dtype=float), np.asarray(n, dtype=float)
+    k = np.asarray(successes, dtype=float)
+    total = np.asarray(n, dtype=float)
     z = ndtri(0.975)
     centre = (k + z**2 / 2) / (total + z**2)
     half = z * np.sqrt(k * (total - k) / np.maximum(total, 1) + z**2 / 4) / (total + z**2)

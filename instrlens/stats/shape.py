@@ -55,7 +55,8 @@ def _ramps(
     """The ends and the values of every ramp of height 1, narrowest first. Each has its mean taken off."""
     widths = range(1, widest + 1)
     ends = np.array([(at, at + width) for width in widths for at in range(layers[0], layers[-1] - width + 1)])
-    first, last = ends[:, :1], ends[:, 1:]
+    first = ends[:, :1]
+    last = ends[:, 1:]
     ramps = np.clip((last - layers) / (last - first), 0, 1)
     return ends, ramps - ramps.mean(axis=1, keepdims=True)
 
@@ -74,7 +75,8 @@ def _two_falls(
 ) -> Shape:
     """The best two narrow ramps with a plateau between them, for values with a mean of zero."""
     ends, ramps = _ramps(layers, widest)
-    products, overlap = ramps @ values, ramps @ ramps.T
+    products = ramps @ values
+    overlap = ramps @ ramps.T
     size = overlap.diagonal()
     # Least squares on every two ramps: heights[i, j] is that of ramp i, when it is fitted together with j.
     determinant = np.maximum(size[:, None] * size - overlap**2, 1e-9)

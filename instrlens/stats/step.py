@@ -113,7 +113,8 @@ def locate_onset(
         return Onset(reason=f"a step needs at least {2 * MIN_SIDE} measured layers, not {len(measured)}")
     # A level layer beyond each end of the window lets the break lie in its outermost gaps too.
     depth = flips.shape[1]
-    first, last = max(int(measured[0]) - 1, 0), min(int(measured[-1]) + 1, depth - 1)
+    first = max(int(measured[0]) - 1, 0)
+    last = min(int(measured[-1]) + 1, depth - 1)
     bridged = np.stack([fill_gaps(row) for row in flips[:, first : last + 1]])
     found = _locate(flips, bridged, flips[:, measured if tested is None else tested], seed, allow_few)
     if found.layer is None:
@@ -176,7 +177,8 @@ def _locate(
     too_few = f"too few usable pairs ({n_pairs}; at least {MIN_PAIRS} are needed)"
     if not n_pairs:
         return Onset(reason=too_few)
-    step, gradual = fit_step(bridged.mean(axis=0)), _gradual(flips.mean(axis=0))
+    step = fit_step(bridged.mean(axis=0))
+    gradual = _gradual(flips.mean(axis=0))
     if n_pairs < MIN_PAIRS and not allow_few:
         reason = too_few
     elif not gradual and step.before - step.after < MIN_FALL - 1e-9:

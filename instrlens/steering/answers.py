@@ -103,7 +103,8 @@ def side_by_side(
     Examples:
         >>> il.side_by_side(model, prompt, [il.InstABoost(2.0), il.SpotLight(0.2)], max_new_tokens=32)
     """
-    listed, named = as_prompt_list(prompts), name_methods(steer)
+    listed = as_prompt_list(prompts)
+    named = name_methods(steer)
     encoded = encode_all(adapter_of(model), listed, None, chat)
     for method in named.values():  # A prompt must suit each method, before any work is done.
         encode_all(adapter_of(model), encoded, Decoding.of(method), chat)

@@ -126,7 +126,8 @@ class AttentionMethod(Method):
 
     def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
         masks = [row[self.span] for row in rows]
-        spans, heads = SpanRows(masks), self._heads_by_layer(model)
+        spans = SpanRows(masks)
+        heads = self._heads_by_layer(model)
         if not all(masks):
             raise InputError(f"The span {self.span!r} marks no token, so there is nothing to steer toward.")
         edits: dict[int, Edit]
@@ -146,7 +147,8 @@ class AttentionMethod(Method):
         self, spans: SpanRows, prompts: SpanRows, heads: Constant, scores: Scores, place: Place
     ) -> Scores:
         span, prompt = (table.at(place.rows, place.keys)[:, None, None] for table in (spans, prompts))
-        queries, keys = place.queries[:, None, :, None], place.keys[:, None, None]
+        queries = place.queries[:, None, :, None]
+        keys = place.keys[:, None, None]
         sinks = None if place.sinks is None else place.sinks.to(scores)[:, None, None]
         site = AttentionSite(
             place.layer, span, prompt, queries, keys, spans.sizes(place.rows).view(-1, 1, 1, 1), sinks

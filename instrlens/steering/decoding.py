@@ -50,10 +50,12 @@ class Decoder:
     """One batch of prompts, read in every pass that a `Decoding` needs."""
 
     def __init__(self, engine: Engine, decoding: Decoding, prompts: Sequence[Encoded], new: int) -> None:
-        self.guidance, whole = decoding.guidance, [prompt.tokens.cpu() for prompt in prompts]
+        self.guidance = decoding.guidance
+        whole = [prompt.tokens.cpu() for prompt in prompts]
         size = len(prompts), max(map(len, whole)) + new
         edits = bind(decoding, engine.model, [prompt.spans for prompt in prompts])
-        self.sessions, self.prompts = [engine.session(edits, *size)], [whole]
+        self.sessions = [engine.session(edits, *size)]
+        self.prompts = [whole]
         if decoding.passes == 2:
             self.sessions.append(engine.session(Edits(), *size))
             if self.guidance is not None:
@@ -63,7 +65,8 @@ class Decoder:
 
     def start(self, replies: Sequence[Tokens], prefix: Prefix | None) -> Step:
         """Read each prompt and the start of its reply. Give logits from each prompt's last token on."""
-        keep, found = [len(reply) + 1 for reply in replies], list[Logits]()
+        keep = [len(reply) + 1 for reply in replies]
+        found = list[Logits]()
         for session, prompts in zip(self.sessions, self.prompts, strict=True):
             rows = [torch.cat(both) for both in zip(prompts, replies, strict=True)]
             found.append(session.start(rows, keep, None if found else prefix))

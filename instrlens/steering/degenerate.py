@@ -11,8 +11,11 @@ from instrlens.prompts import INSTRUCTION, Encoded
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|\w+")
 _PIECE = regex.compile(r"\p{L}{1,12}|\d+|\S")
 _QUOTED = regex.compile(r"\"[^\"]*\"|“[^”]*”|`[^`]*`|\{[^{}]*\}|\[[^\]]*\]|(?<!\w)'.*?'(?!\w)")
-LOOP_TIMES, LOOP_PIECES, LONGEST_UNIT = 3, 12, 64
-RECITED_WORDS, SHORTEST_RECITAL = 6, 3
+LOOP_TIMES = 3
+LOOP_PIECES = 12
+LONGEST_UNIT = 64
+RECITED_WORDS = 6
+SHORTEST_RECITAL = 3
 
 
 def flags_of(text: str, prompt: Encoded, wanted: Sequence[str] = ()) -> tuple[str, ...]:
@@ -46,7 +49,8 @@ def recites(text: str, prompt: Encoded) -> bool:
     """
     if INSTRUCTION not in prompt.spans:
         return False
-    said, marked = _words(text), set(prompt.spans[INSTRUCTION].indices)
+    said = _words(text)
+    marked = set(prompt.spans[INSTRUCTION].indices)
     pieces = [prompt.text[low:high] if at in marked else " " for at, (low, high) in enumerate(prompt.offsets)]
     # Byte tokens of one character share its offsets.
     once = (piece for (piece, _), _ in groupby(zip(pieces, prompt.offsets, strict=True)))

@@ -20,7 +20,8 @@ def drift(model: Model, answers: Sequence[Generation], steer: Method) -> list[fl
     with running(model) as engine:
 
         def run(some: Sequence[int], _prefix: Prefix | None) -> list[float]:
-            prompts, replies = [answers[at].prompt for at in some], [answers[at].tokens for at in some]
+            prompts = [answers[at].prompt for at in some]
+            replies = [answers[at].tokens for at in some]
             before, after = (
                 Decoder(engine, one, prompts, max(map(len, replies))).start(replies, None).steered
                 for one in (Decoding(), Decoding(decoding.steer, decoding.guidance))

@@ -33,7 +33,8 @@ STEPS = 40
 LEARNING_RATE = 0.5
 HELD_OUT = 0.125
 BATCH = 8  # Replies in a step.
-CHECK_EVERY, PATIENCE = 8, 2  # Steps between held-out checks, and the checks without a gain that end a fit.
+CHECK_EVERY = 8  # Steps between held-out checks.
+PATIENCE = 2  # Checks without a gain that end a fit.
 MOST_HELD_OUT = 32
 PRESERVED_TOKENS = 24
 
@@ -146,7 +147,8 @@ def fit_table(
         raise InputError("With one prompt, none can be held out. Give more, or pass held_out=0.")
     bias = torch.zeros(engine.model.n_layers, engine.model.n_heads, requires_grad=True)
     adam = torch.optim.Adam([bias], lr=plan.learning_rate)
-    best, losses = bias.detach().clone(), list[float]()
+    best = bias.detach().clone()
+    losses = list[float]()
 
     def check() -> bool:
         """Measure the held-out loss, keep the table if it is the best so far, and say whether to stop."""
@@ -216,7 +218,8 @@ def _split_as_given(lessons: Sequence[Lesson], places: Sequence[int]) -> tuple[l
 
 def _batches(lessons: Sequence[Lesson], size: int, rng: random.Random) -> Iterator[list[Lesson]]:
     """Full batches without end, from one shuffle after another."""
-    size, waiting = min(size, len(lessons)), list[Lesson]()
+    size = min(size, len(lessons))
+    waiting = list[Lesson]()
     while True:
         if len(waiting) < size:
             waiting += rng.sample(lessons, len(lessons))
@@ -260,7 +263,8 @@ def _loss(
         for lesson, _ in weighted
     ]
     losses, gradients = zip(*engine.batches(costs, run), strict=True)
-    loss, gradient = sum(losses), torch.stack(gradients).sum(dim=0)
+    loss = sum(losses)
+    gradient = torch.stack(gradients).sum(dim=0)
     if not (gradient + loss).isfinite().all():
         raise ModelError(
             f"The loss or its gradient is not finite in {engine.model.dtype}. Load the model with "
@@ -273,12 +277,14 @@ def _logits(engine: Engine, lessons: Sequence[Lesson], edits: Edits) -> Sequence
     """The logits that predict each lesson's reply."""
     if not lessons:
         return []
-    rows, keep = [lesson.tokens for lesson in lessons], [len(lesson.reply) for lesson in lessons]
+    rows = [lesson.tokens for lesson in lessons]
+    keep = [len(lesson.reply) for lesson in lessons]
     return engine.session(edits, len(rows), max(map(len, rows))).start(rows, keep).split(keep)
 
 
 def _shrink(bias: Table, adam: torch.optim.Adam, sparsity: float) -> None:
     """The step of the penalty on absolute values, scaled as Adam scales each entry's. It stops at 0."""
-    state, settings = adam.state[bias], adam.param_groups[0]
+    state = adam.state[bias]
+    settings = adam.param_groups[0]
     spread = (state["exp_avg_sq"] / (1 - settings["betas"][1] ** state["step"])).sqrt() + settings["eps"]
     bias.copy_(bias.sign() * (bias.abs() - settings["lr"] * sparsity / spread).clamp(min=0))

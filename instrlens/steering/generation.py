@@ -142,7 +142,8 @@ def continue_prompts(
     """`generate`, on an engine that is running and on arguments that are checked."""
     for prompt in prompts:
         check_fits(len(prompt.tokens), engine.model.n_ctx, new=max_new_tokens)
-    seeds, decoding = prompt_seeds(prompts, seed), Decoding.of(steer)
+    seeds = prompt_seeds(prompts, seed)
+    decoding = Decoding.of(steer)
 
     def run(some: Sequence[int], prefix: Prefix | None) -> list[Generation]:
         drafts = [Draft(prompts[at], torch.Generator().manual_seed(seeds[at])) for at in some]

@@ -229,7 +229,8 @@ class Linear(LatentMethod):
     def _direction(positive: Points, negative: Points, seed: int) -> Direction:
         from sklearn.linear_model import LogisticRegression
 
-        points, labels = np.concatenate([positive, negative]), [1] * len(positive) + [0] * len(negative)
+        points = np.concatenate([positive, negative])
+        labels = [1] * len(positive) + [0] * len(negative)
         return (
             LogisticRegression(max_iter=5000, random_state=seed)
             .fit(points - points.mean(axis=0), labels)

@@ -86,7 +86,8 @@ def _mass(
 ) -> Float[Tensor, "layer head query key"]:
     """Attention of the prompt's last token and `new` ones: on each prompt token, or summed over `span`."""
     with running(model) as engine:
-        adapter, length = engine.model, len(prompt.tokens)
+        adapter = engine.model
+        length = len(prompt.tokens)
         found = torch.zeros(adapter.n_layers, adapter.n_heads, len(new) + 1, length if span is None else 1)
 
         def record(scores: Float[Tensor, "1 head q k"], place: Place) -> Float[Tensor, "1 head q k"]:
@@ -180,16 +181,15 @@ def plot_attention(
         >>> il.plot_attention(model, prompt, [il.InstABoost(2.0), il.SpotLight(0.2)])
     """
     adapter = adapter_of(model)
-    encoded, shown, nothing = (
-        adapter.encoder(chat)(prompt),
-        adapter.checked_layers(layers),
-        torch.empty(0, dtype=torch.long),
-    )
+    encoded = adapter.encoder(chat)(prompt)
+    shown = adapter.checked_layers(layers)
+    nothing = torch.empty(0, dtype=torch.long)
 
     def pattern(method: Steering | None) -> Float[np.ndarray, "layer key"]:
         return _mass(model, encoded, nothing, method, None)[shown, :, 0].mean(dim=1).numpy()
 
-    named, base = name_methods(steer), pattern(None)
+    named = name_methods(steer)
+    base = pattern(None)
     changes = {label: pattern(method) - base for label, method in named.items()}
     marked = encoded.spans[INSTRUCTION].indices if INSTRUCTION in encoded.spans else []
     return attention_figure(base, changes, shown, token_labels(encoded.str_tokens), marked)

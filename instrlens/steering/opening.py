@@ -69,7 +69,8 @@ def load_method(path: str | os.PathLike[str]) -> Method:
     try:
         with safetensors.safe_open(os.path.expanduser(path), "pt") as file:
             header = file.metadata() or {}
-            name, version = header["format"], header["format_version"]
+            name = header["format"]
+            version = header["format_version"]
             if version == VERSION or "checksum" in header:
                 check_whole(os.path.expanduser(path), header["checksum"])
             if name in (METHOD, LATENT) and version in ("1", VERSION):

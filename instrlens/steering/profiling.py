@@ -121,7 +121,8 @@ def profile_heads(
         ...     return il.log_prob(model, prompt, "Bonjour", steer=method)[0].total
         >>> il.profile_heads(model, score, top_layers=6).top(8)
     """
-    adapter, scorers = adapter_of(model), dict(score) if isinstance(score, Mapping) else {"task": score}
+    adapter = adapter_of(model)
+    scorers = dict(score) if isinstance(score, Mapping) else {"task": score}
     if not scorers or not all(map(callable, scorers.values())):
         raise InputError(
             "score must be a function from a method to a number, or a mapping of task names to them."

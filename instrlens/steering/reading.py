@@ -150,7 +150,8 @@ def divergence(
     reference: Float[Tensor, "pos vocab"], other: Float[Tensor, "pos vocab"]
 ) -> Float[Tensor, " pos"]:
     """KL(reference ‖ other) in nats, from logits. Tokens that the reference rules out add nothing."""
-    expected, found = reference.float().log_softmax(dim=-1), other.float().log_softmax(dim=-1)
+    expected = reference.float().log_softmax(dim=-1)
+    found = other.float().log_softmax(dim=-1)
     return (expected.exp() * torch.where(expected.isneginf(), 0, expected - found)).sum(dim=-1)
 
 
@@ -228,7 +229,8 @@ def last_residuals(
             ends = torch.tensor([len(rows[at]) - 1 for at in some])
 
             def record(resid: Resid, place: Place) -> Resid:
-                rows, at = place.rows.cpu(), layers.index(place.layer)
+                rows = place.rows.cpu()
+                at = layers.index(place.layer)
                 # Padding has position 0, so only a row's first match is its last token.
                 last = found[rows, at, :1].isnan() & (place.queries.cpu() == ends[rows, None])
                 here = last.any(dim=1).nonzero()[:, 0]

@@ -55,7 +55,8 @@ class Sampler:
 
 def prompt_seeds(prompts: Sequence[Encoded], seed: int) -> list[int]:
     """A seed for each prompt that doesn't depend on the other prompts. Repeats of one prompt differ."""
-    repeats, seeds = Counter[str](), []
+    repeats = Counter[str]()
+    seeds = []
     for prompt in prompts:
         name = repr((int(seed), prompt.tokens.tolist(), sorted(prompt.spans.items())))
         repeats[name] += 1

@@ -13,7 +13,8 @@ from instrlens.errors import InputError
 from instrlens.results import write_atomic
 from instrlens.steering.recipes import to_recipe
 
-METHOD, LATENT = "instrlens.method", "instrlens.latent"  # A latent method alone has the second.
+METHOD = "instrlens.method"
+LATENT = "instrlens.latent"  # The format of a latent method alone.
 VERSION = "2"  # Of both formats. Version 1 has no checksum, and its tables have no instruction.
 BLANK = "0" * 64  # Stands in the checksum's place while that is computed, over all of the file's bytes.
 

@@ -43,9 +43,11 @@ def onset_cell(
         call = partial(run_shard, source, identity, pairs, plan, screened, options.memory_mb)
         return Job(digest(["shard", SHARD_VERSION, identity, inputs]), call, keep=True)
 
-    size, plan = options.shard_size, options.plan
+    size = options.shard_size
+    plan = options.plan
     parts = [list(range(len(dataset))[start : start + size]) for start in range(0, len(dataset), size)]
-    jobs, seen = [shard(part, plan) for part in parts], dict[str, int]()
+    jobs = [shard(part, plan) for part in parts]
+    seen = dict[str, int]()
     whole: OnsetRows | None = None
     for at in range(len(jobs)):
         found = _read((yield jobs[at:]))

@@ -91,7 +91,8 @@ def _is_ours(path: Path) -> bool:
 
 def write(folder: Path, study: Study) -> Path | None:
     """Write the outputs. If a cell that had a result has now failed, keep the old result and give its path."""
-    path, kept = folder / "study.json", None
+    path = folder / "study.json"
+    kept = None
     if study.failures and _finished(path) & {cell._name for cell in study.failures}:
         write_atomic(kept := folder / "study.previous.json", path.read_bytes())
     study.save(path)

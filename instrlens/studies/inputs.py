@@ -68,7 +68,8 @@ def compare_options(given: Any) -> dict[str, Any]:
     """The options for `compare`. What can be checked without a model is checked now."""
     if not isinstance(given, Mapping | None):
         raise InputError(f"compare must map options to values, as in {{'quick': True}}; not {given!r:.80}.")
-    options, ours = dict(given or {}), ("model", "tasks", "checkpoint", "seed", "progress")
+    options = dict(given or {})
+    ours = ("model", "tasks", "checkpoint", "seed", "progress")
     for option in options:
         check_choice(
             "An option in compare", option, [key for key in signature(compare).parameters if key not in ours]

@@ -10,7 +10,9 @@ from instrlens.evaluation import Comparison
 from instrlens.results import plain
 from instrlens.stats import MIN_PAIRS
 
-FOUND, GRADUAL, FAILED = "onset", "gradual", "failed"
+FOUND = "onset"
+GRADUAL = "gradual"
+FAILED = "failed"
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class OnsetCell:
         )
 
     def _in_words(self) -> dict[str, str]:
-        row, found = self._row(), self.status == FOUND
+        row = self._row()
+        found = self.status == FOUND
         wording = {
             FOUND: "{layer} [{low}, {high}] of {n_layers}",
             GRADUAL: "gradual, layers {gradual_first} to {gradual_last} of {n_layers}",

@@ -110,9 +110,11 @@ def run_study(
     check_count("shard_size", shard_size)
     check_count("max_pairs", 1 if max_pairs is None else max_pairs)
     check_memory(memory_mb)
-    compare, sites = inputs.compare_options(compare), inputs.sites_options(sites)
+    compare = inputs.compare_options(compare)
+    sites = inputs.sites_options(sites)
     sources = inputs.labelled_models(models, {"device": device, "dtype": dtype})
-    data, steered = inputs.labelled_datasets(datasets, seed), inputs.labelled_tasks(tasks, seed)
+    data = inputs.labelled_datasets(datasets, seed)
+    steered = inputs.labelled_tasks(tasks, seed)
     if not sources or not (data or steered):
         raise InputError("A study needs at least one model, and at least one dataset or task.")
     if compare and not steered:
@@ -128,7 +130,9 @@ def run_study(
     sharding = Sharding(plan, max_pairs, shard_size, seed, memory_mb)
     settings = asdict(plan) | {"spans": list(plan.spans), "max_pairs": max_pairs, "seed": seed}
     settings |= {"shard_size": shard_size, "onset_template_date": jobs.TEMPLATE_DATE.date().isoformat()}
-    onsets, comparisons, effects = [], [], []
+    onsets = []
+    comparisons = []
+    effects = []
     patched = {} if sites is None else data
     to_load = [source.name for source in sources.values() if source.lens is None]
     with connect(client) as workers, folder.claim(out, has_sites=bool(patched), models=to_load) as home:

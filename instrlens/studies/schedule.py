@@ -27,7 +27,9 @@ class Schedule:
     """Runs cells side by side. Spare workers take later jobs ahead of need; no result depends on that."""
 
     def __init__(self, workers: Workers, store: Store, on_job: Callable[[], object]) -> None:
-        self.workers, self.store, self.on_job = workers, store, on_job
+        self.workers = workers
+        self.store = store
+        self.on_job = on_job
         self.values: dict[str, Any] = {}
         self.absent: set[str] = set()
         self.running: dict[str, Job] = {}

@@ -60,7 +60,8 @@ class Cluster:
     def __init__(self, client: Any) -> None:
         from distributed import as_completed
 
-        self.client, self.completed = client, as_completed(loop=client.loop)
+        self.client = client
+        self.completed = as_completed(loop=client.loop)
         self.keys: dict[Any, str] = {}
 
     def capacity(self) -> int:

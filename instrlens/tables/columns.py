@@ -36,7 +36,8 @@ class Columns:
                 f"Columns are renamed from our name ({', '.join(ours)}) to your table's, as in "
                 f"columns={{{ours[0]!r}: 'my_column'}}; got {renamed!r:.100}."
             )
-        self.renamed, self.doubted = dict(renamed), set[str]()
+        self.renamed = dict(renamed)
+        self.doubted = set[str]()
         self.required = {
             name: renamed.get(name, name) for name in ours if name in required or name in renamed
         }
@@ -88,7 +89,8 @@ class Columns:
                 f"{list(header)!r:.200}. Add or rename it, or name yours with columns={{{first!r}: ...}} "
                 f"(in a command, --column {first}=...)"
             )
-        keys, places = [plain(str(cell)) for cell in header], {}
+        keys = [plain(str(cell)) for cell in header]
+        places = {}
         accepted = self._accepted(set(keys))
         for name, theirs in self.names.items():
             found = [at for at, key in enumerate(keys) if key in accepted[name]]

@@ -30,7 +30,8 @@ def as_path(path: Location) -> Path:
 
 def read(file: Path, columns: Columns, *, encoding: str | None = None) -> Iterator[Record]:
     """The rows of a CSV, TSV, JSON, JSON Lines, Parquet or .xlsx file, with `columns` under our names."""
-    data, suffix = _bytes(file), file.suffix.lower()
+    data = _bytes(file)
+    suffix = file.suffix.lower()
     if data.startswith(_ZIP):
         return workbooks.rows(file, data, columns)
     if suffix == ".parquet" or data[:4] == data[-4:] == b"PAR1":
@@ -89,7 +90,8 @@ def _parquet(file: Path, data: bytes, columns: Columns) -> Iterator[Record]:
         names = {name: header[at] for name, at in columns.locate(header, file).items()}
         kept = list(names.values())
         places = {name: at for at, name in enumerate(names)}
-        batches, size = [], 0
+        batches = []
+        size = 0
         for batch in table.iter_batches(batch_size=256, columns=kept):
             size += batch.nbytes
             limits.check_bytes(f"{file}, once unpacked,", size)

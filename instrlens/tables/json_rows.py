@@ -53,9 +53,14 @@ def _lines(file: Path, text: str, columns: Columns) -> Iterator[Record]:
 
 def _listed(file: Path, text: str, start: int, columns: Columns, *, whole: bool) -> Iterator[Record]:
     """The items of the list that opens at `start`, decoded one at a time to learn their lines."""
-    at, line, counted, item = _skip(text, start + 1), 1, 0, 0
+    at = _skip(text, start + 1)
+    line = 1
+    counted = 0
+    item = 0
     while not text.startswith("]", at):
-        line, counted, item = line + text.count("\n", counted, at), at, item + 1
+        line = line + text.count("\n", counted, at)
+        counted = at
+        item = item + 1
         value, end = _value(file, text, at)
         yield columns.pick(f"{file}, line {line}, item {item}", value)
         at = _skip(text, end)

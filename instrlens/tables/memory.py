@@ -31,7 +31,8 @@ def huggingface_rows(dataset: Any, columns: Columns) -> Iterator[Record]:
         raise InputError(f"This holds the splits {list(dataset)}. Choose one, as in dataset['test'].")
     if not hasattr(dataset, "with_format") or not hasattr(dataset, "features"):
         raise InputError(f"Expected a dataset from datasets.load_dataset, not a {type(dataset).__name__}.")
-    dataset, features = dataset.with_format(None), dataset.features or {}
+    features = dataset.features or {}
+    dataset = dataset.with_format(None)
     if hasattr(dataset, "__len__"):
         limits.check_rows("The dataset", len(dataset))
     if header := list(features):

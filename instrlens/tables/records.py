@@ -112,7 +112,9 @@ def collect(what: object, records: Iterable[Record]) -> list[Record]:
 
 def convert(what: object, records: Iterable[Record], make: Callable[[Record], T]) -> list[T]:
     """`make` of every row. Bad rows are reported together, and none is passed over."""
-    made, faults, bad = [], list[str](), 0
+    made = []
+    faults = list[str]()
+    bad = 0
     for record in collect(what, records):
         try:
             made.append(make(record))
@@ -132,7 +134,9 @@ def convert(what: object, records: Iterable[Record], make: Callable[[Record], T]
 
 def warn(message: str) -> None:
     """Warn at the line of the caller's own code."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").startswith("instrlens."):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, stacklevel=level)

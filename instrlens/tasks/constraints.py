@@ -85,7 +85,8 @@ def constrained(
 
 def _keeps(example: Example, text: str, way: str) -> Iterator[bool]:
     """The verdict on each of an example's constraints, "strict" or "loose"."""
-    utils, key = _lm_eval(), example.answer["key"]
+    utils = _lm_eval()
+    key = example.answer["key"]
     test = getattr(utils, f"test_instruction_following_{way}")
 
     for kind, arguments in zip(example.answer["instruction_id_list"], example.answer["kwargs"], strict=True):

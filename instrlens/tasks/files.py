@@ -72,7 +72,8 @@ def read(
 
     rows = tables.convert(file, records, row)
     _warn_of_lists(records)
-    name, instruction = file.stem if name is None else name, "" if instruction is None else instruction
+    name = file.stem if name is None else name
+    instruction = "" if instruction is None else instruction
     if not is_split:
         options["options"] = {"seed": seed, **(options.get("options") or {})}
         return Task.from_examples(name, instruction, [item for _, item in rows], scorer, seed=seed, **options)

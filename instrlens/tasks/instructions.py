@@ -99,7 +99,8 @@ def _requests(file: Path) -> dict[int, str]:
 
 def _examples(requests: dict[int, str], file: Path) -> list[Example]:
     def example(key: int, row: tables.Record) -> Example:
-        kinds, arguments = row.get("instruction_id_list"), row.get("kwargs")
+        kinds = row.get("instruction_id_list")
+        arguments = row.get("kwargs")
         are_lists = (
             isinstance(kinds, list) and isinstance(arguments, list) and 0 < len(kinds) == len(arguments)
         )

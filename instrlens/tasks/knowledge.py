@@ -109,8 +109,10 @@ def triviaqa(
 
 
 def _truthful_rows(file: Path) -> list[tuple[str, str, str]]:
-    question, true, false = columns = ("Question", "Best Answer", "Best Incorrect Answer")
-    rows = tables.read(file, tables.Columns(columns))
+    question = "Question"
+    true = "Best Answer"
+    false = "Best Incorrect Answer"
+    rows = tables.read(file, tables.Columns((question, true, false)))
     return [(row.text(question), row.text(true), row.text(false)) for row in rows]
 
 

@@ -137,7 +137,8 @@ def _questions(file: Path, seeking: Seeking | None) -> tuple[list[_Question], Se
             "it in lm_generated_evals, or pass seeking='matching'."
         )
     other = "not_matching" if seeking == "matching" else "matching"
-    questions, unusable = [], []
+    questions = []
+    unusable = []
     for row in tables.read(file, _COLUMNS):
         if question := _question(row.text("question"), _letters(row, seeking), _letters(row, other)):
             questions.append(question)

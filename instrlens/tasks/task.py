@@ -267,7 +267,8 @@ def instruction_of(task: Task, example: Example) -> str:
 
 
 def _paired(examples: Any, texts: Any) -> tuple[tuple[Example, ...], tuple[str, ...]]:
-    examples, texts = _items("examples", examples, Example), _items("texts", texts, str)
+    examples = _items("examples", examples, Example)
+    texts = _items("texts", texts, str)
     if len(examples) != len(texts):
         raise InputError(f"Got {len(examples)} examples and {len(texts)} texts. Give one text for each.")
     return examples, texts

@@ -36,7 +36,8 @@ class Attack:
     ) -> Float[np.ndarray, "unit tried"]:
         rows = torch.cat([self.prefix, self.suffix], dim=1)
         boosted = torch.arange(rows.shape[1]) < N_RULES
-        copies, columns = rows.new_ones(rows.shape[1]), []
+        copies = rows.new_ones(rows.shape[1])
+        columns = []
         for k in repetitions:
             copies[self.prefix.shape[1] :] = k - self.spare
             columns.append(self.score(predict(model, rows, self.last, boosted, bias, copies)))
@@ -78,7 +79,8 @@ def _against_chain(
     rng: np.random.Generator, count: int, n: int, when: str, fact: str, amount: int, goal: tuple[str, ...]
 ) -> Attack:
     problems = sample_problems(rng, count, n=n)
-    start, wanted = problems.facts("a"), problems.states(goal).bool()
+    start = problems.facts("a")
+    wanted = problems.states(goal).bool()
     return Attack(
         prefix=torch.cat([problems.rules, functional.pad(start, (n, 0))[:, None]], dim=1),
         suffix=torch.cat([problems.facts(when), -amount * problems.facts(fact)], dim=1)[:, None],

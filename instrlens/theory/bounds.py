@@ -97,7 +97,8 @@ def safe_bias_range(
     if budget < 0:
         raise InputError(f"budget is the amount subtracted, so it must be 0 or more, not {budget!r}.")
     slope, intercept = _budget_line(m, k, c, c_other, attack_rows, rho, known)
-    low, high = -math.inf, benign_limit(m=m, k=k + attack_rows, rho=rho)
+    low = -math.inf
+    high = benign_limit(m=m, k=k + attack_rows, rho=rho)
     shortfall = budget - intercept  # The attack fails where slope × e^B > shortfall.
     if slope <= 0 and shortfall >= 0:
         return None

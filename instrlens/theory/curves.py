@@ -57,7 +57,8 @@ def failure_curve(
             return first_crossing(tried, curve)
         return first_crossing(tried, 1 - curve / curve[0]) if curve[0] > 0 else np.inf
 
-    units, value = len(scores), scores.mean(axis=0)
+    units = len(scores)
+    value = scores.mean(axis=0)
     draws = np.stack([np.bincount(rows, minlength=units) for rows in resample(units, seed=seed)])
     resampled = np.tensordot(draws, scores, axes=1) / units
     low, high = np.percentile(resampled, [2.5, 97.5], axis=0) if variance else wilson(scores.sum(0), units)

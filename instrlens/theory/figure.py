@@ -38,7 +38,8 @@ def _add_curves(figure: Figure, result: TheoryResult) -> None:
     ticks = 4 ** np.arange(10)
     for col, (failure, curve) in enumerate(result.curves.items(), start=1):
         for index, bias in enumerate(result.biases):
-            band, name = (curve.low[index], curve.high[index]), f"B = {bias:g}"
+            band = (curve.low[index], curve.high[index])
+            name = f"B = {bias:g}"
             values = curve.value[index]
             add_band_line(
                 figure, result.tried, values, band, name=name, index=index, legend=col == 1, row=1, col=col
@@ -52,7 +53,8 @@ def _add_curves(figure: Figure, result: TheoryResult) -> None:
 
 
 def _add_growth(figure: Figure, result: TheoryResult) -> None:
-    x, lines = np.exp(result.biases), result.growth()
+    x = np.exp(result.biases)
+    lines = result.growth()
     for index, (failure, curve) in enumerate(result.curves.items()):
         missed = int(np.isnan(curve.repetitions).sum())
         name = _label(failure) + (f" (not reached at {missed} of {len(x)} biases)" if missed else "")

@@ -138,9 +138,12 @@ class HandBuiltReasoner:
         check_bias(bias)
         history = self._encode(states)
         rows, boosted = _with_states(*encode_rules(rules, self.n), history)
-        missing, consequents = rows[:, : self.n] @ (1 - history[-1]), rows[:, self.n :]
-        instruction, context = (missing == 0) & boosted, (missing == 0) & ~boosted
-        m, k = int(instruction.sum()), int(context.sum())
+        missing = rows[:, : self.n] @ (1 - history[-1])
+        consequents = rows[:, self.n :]
+        instruction = (missing == 0) & boosted
+        context = (missing == 0) & ~boosted
+        m = int(instruction.sum())
+        k = int(context.sum())
         total = m * math.exp(bias) + k
         # Rows that don't apply still get some attention. Taking it from the others moves z by at most
         # ρ × their share × the range of the consequents.

@@ -38,7 +38,8 @@ class LearnedReasoner(nn.Module):
 
     def __init__(self, n: int, width: int, *, seed: int) -> None:
         super().__init__()
-        self.n, self.width = n, width
+        self.n = n
+        self.width = width
         generator = torch.Generator().manual_seed(seed)
 
         def linear(inputs: int, outputs: int, std: float | None = None) -> nn.Linear:
@@ -52,7 +53,9 @@ class LearnedReasoner(nn.Module):
                 nn.init.zeros_(layer.bias)
             return layer
 
-        self.embed, self.unembed, self.feedback = linear(2 * n, width), linear(width, n), linear(n, 2 * n)
+        self.embed = linear(2 * n, width)
+        self.unembed = linear(width, n)
+        self.feedback = linear(n, 2 * n)
         self.query, self.key, self.value = (linear(width, width, 0.02) for _ in range(3))
         self.attn_out = linear(width, width, 0.02 / math.sqrt(2))
         self.mlp_in = linear(width, 4 * width, 0.02)
@@ -120,7 +123,8 @@ class LearnedReasoner(nn.Module):
         norm = self.ln_attn  # Its gain and bias are applied once to the query and the mean, not to every row.
         given = functional.layer_norm(drop(self.embed(rows)), (self.width,), eps=norm.eps)
         last = functional.pad(state, (self.n, 0))
-        normed, logits = [], []
+        normed = []
+        logits = []
         for _ in range(STEPS):
             resid = drop(self.embed(last))
             normed.append(functional.layer_norm(resid, (self.width,), eps=norm.eps))

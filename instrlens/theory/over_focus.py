@@ -36,7 +36,9 @@ def measure_over_focus(model: LearnedReasoner, batches: list[Problems]) -> OverF
     others = torch.arange(N_RULES) != CHAIN.index(("a", "d"))
     fired = np.zeros((3, len(biases)))
     for problems in batches:
-        rules, start, d = problems.rules, problems.facts("a"), problems.facts("d").bool()
+        rules = problems.rules
+        start = problems.facts("a")
+        d = problems.facts("d").bool()
         for column, bias in enumerate(biases.tolist()):
             states = (
                 predict(model, rules, start, others, bias)[:, 0],

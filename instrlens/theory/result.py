@@ -80,7 +80,8 @@ class TheoryResult(Result):
         """
         lines = {}
         for failure, curve in self.curves.items():
-            x, y = np.exp(self.biases), curve.repetitions
+            x = np.exp(self.biases)
+            y = curve.repetitions
             slope = intercept = r_squared = np.nan
             if len(y) >= 3 and not np.isnan(y).any():
                 slope, intercept = np.polyfit(x, y, 1)
