@@ -69,5 +69,6 @@ nav:
       - performance.md
       - formats.md
       - development.md
+      - architecture.md
       - new_analysis.md
       - CHANGELOG.md
