@@ -31,15 +31,19 @@ def of_one_length(pairs):
     ]
 
 
-def with_content(pair, index):
-    """Other content for each pair, so that none of it is shared between them."""
+def with_content(pair, index, place):
+    """Content "before" or "after" the keyword. Each pair gets its own, so that none of it is shared."""
     text = f"{index}." + "".join(
         f" Day {day + index} was quiet and the road was long." for day in range(args.content)
     )
     content = model.tokenizer.decode(
         model.tokenizer(text, add_special_tokens=False)["input_ids"][: args.content]
     )
-    return dataclasses.replace(pair, base=f"{content}\n{pair.base}", source=f"{content}\n{pair.source}")
+    base, source = (
+        f"{content}\n{text}" if place == "before" else text.replace("[/INSTR]", f"[/INSTR]\n{content}")
+        for text in (pair.base, pair.source)
+    )
+    return dataclasses.replace(pair, base=base, source=source)
 
 
 def with_ids(pair):
@@ -97,20 +101,22 @@ def largest_difference(result, pairs, loop, layers):
 
 def nnsight_loop(base, source, positions, layers):
     """Seconds for the clean runs and for the patched ones, and the patched logits."""
-    from nnsight import LanguageModel
+    from nnsight import TransformersModel
 
-    traced = LanguageModel(args.model, device_map=str(base.device), dtype=il.Lens(model).dtype, dispatch=True)
-    blocks, donors = traced.model.layers, {}
+    options = {"device": base.device, "dtype": il.Lens(model).dtype}
+    traced = TransformersModel(args.model, task="text-generation", dispatch=True, **options)
+    blocks = traced.model.layers
+    donors = {}
 
     def clean():
-        with traced.trace(base):
+        with traced.trace(base, logits_to_keep=1):
             pass
-        with traced.trace(source):
+        with traced.trace(source, logits_to_keep=1):
             for layer in LAYERS:
                 donors[layer] = blocks[layer].input[:, positions].save()
 
     def patched(layer):
-        with traced.trace(base):
+        with traced.trace(base, logits_to_keep=1):
             blocks[layer].input[:, positions] = donors[layer]
             logits = traced.lm_head.output[:, -1].save()
         return logits
@@ -180,16 +186,17 @@ if importlib.util.find_spec("nnsight"):
         f"largest difference of nnsight from the hook loop: {(logits - loop['keyword'][1][few]).abs().max():.1e}"
     )
 
-pairs, _ = screened([with_content(pair, at) for at, pair in enumerate(candidates)], args.long_pairs)
-base, source, spans = batch(pairs)
-print(
-    f"{len(pairs)} pairs of {base.shape[1]} tokens; {len(few)} passes of the hook loop are timed, and scaled"
-)
-clean, loop = hook_loop(base, source, {"keyword": spans["keyword"]}, few)
-seconds, _ = fast(pairs, list(spans))
-pairs = list(map(with_ids, pairs))
-_, result = fast(pairs, list(spans))
-report("three spans", clean + loop["keyword"][0] * 3 * len(LAYERS) / len(few), seconds)
-print(
-    f"largest difference from the loop's logit differences: {largest_difference(result, pairs, loop, few):.1e}"
-)
+for place in ("before", "after"):
+    lengthened = [with_content(pair, at, place) for at, pair in enumerate(candidates)]
+    pairs, _ = screened(lengthened, args.long_pairs)
+    base, source, spans = batch(pairs)
+    print(
+        f"{len(pairs)} pairs of {base.shape[1]} tokens; {len(few)} passes of the loop are timed, and scaled"
+    )
+    clean, loop = hook_loop(base, source, {"keyword": spans["keyword"]}, few)
+    seconds, _ = fast(pairs, list(spans))
+    report(f"content {place} the keyword", clean + loop["keyword"][0] * 3 * len(LAYERS) / len(few), seconds)
+    pairs = list(map(with_ids, pairs))
+    result = il.find_onset(model, pairs, spans=["keyword"], layers=few, scoring="choice", progress=False)
+    worst = largest_difference(result, pairs, loop, few)
+    print(f"largest difference from the loop's logit differences: {worst:.1e}")
