@@ -9,7 +9,7 @@ import random
 from collections import defaultdict
 
 import instrlens as il
-from instrlens.results import write_json
+from instrlens.results.files import write_json
 from instrlens.tasks.constraints import SCORER, constrained
 
 TOPICS = (

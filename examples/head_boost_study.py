@@ -13,7 +13,7 @@ import pandas as pd
 import questions
 
 import instrlens as il
-from instrlens.results import write_json
+from instrlens.results.files import write_json
 from instrlens.stats.intervals import wilson
 from instrlens.tasks.facts import filler_sentences
 

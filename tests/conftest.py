@@ -13,8 +13,6 @@ from tiny import LEGACY
 import instrlens as il
 from instrlens.cli import main
 
-BRIDGES = ["llama"] if LEGACY and not os.environ.get("INSTRLENS_SLOW") else tiny.FAMILIES
-MODELS = [*BRIDGES, *(tiny.HOOKED if LEGACY else ())]
 assert LEGACY or not os.environ.get("INSTRLENS_EXPECT_LEGACY"), "this run should be on TransformerLens 3"
 
 torch.set_num_threads(1)
@@ -42,7 +40,7 @@ def shared(build):
     return functools.cache(build)
 
 
-@pytest.fixture(params=MODELS)
+@pytest.fixture(params=tiny.MODELS)
 def model(request, shared):
     """Each family as a bridge. Under TransformerLens 3, one bridge and two HookedTransformers."""
     return shared(request.param)

@@ -387,7 +387,8 @@ def test_a_multimodal_checkpoint_runs_on_text(kind, tmp_path):
 
     # The weights are random, so of many different answers only some pass the screen.
     say = "say the [INSTR]{}[/INSTR] now".format
-    pairs = [il.ContrastPair(say(a), say(b), a, b) for a, b in permutations(tiny.WORDS[:12], 2)]
+    ids = {word: model.tokenizer(f" {word}")["input_ids"][-1] for word in tiny.WORDS[:12]}
+    pairs = [il.ContrastPair(say(a), say(b), ids[a], ids[b]) for a, b in permutations(ids, 2)]
     assert il.find_onset(model, pairs, chat=False, scoring="choice").n_pairs > 0
 
 

@@ -1,6 +1,7 @@
 """What the engine promises beyond right numbers: fused attention, gradients, cheap failures and plain models."""
 
 import dataclasses
+import sys
 
 import accelerate
 import families
@@ -114,9 +115,8 @@ def test_a_small_budget_keeps_less_for_the_backward_pass_and_gives_the_same(fres
 
 def test_a_comparisons_budget_reaches_every_run_in_it(llama, monkeypatch):
     budgets, walker = set(), walk.Walker
-    monkeypatch.setattr(
-        "instrlens.engine.running.Walker", lambda *args: budgets.add(args[-1]) or walker(*args)
-    )
+    running = sys.modules["instrlens.engine.running"]  # The package exports a function of that name.
+    monkeypatch.setattr(running, "Walker", lambda *args: budgets.add(args[-1]) or walker(*args))
     task = il.Task(
         "t",
         "be brief",

@@ -8,7 +8,6 @@ import pytest
 import reference
 import tiny
 import torch
-from conftest import MODELS
 
 import instrlens as il
 
@@ -235,7 +234,7 @@ def longer(model, pair, tokens):
     return il.ContrastPair(pair.base, pair.source, *map(model.tokenizer.decode, answers)), answers[1]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", tiny.MODELS)
 def test_token_onsets_equal_a_teacher_forced_hook_loop(build, name):
     model = build(name)
     model.unembed.W_U.data.mul_(planted.word_starts(model.tokenizer))

@@ -8,7 +8,8 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import instrlens as il
-from instrlens.prompts import Encoder, answer_tokens
+from instrlens.prompts import Encoder
+from instrlens.prompts.answers import answer_tokens
 
 TOKENIZER = tiny.tokenizer()
 SYSTEM = [{"role": "system", "content": "[INSTR]be brief[/INSTR]"}, {"role": "user", "content": "say red"}]

@@ -69,3 +69,17 @@ def test_imports_go_through_packages_with_no_circle_and_none_inside_a_function()
     for name, target, _ in found:
         graph.add(name, target)
     graph.prepare()  # It raises on a circle.
+
+
+def test_the_scripts_import_names_that_exist():
+    """Most of them run for too long to be tests."""
+    root = Path(__file__).parents[1]
+    scripts = [*root.glob("examples/*.py"), *root.glob("benchmarks/*.py")]
+    imports = [
+        ast.unparse(node)
+        for script in scripts
+        for node in ast.walk(ast.parse(script.read_text(encoding="utf-8")))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("instrlens")
+    ]
+    assert imports
+    exec("\n".join(imports), {})

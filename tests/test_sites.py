@@ -100,7 +100,7 @@ def check(model, site, wanted, n_layers):
             variants = [Variant(layer, Edits.at(site, [layer], edit(site))) for layer in range(n_layers)]
             [(_, branched)] = sweep(
                 engine,
-                [Group(TOKENS[None], earliest=MARKED[0])],
+                [[Group(TOKENS[None], earliest=MARKED[0])]],
                 lambda runs, _, variants=variants: list(runs.branch([Rerun(0, 0, MARKED[0])], variants)),
             )
         each = torch.stack([wanted([layer])[-1] for layer in range(n_layers)])

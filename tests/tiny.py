@@ -1,5 +1,6 @@
 """Tiny random models of every supported family, with a tokenizer made on the spot."""
 
+import os
 from importlib.metadata import version
 
 import torch
@@ -68,6 +69,8 @@ HOOKED = {
         "use_qk_norm": True,
     },
 }
+BRIDGES = ["llama"] if LEGACY and not os.environ.get("INSTRLENS_SLOW") else FAMILIES
+MODELS = [*BRIDGES, *(HOOKED if LEGACY else ())]
 
 
 def tokenizer(template=CHAT):

@@ -163,7 +163,8 @@ def _estimate(
         steering = bind(steer, model, [example.marked[side]])
         session = batch.engine.session(steering + Edits.at("scores", range(model.n_layers), edit), 1, length)
         logits = session.start([group.tokens[0]], [group.keep])
-        [gradient] = torch.autograd.grad(batch.metric(logits[None], example, side), biases)
+        score = batch.metric(logits[None], example, side).to(biases.device)
+        [gradient] = torch.autograd.grad(score, biases)
     return (gradient / elsewhere.clamp(min=1e-4)).sum(dim=-1).cpu()
 
 

@@ -148,9 +148,7 @@ def prepare_all(
         return listed
     has_pairs = any(isinstance(example, ContrastPair) for example in listed)
     if aligned and not has_pairs:
-        raise InputError(
-            "The dataset must be an il.ContrastPair, or a sequence such as il.datasets.key_value()."
-        )
+        raise _not_a_pair(0, listed[0])
     if has_pairs == (continuations is not None):
         raise InputError(
             "Give prompts with a continuation for each, or contrast pairs, which hold their own answers."
@@ -184,9 +182,7 @@ def prepare(
 ) -> Prepared | Drop:
     """Encode and check one pair. A malformed prompt is an error; a pair that can't be aligned is dropped."""
     if not isinstance(pair, ContrastPair):
-        raise InputError(
-            f"Item {index} of the dataset is a {type(pair).__name__}. Give il.ContrastPair values."
-        )
+        raise _not_a_pair(index, pair)
     try:
         prompts = [encoder(pair.base), encoder(pair.source)]
         key = _key(zip((pair.base, pair.source), prompts, strict=True))
@@ -200,6 +196,13 @@ def prepare(
     except InputError as error:
         raise InputError(f"Pair {index}: {error}") from error
     return _unless_empty(Prepared(index, key, tuple(prompts), masks, pair, labels))
+
+
+def _not_a_pair(index: int, item: Any) -> InputError:
+    return InputError(
+        f"Item {index} of the dataset is a {type(item).__name__}. The dataset must be an il.ContrastPair, or a "
+        "sequence of them such as il.datasets.key_value()."
+    )
 
 
 def _prepare_prompt(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import instrlens as il
-from instrlens import judges, steering
+from instrlens import judges
 from instrlens.errors import InputError, ModelError
 from instrlens.judges.measures import repetition
 from instrlens.judges.rubric import FLUENCY
@@ -38,11 +38,10 @@ def test_repetition(low, high, texts):
         ("Captain, Captain, Captain", 5, 10, 9 / 25),
     ],
 )
-def test_fluency_formula(monkeypatch, text, tokens, nats, score):
+def test_fluency_formula(llama, monkeypatch, text, tokens, nats, score):
     result = SimpleNamespace(total=-nats, per_token=torch.full([tokens], -nats / tokens))
-    monkeypatch.setattr(steering, "log_prob", lambda *_, **__: [result], raising=False)
-    monkeypatch.setattr("instrlens.judges.measures.model_name", str)
-    fluency = judges.quality(None, "lm").fluency
+    monkeypatch.setattr("instrlens.judges.measures.log_prob", lambda *_, **__: [result])
+    fluency = judges.quality(None, llama).fluency
     assert fluency.measure(["q"] * 3, [text, "\n", text]) == pytest.approx([score, 0, score])
     with pytest.raises(InputError, match="one text for each"):
         fluency.measure(["q"], [])
@@ -85,7 +84,7 @@ def scripted(monkeypatch):
             ]
 
         limits = []
-        monkeypatch.setattr(steering, "generate", generate)
+        monkeypatch.setattr("instrlens.judges.local.generate", generate)
         return limits
 
     return script
