@@ -192,7 +192,7 @@ def test_the_onset_under_steering_equals_a_hook_loop(model):
         ]
         return reference.boost_hooks(prompt.spans["instruction"].indices, 1.5, range(DEPTH)) + moves
 
-    pairs = planted.pairs(model, 2, hooks)
+    pairs = planted.pairs(model, 2, hooks, by_id=True)
     result = il.find_onset(model, pairs, steer=il.InstABoost(1.5) + il.DiffMean(vector), chat=False)
     assert result.n_pairs == 2 and "InstABoost(bias=1.5)" in result.summary()
     for row, pair in enumerate(pairs):
