@@ -58,7 +58,7 @@ class Lens:
         adapter = adapt(model, tokenizer)
         probe(adapter)
         self.model: Any = adapter.model
-        self._tokenizer = tokenizer
+        self._tokenizer: Any = tokenizer
         self.name: str = adapter.name
         self.n_layers: int = adapter.n_layers
         self.n_heads: int = adapter.n_heads
