@@ -60,16 +60,20 @@ def make_examples(each):
     ]
 
 
-def prompt(example):
+def prompt(example, system):
+    if system:  # As in system-prompt IFEval, the constraint has no heading and no bullet.
+        return il.Prompt(
+            instruction=example.instruction.partition("\n- ")[2], context=example.text, system=True
+        )
     return il.Prompt(instruction=example.instruction, context=example.text, instruction_last=True)
 
 
-def passing(model, examples, steer, temperature, folder, memory_mb):
+def passing(model, examples, system, steer, temperature, folder, memory_mb):
     """The index and text of each reply that is whole, sound and passes."""
     path = folder / f"replies {len(examples)} {steer} {temperature}.json"
     indices = [*range(len(examples))] * (SAMPLES if temperature else 1)
     if not path.exists():
-        prompts = [prompt(examples[at]) for at in indices]
+        prompts = [prompt(examples[at], system) for at in indices]
         options = {"temperature": temperature, "max_new_tokens": NEW_TOKENS, "memory_mb": memory_mb}
         answers = il.generate(model, prompts, steer=steer, **options)
         write_json(path, [one.text if one.stop_reason == "end" and not one.flags else "" for one in answers])
@@ -77,20 +81,24 @@ def passing(model, examples, steer, temperature, folder, memory_mb):
     return [(at, text) for at, text in replies if SCORER(examples[at], text)]
 
 
-def fit(model, way, folder, each, steps, memory_mb):
+def fit(model, way, system, folder, each, steps, memory_mb):
     """The table of one of the WAYS, from `each` prompts of a kind, and the kinds that gave it any reply."""
     path, examples = folder / f"{way} {each} {steps}.safetensors", make_examples(each)
     steers, only_hard = WAYS[way]
-    easy = {at for at, _ in passing(model, examples, None, 0.0, folder, memory_mb)} if only_hard else set()
+    easy = (
+        {at for at, _ in passing(model, examples, system, None, 0.0, folder, memory_mb)}
+        if only_hard
+        else set()
+    )
     by_kind = defaultdict(dict)
     for steer in steers:
-        for at, text in passing(model, examples, steer, 0.8, folder, memory_mb):
+        for at, text in passing(model, examples, system, steer, 0.8, folder, memory_mb):
             if at not in easy:
                 by_kind[examples[at].answer["instruction_id_list"][0]].setdefault(at, text)
     print(f"{way}: replies by kind:", {kind: len(found) for kind, found in by_kind.items()})
     if not path.exists():
         chosen = [pair for found in by_kind.values() for pair in list(found.items())[:MOST_OF_A_KIND]]
-        prompts, replies = [prompt(examples[at]) for at, _ in chosen], [text for _, text in chosen]
+        prompts, replies = [prompt(examples[at], system) for at, _ in chosen], [text for _, text in chosen]
         options = {"max_harm": None, "steps": steps, "learning_rate": 0.15, "memory_mb": memory_mb}
         il.HeadBoost.fit(model, prompts, replies, **options).save(path)
     return il.load_method(path), set(by_kind)

@@ -24,17 +24,20 @@ STRENGTHS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument(
+    "--system", action="store_true", help="System-prompt IFEval, with settings chosen by sound passes."
+)
 parser.add_argument("--methods", nargs="*", default=[*STRENGTHS, "table"])
 parser.add_argument("--strengths", nargs="+", type=float, help="One for each method, in place of its grid.")
 parser.add_argument("--ways", nargs="+", default=list(any_instruction.WAYS), help="Of fitting the table.")
 parser.add_argument("--each", type=int, default=16, help="Prompts to sample from, for each constraint.")
 parser.add_argument("--steps", type=int, default=40)
-parser.add_argument("--data", help="A folder with IFEval's two files, in place of a download.")
+parser.add_argument("--data", help="A folder with the task's files, in place of a download.")
 parser.add_argument("--n-validation", type=int)
 parser.add_argument("--n-test", type=int)
 parser.add_argument("--max-new-tokens", type=int, default=128)
 parser.add_argument("--memory-mb", type=float, default=3000, help="Large batches are faster.")
-parser.add_argument("--out", type=Path, default=Path("out/ifeval"))
+parser.add_argument("--out", type=Path, default=Path("out"))
 args = parser.parse_args()
 
 
@@ -44,8 +47,12 @@ def unrepeated_share(requests, texts):
 
 def keeps(trial, kinds, inside):
     """For each prompt with constraints inside these kinds, or outside them, whether its reply keeps those."""
-    verdicts = [[c.strict for c in reply.checks if (c.kind in kinds) == inside] for reply in trial.replies]
-    return np.array([all(found) for found in verdicts if found], dtype=float)
+    kept = []
+    for reply in trial.replies:
+        verdicts = [check.strict for check in reply.checks if (check.kind in kinds) == inside]
+        if verdicts:
+            kept.append(all(verdicts) and not (args.system and reply.flags))
+    return np.array(kept, dtype=float)
 
 
 def sound_passes(trial):
@@ -58,12 +65,14 @@ def describe_gain(before, after):
     return f"{before.mean():.4f} to {after.mean():.4f} [{low:+.3f}, {high:+.3f}]"
 
 
-task = replace(il.tasks.get("ifeval", path=args.data), max_new_tokens=args.max_new_tokens)
-model, folder = il.load(args.model), args.out / args.model.rpartition("/")[2]
+task = il.tasks.get("system_ifeval" if args.system else "ifeval", path=args.data)
+task = replace(task, max_new_tokens=args.max_new_tokens)
+model = il.load(args.model)
+folder = args.out / task.name / args.model.rpartition("/")[2]
 methods = {name: name for name in args.methods}
 if "table" in methods:  # Validation chooses the way and the scale.
     fits = {
-        way: any_instruction.fit(model, way, folder, args.each, args.steps, args.memory_mb)
+        way: any_instruction.fit(model, way, args.system, folder, args.each, args.steps, args.memory_mb)
         for way in args.ways
     }
     tried = [(way, scale) for way in fits for scale in (0.5, 1)]
@@ -81,7 +90,7 @@ result = il.compare(
     methods=methods,
     judge=quality,
     relevance_floor=0,
-    sound=False,
+    sound=args.system,
     n_questions=0,
     memory_mb=args.memory_mb,
     **options,
@@ -91,7 +100,7 @@ print(result.summary())
 
 kinds = result.accuracy().query("of not in ('prompts', 'instructions')")
 print(kinds.pivot_table("strict", ["of", "n"], "method", sort=False).round(2).to_string())
-outcomes = result.outcomes["ifeval"]
+outcomes = result.outcomes[task.name]
 for name, outcome in outcomes.items():
     cut_off = np.mean([reply.stop_reason == "length" for reply in outcome.test.replies])
     gain = describe_gain(sound_passes(outcomes["instruction"].test), sound_passes(outcome.test))

@@ -128,8 +128,8 @@ class HeadBoost(AttentionMethod):
                 replies alone, and measures nothing.
             questions: Your own questions, each with a word that a right reply holds, or a list of such words. A
                 third are practised, and the others measure the harm. None takes 256 everyday questions in English.
-            max_new_tokens: The most tokens in a reply that is gathered or measured. None is 32, or as many as the
-                longest held-out reply has. With `held_out=0`, the longest of all counts.
+            max_new_tokens: The most tokens in a reply that is gathered or measured. None gathers 32, and
+                measures 64 or as many as the longest held-out reply has. With `held_out=0`, the longest of all counts.
             seed: Chooses the held-out prompts and the order of the others.
             sparsity: A penalty on the table's absolute sum, which sets most heads to exactly 0. Try 0.001.
             preserve: Other prompts with the instruction, whose answers should stay as they are unsteered. True

@@ -27,7 +27,9 @@ from instrlens.steering.practice import Form, answers_in_form, shared_form, stre
 from instrlens.steering.quiz import Question, asking, hides_history, in_layouts
 from instrlens.steering.reading import check_paired, encode_all
 
-NEW_TOKENS = 32
+GATHERED_TOKENS = 32
+# As many as `generate` gives. With fewer, a wordy unsteered reply is cut before its answer, which hides harm.
+MEASURED_TOKENS = 64
 
 T = TypeVar("T", bound=Steering)
 
@@ -186,7 +188,7 @@ class Fit:
         }
 
     def _gatherer(self, checker: Checker) -> Gatherer:
-        room = self.max_new_tokens or NEW_TOKENS
+        room = self.max_new_tokens or GATHERED_TOKENS
         return Gatherer(
             self.model, self.teacher, checker, self.span, self.plan.seed, room, self.progress, self.running
         )
@@ -237,7 +239,7 @@ class Fit:
             short, self.questions[half:]
         )
         given = [lesson for _, lesson in held_out if lesson is not None] if held_out else taught
-        room = self.max_new_tokens or max([NEW_TOKENS, *(len(lesson.reply) for lesson in given)])
+        room = self.max_new_tokens or max([MEASURED_TOKENS, *(len(lesson.reply) for lesson in given)])
         return Examination(
             self.engine, held_out, self.questions, asked, has_history, checker, room, self.progress
         )
