@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 # TransformerLens 3.9, for its HookedTransformer. It shares every other package with .venv.
 LEGACY := .venv/legacy
+# Once these are installed, transformers and peft import them in every process. So only their own tests see them.
+QUANTISERS := .venv/quantisers
 # An environment of its own, with the lowest version that pyproject.toml allows of each direct dependency.
 LOWEST := .venv/lowest
 # Compiling every installed file takes minutes, so Python compiles those that it imports, and keeps them.
 unexport PYTHONDONTWRITEBYTECODE
 export UV_HTTP_TIMEOUT ?= 180
 
-.PHONY: test test-current test-legacy test-lowest lint docs browser demo bench
+.PHONY: test test-current test-legacy test-quantised test-lowest lint docs browser demo bench
 
 # pip installs torch, so that its settings choose the build. uv is several times as fast for the rest.
 .venv/ready: pyproject.toml Makefile
@@ -21,13 +23,17 @@ $(LEGACY)/ready: .venv/ready
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(LEGACY) 'transformer-lens==3.9.*' better-abc
 	touch $@
 
+$(QUANTISERS)/ready: .venv/ready
+	$(BIN)/uv pip install --quiet --python .venv --upgrade --no-deps --target $(QUANTISERS) bitsandbytes torchao
+	touch $@
+
 # The floors have wheels for Python 3.10 and 3.11. On Linux, torch's is a CUDA build of several gigabytes.
 # The tools of the tests have no floors, so they come afterwards, at their newest.
 $(LOWEST)/ready: pyproject.toml Makefile
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/pip install --quiet uv
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
-		--editable '.[adapters,cluster,excel,figures,ifeval,openai,widget]'
+		--editable '.[adapters,cluster,excel,figures,gguf,ifeval,openai,widget]'
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) pytest pytest-timeout pytest-xdist playwright ruptures
 	touch $@
 
@@ -48,10 +54,13 @@ browser:
 	else echo "Install Chromium to run the tests of the report and the widget."; fi
 
 test: .venv/ready
-	$(MAKE) --jobs 2 lint browser docs test-legacy test-current
+	$(MAKE) --jobs 2 lint browser docs test-legacy test-quantised test-current
 
 test-current: lint browser
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/test_quantised.py
+
+test-quantised: $(QUANTISERS)/ready
+	PYTHONPATH=$(abspath $(QUANTISERS)) $(BIN)/pytest -p no:cacheprovider tests/test_quantised.py
 
 # This runs beside the other targets, so it holds its output until it ends.
 test-legacy: $(LEGACY)/ready browser
@@ -69,4 +78,4 @@ demo: .venv/ready
 		--n 128 --max-pairs 16 --out out/demo.json --html out/demo.html
 
 bench: .venv/ready
-	for name in sweep rule_onset sites scaling generation alternatives attach prefill long_prompt sweep_memory transfers; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in sweep rule_onset sites scaling generation alternatives attach prefill long_prompt sweep_memory transfers hybrid; do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from safe_fit_study import ANSWERS, NEW, RULES, counts, prompts, replies
+from safe_fit_study import ANSWERS, NEW, RULES, USUAL, counts, prompts, replies
 
 import instrlens as il
 from instrlens.steering.quiz import checked_questions
@@ -17,7 +17,7 @@ CONSTANTS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--rules", nargs="+", default=list(RULES), choices=list(RULES))
+parser.add_argument("--rules", nargs="+", default=USUAL, choices=list(RULES))
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument(
     "--seconds", type=float, required=True, help="How long the LoRA trains: as long as a fit took."

@@ -1,4 +1,4 @@
-"""Default fits of three rules that cover every reply, tested on new questions. A model wrote the rules and replies."""
+"""Default fits of rules that cover every reply, tested on new questions. A model wrote the rules and replies."""
 
 import argparse
 import time
@@ -21,7 +21,17 @@ RULES = {
         "{} Over.",
         lambda reply: reply.rstrip(".!").endswith("Over"),
     ),
+    "tags": (
+        "Put every reply between the tags <say> and </say>.",
+        "<say>{}</say>",
+        lambda reply: reply.startswith("<say>") and reply.endswith("</say>"),
+    ),
 }
+USUAL = [
+    "opening",
+    "brackets",
+    "closing",
+]  # SmolLM2-360M-Instruct keeps the first unsteered, so it gets "tags".
 ANSWERS = {
     "What is the capital of Italy?": "The capital of Italy is Rome.",
     "What is the opposite of hot?": "The opposite of hot is cold.",
@@ -64,7 +74,7 @@ def table(model, name, seed, path):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rules", nargs="+", default=list(RULES), choices=list(RULES))
+    parser.add_argument("--rules", nargs="+", default=USUAL, choices=list(RULES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument(
         "--out", type=Path, default=Path("out/safe_fits"), help="Tables are kept here, and reused."

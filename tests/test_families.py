@@ -16,6 +16,7 @@ TABLE = (Path(__file__).parents[1] / "docs" / "families.md").read_text(encoding=
 ROWS = {
     name: cells for name, *cells in re.findall(r"^\| `(\w+)` \| (\w[\w ]*) \| (\w[\w ]*) \|", TABLE, re.M)
 }
+REFUSED = {"mamba": "none of its layers has attention", "gemma3n_text": "several residual streams"}
 BASE = torch.randint(10, 250, [14], generator=torch.Generator().manual_seed(3))
 SOURCE = torch.where(torch.isin(torch.arange(14), torch.tensor([4, 5])), BASE + 7, BASE)
 POSITIONS = [4, 9]
@@ -27,7 +28,7 @@ def close(found, expected):
 
 
 def test_the_table_has_every_family():
-    assert list(ROWS) == families.FAMILIES and sum(bridge == "fast" for bridge, _ in ROWS.values()) >= 30
+    assert list(ROWS) == families.FAMILIES and sum(bridge == "fast" for bridge, _ in ROWS.values()) >= 50
 
 
 @pytest.mark.filterwarnings("ignore:Taking the slower")
@@ -35,10 +36,11 @@ def test_the_table_has_every_family():
 def test_patching_and_steering_equal_transformers(family, tmp_path):
     folder = families.save(family, tmp_path)
     makers = [lambda: il.load(folder), lambda: il.Lens(families.plain(folder), tokenizer=tiny.tokenizer())]
-    if ROWS[family] == ["refused", "refused"]:
-        for make in makers:
-            with pytest.raises(il.ModelError, match="without attention"):
-                make()
+    if family in REFUSED:
+        assert ROWS[family][1] == "refused"
+        for make, path in zip(makers, ROWS[family], strict=True):
+            with pytest.raises(il.ModelError, match=REFUSED[family] if path == "refused" else path):
+                il.Lens(make())
         return
     eager = families.plain(folder, attn_implementation="eager")
     sweep = plain_reference.patched(eager, BASE, SOURCE, POSITIONS)

@@ -8,7 +8,8 @@ from instrlens.analyses.difference import OnsetDifference, compare_onsets
 from instrlens.analyses.fairness import WhichPairs, describe_fairness, name_differences, on_pairs
 from instrlens.analyses.faithfulness import Faithfulness, faithfulness
 from instrlens.analyses.figures import Panel
-from instrlens.analyses.grids import Grid, plot_checkpoints, plot_grid, plot_heatmap, plot_overlay
+from instrlens.analyses.grid_drawing import Grid
+from instrlens.analyses.grids import plot_checkpoints, plot_grid, plot_heatmap, plot_overlay
 from instrlens.analyses.knockout import KnockoutResult, knockout_sweep
 from instrlens.analyses.logit_lens import LogitLens, logit_lens
 from instrlens.analyses.onset import conclude, find_onset, measure_pairs

@@ -22,6 +22,11 @@ def estimate_cells(
     model = batch.engine.model
     runs = batch.runs
     spans = SpanRows(batch.masks(span))
+    if model.has_side_channel and (steps is not None or site == "resid_pre"):
+        raise ModelError(
+            f"The blocks of {model.name} read more of a token than its residual, which a gradient in the residual "
+            "misses. Patch exactly, or estimate another site without steps."
+        )
     base = batch.activations(span, BASE, site)
     source = batch.activations(span, SOURCE, site)
     # The gradient in each cell's share of its patch, at a share of 0, is the estimate.
@@ -45,7 +50,7 @@ def estimate_cells(
             Edits.at("resid_pre", [0], partial(_toward, embedded, (at + 0.5) / steps)) for at in range(steps)
         ]
     total = torch.zeros_like(shares)
-    probe = Edits.at(site, range(model.n_layers), add_share)
+    probe = Edits.at(site, model.layers_with(site), add_share)
     for at, start in starts.items():
         for path in paths:
             with torch.enable_grad():

@@ -97,6 +97,7 @@ def panel_of(result: OnsetCurve, *spans: str) -> Panel:
         result.partial,
         is_rate=is_rate,
         steps=falls if len(falls) > 1 else (),
+        kinds=result.provenance.layer_kinds,
     )
 
 

@@ -32,6 +32,7 @@ from instrlens.experiment import (
     with_pair_indices,
 )
 from instrlens.prompts import INSTRUCTION
+from instrlens.results import mark_kinds
 from instrlens.stats import Estimate, estimate_mean
 from instrlens.steering import Continuations
 
@@ -119,7 +120,7 @@ class DepthResult(ExperimentResult):
             >>> il.boost_by_depth(model, dataset).plot(il.find_onset(model, dataset))
         """
         title = f"Boosting some layers by {self.bias:g}, {len(self.everywhere)} examples"
-        return depth_figure(
+        figure = depth_figure(
             self.layers,
             self._lines(),
             float(self.everywhere.mean()),
@@ -127,6 +128,7 @@ class DepthResult(ExperimentResult):
             title,
             self.measure,
         )
+        return mark_kinds(figure, self.provenance.layer_kinds)
 
 
 def boost_by_depth(
@@ -180,15 +182,20 @@ def boost_by_depth(
         "after": [range(layer + 1, depth) for layer in measured],
         "window": [range(max(layer - radius, 0), min(layer + radius + 1, depth)) for layer in measured],
     }
-    boosted = list(dict.fromkeys([range(depth), *(some for mode in chosen for some in ranges[mode] if some)]))
+    everywhere = tuple(adapter.attention_layers)
+    # Only layers with attention count, so in a hybrid several ranges come to the same.
+    acting = {
+        mode: [tuple(at for at in some if at in everywhere) for some in ranges[mode]] for mode in chosen
+    }
+    boosted = list(dict.fromkeys([everywhere, *(some for mode in chosen for some in acting[mode] if some)]))
 
     def read(found: Measurements) -> DepthResult:
         found.check_some()
         changes = found.values() - found.clean().mean(axis=1, keepdims=True)
-        gain = {range(0): np.zeros(len(changes)), **dict(zip(boosted, changes.T, strict=True))}
+        gain = {(): np.zeros(len(changes)), **dict(zip(boosted, changes.T, strict=True))}
         return DepthResult(
-            gains={mode: np.stack([gain[some] for some in ranges[mode]], axis=1) for mode in chosen},
-            everywhere=gain[range(depth)],
+            gains={mode: np.stack([gain[some] for some in acting[mode]], axis=1) for mode in chosen},
+            everywhere=gain[everywhere],
             layers=np.array(measured),
             n_layers=depth,
             bias=float(bias),

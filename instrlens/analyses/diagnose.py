@@ -87,7 +87,9 @@ def diagnose(
         reply = reply_to(history)
         marked = [replace(whole, messages=history, instruction=rule) for rule in rules]
         spans = [encoder(one).spans[INSTRUCTION] for one in marked]
-        attention = read_attention(model, reply.prompt, reply.with_end[:-1], None, spans).mean(dim=(0, 1, 2))
+        attention = read_attention(model, reply.prompt, reply.with_end[:-1], None, spans).nanmean(
+            dim=(0, 1, 2)
+        )
         without = [encoder(replace(one, messages=without_rule(one), instruction="")) for one in marked]
         [with_all, *others] = log_prob(model, [reply.prompt, *without], [reply.with_end], **how)
         verdicts = {rule: checker.verdict(reply.text) for rule, checker in checkers.items()}

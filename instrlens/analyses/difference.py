@@ -22,8 +22,8 @@ from instrlens.analyses.fairness import (
     rows_by_key,
     shared_keys,
 )
-from instrlens.analyses.figures import Panel, add_onset, curve_figure
-from instrlens.analyses.grids import with_notes
+from instrlens.analyses.figures import Panel, add_onset, curve_figure, shared_kinds
+from instrlens.analyses.grid_drawing import with_notes
 from instrlens.analyses.knockout import KnockoutResult
 from instrlens.analyses.onset_result import OnsetResult
 from instrlens.errors import InputError, check_count
@@ -108,7 +108,9 @@ class OnsetDifference(Result):
                 quantities[at] = "relative loss"
             lines[f"{name}: {panel.caption}" if panel.gradual or panel.partial else name] = line
         both = Panel(lines, None, None, max(panel.n for panel in panels.values()))
-        both = both._replace(is_rate=all(panel.is_rate for panel in panels.values()))
+        both = both._replace(
+            is_rate=all(panel.is_rate for panel in panels.values()), kinds=shared_kinds(panels.values())
+        )
         figure = curve_figure(both, "", " or ".join(dict.fromkeys(quantities)))
         for index, panel in enumerate(panels.values()):
             add_onset(figure, panel, tint=colour(index))

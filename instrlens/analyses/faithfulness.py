@@ -7,6 +7,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, ClassVar
 
 import numpy as np
@@ -152,7 +153,7 @@ def faithfulness(
     if not ranked or len(set(ranked)) < len(ranked):
         raise InputError("heads must name at least one head, and each only once.")
     rng = random.Random(int(seed))
-    every = list(np.ndindex(adapter.n_layers, adapter.n_heads))
+    every = list(product(adapter.attention_layers, range(adapter.n_heads)))
     orders = [ranked, *(rng.sample(every, len(every)) for _ in range(draws))]
     counts = sorted({*(2**power for power in range(len(ranked).bit_length())), len(ranked)})
 

@@ -1,6 +1,6 @@
 """Curves over layers with their onset: alone, in a grid, or as a heatmap."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from plotly.colors import hex_to_rgb
 from plotly.subplots import make_subplots
 
-from instrlens.results import MARK, add_band_line, colour, plain, styled
+from instrlens.results import MARK, LayerKind, add_band_line, colour, mark_kinds, plain, styled
 from instrlens.stats import Estimate, Onset
 
 RATE_RANGE = (-0.03, 1.03)
@@ -27,6 +27,7 @@ class Panel(NamedTuple):
     note: str = "no onset"
     is_rate: bool = True  # The curves lie between 0 and 1.
     steps: Sequence[Onset] = ()  # Each fall of a curve that has several.
+    kinds: tuple[LayerKind, ...] = ()  # Those of a hybrid's layers.
 
     @property
     def caption(self) -> str:
@@ -50,6 +51,12 @@ class Panel(NamedTuple):
     def falls(self) -> Sequence[Onset]:
         """What there is to mark."""
         return self.steps or [Onset(self.onset, self.interval, gradual=self.gradual)]
+
+
+def shared_kinds(panels: Iterable[Panel]) -> tuple[LayerKind, ...]:
+    """The kinds of layer to mark on an axis that some panels share. There are none if their models differ in them."""
+    found = {panel.kinds for panel in panels}
+    return found.pop() if len(found) == 1 else ()
 
 
 def add_fall(figure: go.Figure, fall: Onset, *, tint: str = MARK, **place: Any) -> None:
@@ -85,7 +92,8 @@ def curve_figure(panel: Panel, title: str, measure: str) -> go.Figure:
     figure = go.Figure()
     _add_panel(figure, panel, legend=True)
     yaxis = {"title": measure, "range": RATE_RANGE if panel.is_rate else None}
-    return styled(figure, f"{title}: {panel.caption}", xaxis_title="layer", yaxis=yaxis, showlegend=True)
+    styled(figure, f"{title}: {panel.caption}", xaxis_title="layer", yaxis=yaxis, showlegend=True)
+    return mark_kinds(figure, panel.kinds)
 
 
 def add_neither(figure: go.Figure, name: str, index: int, rate: Float[np.ndarray, " layer"]) -> None:
@@ -156,6 +164,8 @@ def grid_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: st
     figure.update_annotations(font_size=12)
     figure.update_yaxes(range=RATE_RANGE if all(panel.is_rate for panel in panels.values()) else None)
     figure.update_yaxes(title=measure, col=1).update_xaxes(title="layer", row=len(rows))
+    for (row, column), panel in panels.items():
+        mark_kinds(figure, panel.kinds, row=rows.index(row) + 1, col=columns.index(column) + 1)
     legend = {"orientation": "h", "xanchor": "right", "x": 1, "yref": "container", "yanchor": "top", "y": 1}
     return styled(figure, title, height=170 + 230 * len(rows), margin_t=110, legend=legend)
 
@@ -200,4 +210,5 @@ def heatmap_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure:
         "zeroline": False,
     }
     figure.update_layout(plot_bgcolor="#b5b5b5" if gaps else None)
-    return styled(figure, title, xaxis=xaxis, yaxis=yaxis | {"zeroline": False}, height=230 + 45 * len(ticks))
+    styled(figure, title, xaxis=xaxis, yaxis=yaxis | {"zeroline": False}, height=230 + 45 * len(ticks))
+    return mark_kinds(figure, shared_kinds(panels.values()))

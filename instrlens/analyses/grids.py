@@ -1,21 +1,14 @@
 """Figures over several onset results."""
 
-import textwrap
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
 
-import numpy as np
-from plotly.colors import sample_colorscale
 from plotly.graph_objects import Figure
-from plotly.subplots import make_subplots
 
 from instrlens.analyses.curves import OnsetCurve, panel_of
-from instrlens.analyses.fairness import WhichPairs, describe_fairness, model_labels, on_pairs
-from instrlens.analyses.figures import RATE_RANGE, Panel, grid_figure, heatmap_figure
+from instrlens.analyses.fairness import WhichPairs, model_labels, on_pairs
+from instrlens.analyses.grid_drawing import Grid
 from instrlens.analyses.onset_result import OnsetResult
 from instrlens.errors import InputError
-from instrlens.results import add_band_line, colour, plain, styled
-from instrlens.stats import Onset
 
 Results = Iterable[OnsetCurve] | Mapping[str, OnsetCurve]
 
@@ -109,7 +102,7 @@ def plot_checkpoints(results: Results, *, span: str = "keyword", pairs: WhichPai
     return _grid(results, span, pairs).checkpoints()
 
 
-def _grid(results: Results, span: str, pairs: WhichPairs) -> "Grid":
+def _grid(results: Results, span: str, pairs: WhichPairs) -> Grid:
     given = results.values() if isinstance(results, Mapping) else results
     found = list(given) if isinstance(given, Iterable) else [given]
     if not found or not all(isinstance(result, OnsetCurve) for result in found):
@@ -142,180 +135,3 @@ def _grid(results: Results, span: str, pairs: WhichPairs) -> "Grid":
         result = rows[row][model]
         panels[row, model] = panel_of(result, span) if isinstance(result, OnsetResult) else panel_of(result)
     return Grid(panels, found[0].quantity, rows)
-
-
-class Grid(NamedTuple):
-    """Panels by dataset and model, what they `measure`, and the `results` behind them, by dataset and then model."""
-
-    panels: Mapping[tuple[str, str], Panel]
-    measure: str
-    results: Mapping[str, Mapping[str, OnsetCurve]]
-
-    @property
-    def subject(self) -> str:
-        """What the curves show, and of which span."""
-        spans = " or ".join(dict.fromkeys(span for panel in self.panels.values() for span in panel.lines))
-        return f"{self.measure.capitalize()} {'of' if self._is_rate else 'without'} {spans}"
-
-    @property
-    def _is_rate(self) -> bool:
-        return all(panel.is_rate for panel in self.panels.values())
-
-    def side_by_side(self, title: str) -> Figure:
-        """A row for each dataset and a column for each model."""
-        return self._with_notes(grid_figure(self.panels, title, self.measure))
-
-    def heatmap(self) -> Figure:
-        """A row of colour for each panel that has a curve."""
-        drawn = {key: panel for key, panel in self.panels.items() if panel.lines}
-        return self._with_notes(heatmap_figure(drawn, f"{self.subject}; lines mark the onset", self.measure))
-
-    def overlay(self) -> Figure:
-        """Each dataset's curves over each other, against relative depth."""
-        figure = self._curves(columns=1, is_relative=True, tints=None)
-        return self._with_notes(styled(figure, f"{self.subject} by relative depth; diamonds mark the onset"))
-
-    def checkpoints(self) -> Figure:
-        """Each dataset's curves from dark to light, and its onsets in the models' order."""
-        models = self._labels(1)
-        depths = {_depth(panel) for panel in self.panels.values() if panel.lines}
-        is_relative = len(depths) > 1
-        tints = sample_colorscale("Viridis", np.linspace(0, 0.9, len(models)).tolist())
-        figure = self._curves(columns=2, is_relative=is_relative, tints=tints)
-        top = 1 if is_relative else max(depths, default=1)
-        for row, dataset in enumerate(self._labels(0), 1):
-            for at, model in enumerate(models):
-                if panel := self.panels.get((dataset, model)):
-                    scale = _depth(panel) if is_relative and panel.lines else 1
-                    hover = f"{plain(model)}<br>{panel.caption}, n = {panel.n}<extra></extra>"
-                    for fall in panel.falls:
-                        mark = _onset_mark(fall, at, scale, tints[at])
-                        figure.add_scatter(**mark, **_entry(model), hovertemplate=hover, row=row, col=2)
-        ticks = {"tickvals": list(range(len(models))), "ticktext": list(map(plain, models))}
-        figure.update_xaxes(
-            **ticks, range=(-0.5, len(models) - 0.5), zeroline=False, showticklabels=False, col=2
-        )
-        figure.update_xaxes(showticklabels=True, row=len(self._labels(0)), col=2)
-        unit = "relative depth" if is_relative else "layer"
-        figure.update_yaxes(title=f"onset ({unit})", range=(0, top), col=2)
-        return self._with_notes(styled(figure, f"{self.subject}, and the onset, along the checkpoints"))
-
-    def _labels(self, axis: int) -> list[str]:
-        return list(dict.fromkeys(key[axis] for key in self.panels))
-
-    def _curves(self, *, columns: int, is_relative: bool, tints: list[str] | None) -> Figure:
-        """A row for each dataset, with its curves in the first column. Curves with `tints` have no bands."""
-        datasets = self._labels(0)
-        models = self._labels(1)
-        headings = [f"<b>{plain(dataset)}</b>" for dataset in datasets for _ in range(columns)]
-        figure = make_subplots(
-            len(datasets),
-            columns,
-            subplot_titles=headings,
-            horizontal_spacing=0.14,
-            vertical_spacing=0.35 / len(datasets),
-        )
-        for (dataset, model), panel in self.panels.items():
-            place: dict[str, Any] = {"row": datasets.index(dataset) + 1, "col": 1}
-            _add_curve(figure, panel, model, models.index(model), is_relative, tints, place)
-        for at, model in enumerate(models):
-            own = [panel for key, panel in self.panels.items() if key[1] == model]
-            name = f"{plain(model)}: {own[0].caption}" if len(datasets) == columns == 1 else plain(model)
-            line = {"color": tints[at] if tints else colour(at)}
-            figure.add_scatter(
-                x=[None], y=[None], mode="lines", line=line, name=name, legendgroup=plain(model)
-            )
-        figure.update_annotations(font_size=12)
-        figure.update_xaxes(title="relative depth" if is_relative else "layer", col=1)
-        figure.update_yaxes(title=self.measure, range=RATE_RANGE if self._is_rate else None, col=1)
-        height = 180 + max(300 * len(datasets), 20 * len(models))
-        return figure.update_layout(height=height, showlegend=True, legend_tracegroupgap=0)
-
-    def _with_notes(self, figure: Figure) -> Figure:
-        """Say under the title which pairs each dataset's models rest on, and what else differs."""
-        notes = {dataset: describe_fairness(models, brief=True) for dataset, models in self.results.items()}
-        return with_notes(
-            figure, [f"{dataset}: {' '.join(lines)}" for dataset, lines in notes.items() if lines]
-        )
-
-
-def with_notes(figure: Figure, notes: list[str]) -> Figure:
-    """Put some notes under a figure's title, and make room for them."""
-    lines = [plain(line) for note in notes for line in textwrap.wrap(note, 110, break_on_hyphens=False)]
-    if not lines:
-        return figure
-    room = 17 * len(lines)
-    title = {"y": 1, "yanchor": "top", "pad_t": 45, "subtitle": {"text": "<br>".join(lines), "font_size": 12}}
-    top = (figure.layout.margin.t or 100) + room
-    return figure.update_layout(title=title, margin_t=top, height=(figure.layout.height or 450) + room)
-
-
-def _depth(panel: Panel) -> int:
-    return len(next(iter(panel.lines.values())).value)
-
-
-def _entry(model: str) -> dict[str, Any]:
-    """What ties a trace to its model's entry in the legend."""
-    return {"name": plain(model), "legendgroup": plain(model), "showlegend": False}
-
-
-def _add_curve(
-    figure: Figure,
-    panel: Panel,
-    model: str,
-    index: int,
-    is_relative: bool,
-    tints: list[str] | None,
-    place: dict[str, Any],
-) -> None:
-    """One model's curve at its measured layers, with a diamond at its onset or at each of its steps."""
-    if not panel.lines or not panel.n:
-        figure.add_scatter(showlegend=False, **place)  # Without a trace, the axes aren't drawn.
-        return
-    [line] = panel.lines.values()
-    depth = len(line.value)
-    layers = np.flatnonzero(~np.isnan(line.value))
-    x = layers / depth if is_relative else layers
-    band = None if tints else (line.low[layers], line.high[layers])
-    dash = "solid" if len(layers) == depth else "dot"
-    add_band_line(
-        figure, x, line.value[layers], band, name=model, index=index, legend=False, dash=dash, **place
-    )
-    tint = tints[index] if tints else colour(index)
-    point = f"layer %{{customdata}} of {depth}: %{{y:.2f}}"
-    hover = f"{plain(model)}<br>{point}<br>{panel.caption}, n = {panel.n}<extra></extra>"
-    figure.data[-1].update(line_color=tint, customdata=layers.tolist(), hovertemplate=hover)
-    if marked := [fall.layer for fall in panel.falls if fall.layer is not None]:
-        onset = {
-            "x": x[np.isin(layers, marked)].tolist(),
-            "y": line.value[marked].tolist(),
-            "mode": "markers",
-        }
-        figure.add_scatter(**onset, marker=_diamond(tint), hoverinfo="skip", **_entry(model), **place)
-
-
-def _diamond(tint: str) -> dict[str, Any]:
-    return {"color": tint, "symbol": "diamond", "size": 11}
-
-
-def _onset_mark(fall: Onset, at: int, scale: int, tint: str) -> dict[str, Any]:
-    """A diamond with its interval, a dotted line along a gradual fall, or else a cross on the axis."""
-    if fall.gradual is not None:
-        ends = [layer / scale for layer in fall.gradual]
-        return {"x": [at, at], "y": ends, "mode": "lines", "line": {"color": tint, "width": 4, "dash": "dot"}}
-    if fall.layer is None:
-        cross = {"color": "#999", "symbol": "x", "size": 9}
-        return {"x": [at], "y": [0], "mode": "markers", "marker": cross, "cliponaxis": False}
-    low, high = fall.interval or (fall.layer, fall.layer)
-    bar = {
-        "array": [(high - fall.layer) / scale],
-        "arrayminus": [(fall.layer - low) / scale],
-        "color": tint,
-    }
-    return {
-        "x": [at],
-        "y": [fall.layer / scale],
-        "mode": "markers",
-        "marker": _diamond(tint),
-        "error_y": bar,
-    }

@@ -3,6 +3,8 @@
 1. For each layer, hide the span from every other token, from that layer upward.
 2. Measure how much of the answer's score is lost.
 3. Fit one step to that loss.
+
+In a hybrid the span still reaches later tokens through the states, so the curve is given with no onset.
 """
 
 from dataclasses import asdict, dataclass
@@ -30,8 +32,14 @@ from instrlens.experiment import (
     with_pair_indices,
 )
 from instrlens.prompts import INSTRUCTION
-from instrlens.stats import MIN_PAIRS, Estimate, describe_shape, estimate_mean, locate_onset
+from instrlens.results import stateful
+from instrlens.stats import MIN_PAIRS, Estimate, Onset, describe_shape, estimate_mean, locate_onset
 from instrlens.steering import Continuations
+
+LEAKS = (
+    "a knockout blocks attention alone, and in this model the span also reaches later tokens through a recurrence or "
+    "a convolution. To find its onset, patch contrast pairs"
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,9 +109,9 @@ class KnockoutResult(OnsetCurve):
     def plot(self) -> Figure:
         """The change by layer, with its band and the onset."""
         panel = panel_of(self)._replace(lines={self.span: estimate_mean(self.change, seed=self.seed)})
-        return curve_figure(
-            panel, f"Knockout from each layer upward, {panel.n} examples", f"change in {self.measure}"
-        )
+        what = "Knockout of attention alone" if stateful(panel.kinds) else "Knockout"
+        title = f"{what} from each layer upward, {panel.n} examples"
+        return curve_figure(panel, title, f"change in {self.measure}")
 
 
 def knockout_sweep(
@@ -125,7 +133,8 @@ def knockout_sweep(
         **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`. See `Options`.
 
     Returns:
-        Each example's change by layer, and the onset, after which blocking the span costs less.
+        Each example's change by layer, and the onset, after which blocking the span costs less. A hybrid
+        has no such onset, since its states still carry the span.
 
     Raises:
         InputError: An argument is malformed, the span is missing from a prompt, or no example can be used.
@@ -135,14 +144,22 @@ def knockout_sweep(
     Examples:
         >>> il.knockout_sweep(model, "[INSTR]Answer in French.[/INSTR] Say hello.", "Bonjour").plot()
     """
-    depth = adapter_of(model).n_layers
-    knockouts = [Knockout(span, range(layer, depth)) for layer in range(depth)]
+    adapter = adapter_of(model)
+    blocked = adapter.attention_layers
+    knockouts = [Knockout(span, blocked[first:]) for first in range(len(blocked))]
+    # The knockout that stands for each layer. Above the last layer with attention there is none.
+    columns = np.searchsorted(blocked, range(adapter.n_layers))
 
     def read(found: Measurements) -> KnockoutResult:
         found.check_some()
         seed = found.settings["seed"]
         clean = found.clean().mean(axis=1)
-        change = found.values() - clean[:, None]
+        change = np.pad(found.values() - clean[:, None], ((0, 0), (0, 1)))[:, columns]
+        onset = (
+            Onset(reason=LEAKS)
+            if stateful(adapter.kinds)
+            else locate_onset(-change, seed=seed, allow_few=True)
+        )
         return KnockoutResult(
             change,
             clean,
@@ -150,7 +167,7 @@ def knockout_sweep(
             name_of(span),
             pair_keys=[example.key for example in found.examples],
             seed=seed,
-            **asdict(locate_onset(-change, seed=seed, allow_few=True)),
+            **asdict(onset),
             **found.record(**found.encoding()),
         )
 

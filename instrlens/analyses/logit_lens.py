@@ -39,7 +39,7 @@ from instrlens.experiment import (
     describe_pairs,
     run,
 )
-from instrlens.results import add_band_line, styled
+from instrlens.results import add_band_line, mark_kinds, styled
 from instrlens.stats import estimate_mean
 
 SIDES = ("base", "source")
@@ -111,7 +111,8 @@ class LogitLens(ExperimentResult):
             )
         if curve := behind(onset, self.logits.shape[-1] - 1):
             add_rate_behind(figure, *curve)
-        return styled(figure, self._title(), xaxis_title="layer", yaxis_title="logit", legend_x=1.05)
+        styled(figure, self._title(), xaxis_title="layer", yaxis_title="logit", legend_x=1.05)
+        return mark_kinds(figure, self.provenance.layer_kinds)
 
     def _title(self) -> str:
         return f"Logit lens: {describe_run(len(self.logits), self.settings, self.provenance.model)}"

@@ -24,6 +24,7 @@ from instrlens.analyses.onset_result import Curve, OnsetResult
 from instrlens.analyses.onset_rows import OnsetRow, OnsetRows, PairValues, lacking_layers, searched_layers
 from instrlens.analyses.rule_onset import measure_replies, with_replies, with_steps
 from instrlens.engine import Model, adapter_of, first_true
+from instrlens.errors import ModelError
 from instrlens.experiment import (
     Align,
     Batch,
@@ -138,6 +139,11 @@ def measure_pairs(
     """Measure the pairs that pass screening, or all if they are `screened` already. By default it gives `OnsetRows`."""
     adapter = adapter_of(model)
     depth = adapter.n_layers
+    if plan.method == "knockout" and adapter.hybrid_kinds:
+        raise ModelError(
+            f"A knockout blocks attention alone, and {adapter.name} is a hybrid, in which that need not cut the span "
+            'off. Use method="patching". knockout_sweep shows what attention carries.'
+        )
     fixed = None if isinstance(plan.layers, str) else adapter.checked_layers(plan.layers)
     so_far: dict[int, PairValues] = {}
 

@@ -98,7 +98,13 @@ class PatchMap(ExperimentResult):
         title = f"Patching one token: 0 is the base ({self.answers[0]}), 1 the source ({self.answers[1]})"
         labels = token_labels(self.tokens)[self.first :]
         return map_figure(
-            self.effect[:, self.first :], title, rows="token", labels=labels, measure="effect", signed=True
+            self.effect[:, self.first :],
+            title,
+            self.provenance.layer_kinds,
+            rows="token",
+            labels=labels,
+            measure="effect",
+            signed=True,
         )
 
 

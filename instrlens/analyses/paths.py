@@ -1,7 +1,7 @@
 """Patch only the paths from a sender that reach one receiver through no other head.
 
 As in "Interpretability in the Wild" (arXiv 2211.00593), the heads between are held at the base's values, and the
-MLPs are computed again.
+MLPs are computed again. So are a hybrid's recurrences and convolutions.
 """
 
 from collections.abc import Sequence
@@ -41,7 +41,8 @@ class Path(Transplant):
         depth = batch.engine.model.n_layers
         base = batch.activations(self.span, BASE, "head")
         held = batch.shared(
-            (Path, self.span), lambda: sum((base.transplant("head", at) for at in range(depth)), Edits())
+            (Path, self.span),
+            lambda: sum((base.transplant("head", at) for at in batch.engine.model.attention_layers), Edits()),
         )
         return super().edits(batch) + held.within(
             first_reader(self), depth if self.until is None else self.until

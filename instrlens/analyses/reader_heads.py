@@ -53,7 +53,7 @@ class ReaderHeads(ExperimentResult):
     """How much of the answer's score is lost when one head can't attend to the span.
 
     Attributes:
-        estimate: From gradients, for every head.
+        estimate: From gradients, for every head. A hybrid's layers without attention are NaN.
         confirmed: From real knockouts, for the heads with the highest mean estimate. NaN elsewhere.
         measure: What the score is: "log-probability" for prompts, or "logit difference" for contrast pairs.
         span: The name of the span that was blocked.
@@ -121,12 +121,20 @@ class ReaderHeads(ExperimentResult):
             mean, low, high = estimate_mean(values, seed=self.seed)
             columns |= {name: mean, f"{name}_low": low, f"{name}_high": high}
         frame = pd.DataFrame({name: values.ravel() for name, values in columns.items()})
+        frame = frame.dropna(subset="estimate")
         return frame.sort_values(["confirmed", "estimate"], ascending=False, ignore_index=True)
 
     def plot(self) -> Figure:
         """The estimate for every head. Rings mark the confirmed ones."""
         title = f"Estimated loss of {self.measure} when a head can't read {self.span}"
-        figure = map_figure(self.estimate.mean(axis=0), title, rows="head", measure="loss", signed=True)
+        figure = map_figure(
+            self.estimate.mean(axis=0),
+            title,
+            self.provenance.layer_kinds,
+            rows="head",
+            measure="loss",
+            signed=True,
+        )
         real = self.confirmed.mean(axis=0)
         layers, heads = np.isfinite(real).nonzero()
         notes = [f"real knockout: {loss:.3g}" for loss in real[layers, heads]]
@@ -161,7 +169,7 @@ def _estimate(
 
     with torch.enable_grad():
         steering = bind(steer, model, [example.marked[side]])
-        session = batch.engine.session(steering + Edits.at("scores", range(model.n_layers), edit), 1, length)
+        session = batch.engine.session(steering + Edits.at("scores", model.attention_layers, edit), 1, length)
         logits = session.start([group.tokens[0]], [group.keep])
         score = batch.metric(logits[None], example, side).to(biases.device)
         [gradient] = torch.autograd.grad(score, biases)
@@ -203,6 +211,8 @@ def reader_heads(
     check_count("confirm", confirm, minimum=0)
     if torch.is_inference_mode_enabled():
         raise InputError("reader_heads needs gradients. Call it outside torch.inference_mode().")
+    adapter = adapter_of(model)
+    adapter.check_gradients()
 
     def estimate_heads(batch: Batch) -> Iterator[Float[Tensor, "layer head"]]:
         for at in batch.usable:
@@ -213,10 +223,13 @@ def reader_heads(
 
     def read(found: Measurements) -> ReaderHeads:
         found.check_some()
-        estimate = found.values()
-        confirmed = np.full_like(estimate, np.nan)
+        confirmed = np.full_like(found.values(), np.nan)
+        estimate = confirmed.copy()
+        estimate[:, adapter.attention_layers] = found.values()[:, adapter.attention_layers]
         if confirm and not found.partial:
-            best = rank_heads(estimate.mean(axis=0), min(confirm, estimate[0].size))
+            best = rank_heads(
+                estimate.mean(axis=0), min(confirm, len(adapter.attention_layers) * adapter.n_heads)
+            )
             knockouts = [Knockout(span, [layer], head) for layer, head in best]
             blocked = run(model, found.examples, knockouts, OwnAnswer(), **options)
             layers, heads = zip(*best, strict=True)
@@ -225,7 +238,7 @@ def reader_heads(
             estimate, confirmed, found.measure, name_of(span), found.settings["seed"], **found.record()
         )
 
-    every = [Knockout(span, range(adapter_of(model).n_layers))]
+    every = [Knockout(span, adapter.attention_layers)]
     return run(
         model,
         examples,

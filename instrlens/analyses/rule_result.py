@@ -15,7 +15,7 @@ from instrlens.analyses.curves import panel_of
 from instrlens.analyses.figures import RATE_RANGE, add_fall
 from instrlens.analyses.onset_result import OnsetResult
 from instrlens.analyses.onset_rows import PairReplies
-from instrlens.results import MARK, add_band_line, plain, short_name, styled, text_table, wrapped
+from instrlens.results import MARK, add_band_line, mark_kinds, plain, short_name, styled, text_table, wrapped
 from instrlens.stats import Estimate, Onset, estimate_mean
 from instrlens.steering import BROKEN, FAILS, LOOPS, PASSES
 
@@ -126,6 +126,7 @@ class RuleOnset(OnsetResult):
         figure.update_yaxes(title="flip rate", range=RATE_RANGE, row=1)
         figure.update_yaxes(title="change in the reply's<br>log-probability (nats)", row=2)
         figure.update_xaxes(title="patched layer", row=2)
+        mark_kinds(figure, self.provenance.layer_kinds, row=2)
         title = self.dataset if len(self.dataset) < 70 else f"{self.dataset[:68]}…"
         subtitle = f"{short_name(self.provenance.model)}, {self.n_pairs} pairs: {panel_of(self).caption}"
         return styled(figure, title, title_subtitle_text=plain(subtitle), height=620, hoverlabel_align="left")

@@ -11,7 +11,7 @@ from plotly.graph_objects import Figure
 from instrlens.analyses.scaling import describe_run, describe_scale, describe_span, estimate_scaled, scaled
 from instrlens.errors import InputError
 from instrlens.experiment import ExperimentResult, describe_pairs
-from instrlens.results import add_band_line, add_rings, map_figure, plain, styled
+from instrlens.results import add_band_line, add_rings, map_figure, mark_kinds, plain, styled
 from instrlens.stats import Values
 from instrlens.steering import rank_heads
 
@@ -119,12 +119,15 @@ class SiteEffects(ExperimentResult):
         frame = self.to_frame()
         title, _, subtitle = self._title().partition("\n")
         if effect.ndim == 2:
-            figure = map_figure(effect, title, rows="head", measure="effect", signed=True)
+            figure = map_figure(
+                effect, title, self.provenance.layer_kinds, rows="head", measure="effect", signed=True
+            )
         else:
             figure = Figure()
             band = self.interval if len(self.clean) > 1 else None
             add_band_line(figure, range(len(effect)), effect, band, name="effect", index=0, legend=False)
             styled(figure, title, xaxis_title="layer", yaxis_title="effect")
+            mark_kinds(figure, self.provenance.layer_kinds)
         if self.settings["method"] == "attribution":
             exact = frame[frame["exact"]]
             notes = [f"exact {row.effect:.3g}, estimated {row.estimate:.3g}" for row in exact.itertuples()]

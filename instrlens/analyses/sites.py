@@ -28,6 +28,7 @@ from instrlens.experiment import (
     Options,
     PairFunction,
     Pairs,
+    Patch,
     Scoring,
     Span,
     Transplant,
@@ -60,7 +61,8 @@ def patch_sites(
     Args:
         model: The model to patch.
         dataset: One contrast pair or many.
-        site: Each "head"'s output, what attention ("attn_out") or the MLP ("mlp_out") adds, or "resid_pre".
+        site: Each "head"'s output, what attention ("attn_out") or the MLP ("mlp_out") adds, or "resid_pre". In a
+            hybrid, "attn_out" is also what a recurrence or convolution adds, and a layer without the site is NaN.
         span: Where to patch: "all" positions, or a span as in `find_onset`. The default is the last token.
         method: "attribution" estimates every cell from gradients, and patches only the largest.
         steps: For attribution, use integrated gradients over this many inputs.
@@ -88,22 +90,31 @@ def patch_sites(
     """
     check_site_options(site, method, steps, confirm, receiver)
     adapter = adapter_of(model)
+    if method == "attribution":
+        adapter.check_gradients()
     target = _receiver(adapter, receiver)
     shape = (adapter.n_layers, adapter.n_heads) if site == "head" else (adapter.n_layers,)
     cells = [(Transplant if receiver is None else Path)(span, site, [cell]) for cell in np.ndindex(shape)]
-    chosen = [at for at, cell in enumerate(cells) if target is None or first_reader(cell) <= target.layer]
+    layers = adapter.layers_with(site)
+    chosen = [
+        at
+        for at, cell in enumerate(cells)
+        if cell.first_layer in layers and (target is None or first_reader(cell) <= target.layer)
+    ]
     if not chosen:
-        raise InputError(f"No {site} comes before a receiver in layer 0. Choose a later one.")
+        raise InputError(f"No {site} comes before this receiver. Choose one in a later layer.")
     score = scale_metric(metric)
 
     def read(found: Measurements) -> SiteEffects:
         patched = np.full((len(found.examples), len(cells)), np.nan)
-        estimated = found.values(len(cells)) if method == "attribution" else patched.copy()
+        estimated = patched.copy()
         if method == "exact":
             patched[:, chosen] = found.values(len(chosen))
-        elif confirm != 0 and found.examples and not found.partial:
+        else:
+            estimated[:, chosen] = found.values(len(cells))[:, chosen]
+        if method == "attribution" and confirm != 0 and found.examples and not found.partial:
             largest = np.argsort(-abs(scaled(estimated, found.clean())), kind="stable")[
-                : confirm or CONFIRMED
+                : min(confirm or CONFIRMED, len(chosen))
             ]
             patched[:, largest] = run(
                 model, found.examples, [cells[at] for at in largest], score, **options
@@ -119,6 +130,9 @@ def patch_sites(
     measure = None if target is None else partial(measure_received, some, target)
     measure = partial(estimate_cells, span, site, steps) if method == "attribution" else measure
     pairing: dict[str, Any] = {"scoring": scoring, "direction": direction, "align": align}
+    if adapter.has_side_channel and site == "resid_pre" and measure is None and receiver is None:
+        patches = [Patch(span, layer) for layer in layers]  # These take the side channels along.
+        return run(model, dataset, patches, score, read=read, **pairing, **options)
     return run(model, dataset, some, score, measure=measure, read=read, **pairing, **options)
 
 
@@ -160,4 +174,5 @@ def checked_heads(model: Adapter, heads: Any) -> list[tuple[int, int]]:
             check_count(f"A {name}", value, minimum=0)
             if value >= count:
                 raise InputError(f"{model.name} has no {name} {value}. They run from 0 to {count - 1}.")
+        model.checked_attention_layers(one[0])
     return [(int(layer), int(head)) for layer, head in listed]

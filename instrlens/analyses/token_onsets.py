@@ -70,7 +70,16 @@ class TokenOnsets(ExperimentResult):
         for token, onset in enumerate(self.onsets):
             flips = self.flips[self.counted[:, token], token]
             lines = {"keyword": estimate_rate(flips)}
-            panels.append(Panel(lines, onset.layer, onset.interval, len(flips), onset.gradual))
+            panels.append(
+                Panel(
+                    lines,
+                    onset.layer,
+                    onset.interval,
+                    len(flips),
+                    onset.gradual,
+                    kinds=self.provenance.layer_kinds,
+                )
+            )
         return panels
 
     def _finding(self) -> str:

@@ -48,11 +48,22 @@ class _AttachedCache:
 
     plain_class: Any
     attached_reads: dict[str, Read | None]
+    attached_layer = 0  # The last one that used the cache.
 
     def update(
         self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
-        if layer_idx == 0:
+        self._note_layer(layer_idx)
+        return self.plain_class.update(self, key_states, value_states, layer_idx, *args, **kwargs)
+
+    def get_conv_state(self: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        """A hybrid's pass may begin here."""
+        self._note_layer(layer_idx)
+        return self.plain_class.get_conv_state(self, layer_idx, *args, **kwargs)
+
+    def _note_layer(self: Any, layer: int) -> None:
+        """As a pass begins, check that it is steered as the cache was."""
+        if layer <= self.attached_layer:
             acting = {"", *(getattr(block.scope, "key", "") for block in open_blocks())}
             if not self.attached_reads.keys() <= acting and self.get_seq_length():
                 raise InputError(
@@ -61,7 +72,7 @@ class _AttachedCache:
                     "again, or start from an empty cache."
                 )
             self.attached_reads = {key: read for key, read in self.attached_reads.items() if key in acting}
-        return self.plain_class.update(self, key_states, value_states, layer_idx, *args, **kwargs)
+        self.attached_layer = layer
 
     def reset(self: Any) -> None:
         del self.attached_reads

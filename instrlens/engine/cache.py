@@ -1,4 +1,4 @@
-"""The keys and values of the tokens that some rows have read. It can grow and fork."""
+"""The keys and values of the tokens that some rows have read, and a hybrid's states. It can grow and fork."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from instrlens.engine.edits import Constant
 from instrlens.engine.layout import Layout
-from instrlens.models import Heads, Resid
+from instrlens.engine.states import START, LayerStates
+from instrlens.models import Heads, Mixer, Resid
 
 Stored = Float[Tensor, "row kv_head pos width"]
 
@@ -29,17 +30,25 @@ class Cache:
         self.lengths = [0] * rows
         self.capacity = capacity
         self.origins: Constant | None = None
-        self._stored: dict[tuple[str, int], Stored] = {}  # By "keys", "values" or "resid", and layer.
+        self._stored: dict[
+            tuple[str, int], Stored
+        ] = {}  # By "keys", "values", "inputs" or "resid", and layer.
+        self._states: dict[int, LayerStates] = {}
 
     @property
     def token_bytes(self) -> int:
-        """What one token's keys and values take, in all layers."""
+        """What one token's keys, values and inputs to a state take, in all layers."""
         return sum(stored[0, :, 0].nbytes for (kind, _), stored in self._stored.items() if kind != "resid")
+
+    @property
+    def state_bytes(self) -> int:
+        """What one row's states take, however long it is."""
+        return sum(states.row_bytes for states in self._states.values())
 
     @property
     def row_bytes(self) -> int:
         """What one row takes, with its residuals."""
-        return sum(stored[0].nbytes for stored in self._stored.values())
+        return self.state_bytes + sum(stored[0].nbytes for stored in self._stored.values())
 
     def write(self, layer: int, layout: Layout, key: Heads, value: Heads) -> tuple[Stored, Stored]:
         """Add the new tokens of a layout that has all of this cache's rows. Return all keys and values."""
@@ -56,6 +65,22 @@ class Cache:
         keys[layout.row, :, layout.token_positions] = key
         values[layout.row, :, layout.token_positions] = value
         return keys, values
+
+    def mix(
+        self, layer: int, layout: Layout, new: Resid, mixer: Mixer, *, keep: bool, tokens_at_once: int
+    ) -> Resid:
+        """Take a layout's tokens through a layer's state. With `keep` it is as `write`, and otherwise as `overlay`."""
+        if keep:
+            self._put(
+                ("inputs", layer), layout, layout.token_positions, new[:, None], layout.end, self.capacity
+            )
+            self._states.setdefault(layer, LayerStates([START] * len(self.lengths)))
+        for other in self._states.keys() - {layer}:
+            self._states[other].resumed.clear()  # A walk has no more use for them.
+        inputs = self._stored["inputs", layer][:, 0]
+        return self._states[layer].mix(
+            mixer, layout.rows, new, inputs, keep=keep, tokens_at_once=tokens_at_once
+        )
 
     def record(self, layer: int, layout: Layout, resid: Resid) -> None:
         """Keep the residual that enters a layer, if there are `origins`."""
@@ -81,10 +106,14 @@ class Cache:
         self.origins = self.origins and Constant(self.origins.value[index.value])
         for name, stored in self._stored.items():
             self._stored[name] = stored[:, :, :up_to].index_select(0, index.on(stored.device))
+        self._states = {layer: states.of_rows(rows) for layer, states in self._states.items()}
+        if up_to is not None:
+            self.rewind(self.lengths)
 
     def rewind(self, lengths: Sequence[int]) -> None:
         """Forget each row's tokens from its new length on."""
         self.lengths = list(lengths)
+        self._states = {layer: states.cut(lengths) for layer, states in self._states.items()}
 
     def fork(self, rows: Sequence[int]) -> Cache:
         """A copy of some rows."""
@@ -102,6 +131,13 @@ class Cache:
             below, above, first_above = rows.on(stored.device)
             chosen = torch.where(layer < first_above, below, above)
             made._stored[kind, layer] = _grown(stored, self.capacity).index_select(0, chosen)
+        for layer, states in self._states.items():
+            made._states[layer] = states.of_rows(
+                [
+                    low if layer < first else high
+                    for low, high, first in zip(lower, upper, layers, strict=True)
+                ]
+            )
         return made
 
     def prefix(self, length: int, rows: int = 1, capacity: int = 0) -> Cache:
@@ -109,7 +145,10 @@ class Cache:
         made = Cache(1, capacity)
         made.lengths = self.lengths[:1]
         made._stored = {name: stored for name, stored in self._stored.items() if name[0] != "resid"}
+        made._states = self._states
         made.select([0] * rows, up_to=length)
+        for states in made._states.values():
+            states.shared = states.latest[0]
         return made
 
     def extend(self, other: Cache) -> None:
@@ -121,6 +160,8 @@ class Cache:
             theirs = other._stored.pop(name)
             size = max(mine.shape[2], theirs.shape[2])
             self._stored[name] = torch.cat([_grown(mine, size), _grown(theirs, size)])
+        for layer, states in self._states.items():
+            states.latest += other._states[layer].latest
 
     def _slots(self, rows: Int[Tensor, " token"], positions: Int[Tensor, " token"]) -> Int[Tensor, " token"]:
         """Where residuals are kept. Those before a row's origin all go to slot 0, which is never read."""

@@ -36,7 +36,10 @@ class Lens:
     Attributes:
         model: The wrapped model.
         name: Its name, as results record it.
-        n_layers: How many blocks it has.
+        n_layers: How many of its blocks run on text.
+        layer_kinds: What each layer does: "attention", "state" for a recurrence or a convolution, "attention and
+            state", or "mlp".
+        attention_layers: The layers that have heads. In a hybrid, not all do.
         n_heads: How many query heads a block has.
         d_model: The width of the residual stream.
         n_ctx: The most tokens that it reads.
@@ -61,6 +64,8 @@ class Lens:
         self._tokenizer: Any = tokenizer
         self.name: str = adapter.name
         self.n_layers: int = adapter.n_layers
+        self.layer_kinds: tuple[str, ...] = adapter.kinds
+        self.attention_layers: list[int] = adapter.attention_layers
         self.n_heads: int = adapter.n_heads
         self.d_model: int = adapter.d_model
         self.n_ctx: int = adapter.n_ctx
@@ -120,7 +125,7 @@ class Lens:
         Args:
             span: One mask for all rows, or one for each.
             hook: What it returns replaces the scores of the span's keys and no others. None changes nothing.
-            layers: Where to call it. None is every layer.
+            layers: Where to call it. None is every layer. Those without attention have no scores.
 
         Returns:
             A context manager that can be entered many times. When a block ends, the model is as it was.
@@ -142,7 +147,7 @@ class Lens:
             marked = spans.at(place.rows, place.keys)[:, None, None]
             return scores if new is None else torch.where(marked, new.to(scores), scores)
 
-        return Scope(model, Edits.at("scores", model.checked_layers(layers), edit, spans))
+        return Scope(model, Edits.at("scores", model.checked_attention_layers(layers), edit, spans))
 
     def __repr__(self) -> str:
         return (

@@ -15,7 +15,7 @@ from instrlens.engine.edits import Edits
 from instrlens.engine.lens import Model, adapter_of
 from instrlens.engine.session import CachedSession, PlainSession, Prefix
 from instrlens.engine.splicing import PlainSplicedSession, Splice, SplicedSession
-from instrlens.engine.verify import is_out_of_memory, out_of_memory, verified_stack
+from instrlens.engine.verify import CacheSize, is_out_of_memory, out_of_memory, verified_stack
 from instrlens.engine.walk import Walker
 from instrlens.errors import InputError, check_finite, warn
 from instrlens.models import Adapter, UnsupportedError, evaluating, has_only_foreign_block
@@ -23,6 +23,7 @@ from instrlens.models import Adapter, UnsupportedError, evaluating, has_only_for
 T = TypeVar("T")
 CPU_BUDGET_MB = 512
 MOST_ROWS = 256
+NO_CACHE = CacheSize(token=0, row=0)
 _MEMORY_MB: ContextVar[float | None] = ContextVar("memory_mb", default=None)
 
 RunBatch = Callable[[Sequence[int], Prefix | None], Iterable[T]]
@@ -50,7 +51,7 @@ class Engine:
     model: Adapter
     budget: float
     walker: Walker | None = None
-    token_bytes: int = 0
+    cache_size: CacheSize = NO_CACHE
     fallback: str | None = None
 
     @property
@@ -74,9 +75,10 @@ class Engine:
         return CachedSession(self.walker, edits, cache)
 
     def cost(self, *, cached: int = 0, recorded: int = 0, logits: int = 0) -> int:
-        """Bytes for so many cached tokens, recorded residuals and rows of logits."""
+        """Bytes for one row of so many cached tokens, recorded residuals and rows of logits."""
         resid_bytes = self.model.n_layers * self.model.d_model * self.model.dtype.itemsize
-        return cached * self.token_bytes + recorded * resid_bytes + logits * self.model.n_vocab * 4
+        cache_bytes = cached * self.cache_size.token + (self.cache_size.row if cached else 0)
+        return cache_bytes + recorded * resid_bytes + logits * self.model.n_vocab * 4
 
     def batches(
         self, costs: Sequence[int], run: RunBatch[T], limit: Callable[[], int] = lambda: MOST_ROWS
@@ -141,8 +143,8 @@ def running(model: Model, *, fast: bool = True, memory_mb: float | None = None) 
         engine = Engine(adapter, budget)
         try:
             if fast:
-                stack, token_bytes = verified_stack(adapter)
-                engine = Engine(adapter, budget, Walker(adapter, stack, budget), token_bytes)
+                stack, cache_size = verified_stack(adapter)
+                engine = Engine(adapter, budget, Walker(adapter, stack, budget), cache_size)
         except UnsupportedError as error:
             engine = Engine(adapter, budget, fallback=str(error))
             warn(f"Taking the slower, plain path on {adapter.name}: {error}.")

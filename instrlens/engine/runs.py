@@ -116,6 +116,15 @@ def edit_rows(groups: Sequence[Group]) -> list[tuple[int, int]]:
     return [(at, at if group.opening is None else len(groups) + at) for at, group in enumerate(groups)]
 
 
+def held_layers(model: Adapter, layer: int) -> range:
+    """The layers at which a patch at `layer` sets the residual.
+
+    A patch must take a token's side channels along. So such a model is run on the patched tokens themselves, and every
+    residual up to `layer` is set to that of the token's own run. All that the lower layers hand up is then that run's.
+    """
+    return range(0 if model.has_side_channel else layer, layer + 1)
+
+
 class Runs(ABC):
     """The clean runs of some groups.
 
@@ -206,7 +215,8 @@ class PlainRuns(Runs):
         self.donors: dict[tuple[int, int, int], Tensor] = {}  # By group, side and layer.
         self.logits = []
         for at, group in enumerate(groups):
-            sides = [self._run(at, 0, edits if group.opening is None else self._recorder(at, 0) + edits)]
+            is_donor = group.opening is not None or model.has_side_channel
+            sides = [self._run(at, 0, self._recorder(at, 0) + edits if is_donor else edits)]
             if len(group.tokens) == 2 and (needs_source is None or needs_source(at, sides[0])):
                 sides.append(self._run(at, 1, self._recorder(at, 1) + edits))
             self.logits.append(torch.stack(sides))
@@ -246,12 +256,20 @@ class PlainRuns(Runs):
         donor = 1 - receiver
         positions = (~span if receiver else span).nonzero()[:, 0]
         positions = positions[positions >= (group.opening or 0)]
-        given = self.donors[patch.group, donor, variant.layer][:, positions + group.shift(donor)]
+        given = positions + group.shift(donor)
+        taken = positions + group.shift(receiver)
 
-        def put(resid: Float[Tensor, "1 pos d"], _place: Place) -> Float[Tensor, "1 pos d"]:
-            return resid.index_copy(1, (positions + group.shift(receiver)).to(resid.device), given)
+        def put(resid: Float[Tensor, "1 pos d"], place: Place) -> Float[Tensor, "1 pos d"]:
+            if self.model.has_side_channel:
+                resid = self.donors[patch.group, receiver, place.layer]
+            patched = self.donors[patch.group, donor, place.layer][:, given]
+            return resid.index_copy(1, taken.to(resid.device), patched)
 
-        return self._run(patch.group, receiver, Edits.at("resid_pre", [variant.layer], put) + variant.edits)
+        tokens = group.tokens[receiver]
+        if self.model.has_side_channel:
+            tokens = tokens.index_copy(0, taken.to(tokens.device), group.tokens[donor][given])
+        edits = Edits.at("resid_pre", held_layers(self.model, variant.layer), put) + variant.edits
+        return plain_logits(self.model, tokens, edits, self.prompts[patch.group][receiver], group.keep)
 
     def _run(self, at: int, side: int, edits: Edits) -> Float[Tensor, "keep vocab"]:
         group = self.groups[at]

@@ -15,6 +15,7 @@ from instrlens.engine.cache import Cache
 from instrlens.engine.edits import Edits, Place
 from instrlens.engine.hooks import plain_logits
 from instrlens.engine.layout import Switch
+from instrlens.engine.runs import held_layers
 from instrlens.engine.session import CachedSession, Logits, PlainSession, Prefix
 from instrlens.engine.walk import Walker
 from instrlens.models import Adapter, Tokens
@@ -72,16 +73,17 @@ class PlainSplicedSession(PlainSession):
 
     def _logits(self, row: int, tokens: Tokens, keep: int) -> Logits:
         layer, opening, source_opening = self.splices[row]
-        endings = []
+        layers = held_layers(self.model, layer)
+        endings = {}
 
-        def record(resid: Float[Tensor, "1 pos d"], _place: Place) -> Float[Tensor, "1 pos d"]:
-            endings.append(resid[:, opening:].clone())
+        def record(resid: Float[Tensor, "1 pos d"], place: Place) -> Float[Tensor, "1 pos d"]:
+            endings[place.layer] = resid[:, opening:].clone()
             return resid
 
-        def put(resid: Float[Tensor, "1 pos d"], _place: Place) -> Float[Tensor, "1 pos d"]:
-            return torch.cat([resid[:, : len(source_opening)], endings[0]], dim=1)
+        def put(resid: Float[Tensor, "1 pos d"], place: Place) -> Float[Tensor, "1 pos d"]:
+            return torch.cat([resid[:, : len(source_opening)], endings[place.layer]], dim=1)
 
-        plain_logits(self.model, tokens, Edits.at("resid_pre", [layer], record) + self.edits, row, 1)
+        plain_logits(self.model, tokens, Edits.at("resid_pre", layers, record) + self.edits, row, 1)
         source = torch.cat([source_opening, tokens[opening:]])
-        patched = Edits.at("resid_pre", [layer], put) + self.edits
+        patched = Edits.at("resid_pre", layers, put) + self.edits
         return plain_logits(self.model, source, patched, len(self.splices) + row, keep)

@@ -1,6 +1,7 @@
 """Prove that the fast path gives a model's own logits, before it is trusted with any."""
 
 from contextlib import suppress
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from instrlens.engine.edits import Edits
 from instrlens.engine.fast_runs import FastRuns
-from instrlens.engine.runs import Group, PatchBranch, PlainRuns, Runs
+from instrlens.engine.runs import Group, PatchBranch, PlainRuns, PromptContinuation, Runs
 from instrlens.engine.walk import Variant, Walker
 from instrlens.errors import ModelError
 from instrlens.models import (
@@ -22,9 +23,18 @@ from instrlens.models import (
     rounding_step,
     weights_state,
 )
+from instrlens.results import stateful
 
-# For each model, the state of its weights when it was last checked, and the bytes of a token in its cache.
-_VERIFIED: WeakKeyDictionary[nn.Module, tuple[object, int]] = WeakKeyDictionary()
+
+class CacheSize(NamedTuple):
+    """The bytes that a cache takes for each token, and for each row's states."""
+
+    token: int
+    row: int
+
+
+# For each model, the state of its weights when it was last checked, and the size of its cache.
+_VERIFIED: WeakKeyDictionary[nn.Module, tuple[object, CacheSize]] = WeakKeyDictionary()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -41,8 +51,8 @@ def out_of_memory() -> ModelError:
     )
 
 
-def verified_stack(model: Adapter) -> tuple[Stack, int]:
-    """The model's stack and the bytes of one cached token, or else an `UnsupportedError` that says why not."""
+def verified_stack(model: Adapter) -> tuple[Stack, CacheSize]:
+    """The model's stack and the size of its cache, or else an `UnsupportedError` that says why not."""
     if has_user_hooks(model):
         raise UnsupportedError("it has hooks attached, which must see whole forward passes")
     if any(weight.is_meta for weight in model.model.parameters()):
@@ -63,32 +73,37 @@ def verified_stack(model: Adapter) -> tuple[Stack, int]:
     return stack, _VERIFIED[model.model][1]
 
 
-def _check(model: Adapter, stack: Stack) -> int:
+def _check(model: Adapter, stack: Stack) -> CacheSize:
     """Compare the paths as they will run. Half precision could hide a fault, so such a model runs in float32 too."""
-    token_bytes = _compare(model, stack, model.dtype)
+    size = _compare(model, stack, model.dtype)
     if model.dtype in HALF and not quantisation(model.network):
         # Flash attention has no float32 kernel, and a full GPU no room for one widened weight.
         with suppress(RuntimeError, ValueError), InFloat32():
             _compare(model, stack, torch.float32)
-    return token_bytes
+    return size
 
 
-def _compare(model: Adapter, stack: Stack, dtype: torch.dtype) -> int:
-    """Run a small sweep on both paths: two packed rows, a fork, and a patch that joins near the top."""
+def _compare(model: Adapter, stack: Stack, dtype: torch.dtype) -> CacheSize:
+    """Run a small sweep on both paths: two packed rows, a fork, and a patch that joins near the top.
+
+    A hybrid's states must go on by several tokens and by one, which their code does in different ways.
+    """
     tokens = model.probe_tokens(3, 6)
     tokens[1, :2] = tokens[0, :2]
     tokens[1, 3:] = tokens[0, 3:]
     pair = Group(tokens[:2].unbind())
     patch = PatchBranch(0, torch.arange(tokens.shape[1]) == 2)
+    steps = [PromptContinuation(0, 0, tokens[2, :1].tolist())] if stateful(model.kinds) else []
 
     def logits(runs: Runs) -> torch.Tensor:
         [(_, patched)] = runs.branch([patch], [Variant(max(model.n_layers - 2, 0), Edits())])
-        return torch.cat([runs.logits[0], patched]).float().cpu()
+        return torch.cat([runs.logits[0][:, 0], patched[:, 0], *runs.logits_after(steps)]).float().cpu()
 
     fast = FastRuns(Walker(model, stack, 2**28), [pair, Group([tokens[2, :3]])], Edits(), None, None)
     found = logits(fast)
     expected = logits(PlainRuns(model, [pair], Edits(), [(0, 0)], None))
     tolerance = max(1e-4, 8 * rounding_step(dtype))
     if found.shape != expected.shape or (found - expected).norm() > tolerance * expected.norm():
-        raise UnsupportedError("its blocks, run apart, don't reproduce its logits")
-    return fast.session.cache.token_bytes
+        resumed = " and resumed from their states" if steps else ""
+        raise UnsupportedError(f"its blocks, run apart{resumed}, don't reproduce its logits")
+    return CacheSize(fast.session.cache.token_bytes, fast.session.cache.state_bytes)

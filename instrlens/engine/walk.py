@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from instrlens.engine.attention import attend
-from instrlens.engine.cache import Cache, Stored
+from instrlens.engine.cache import Cache
 from instrlens.engine.cancelling import stop_if_cancelled
 from instrlens.engine.edits import Constant, Edit, Edits, run_edits
 from instrlens.engine.layout import Layout, Segment, Switch
@@ -28,6 +28,7 @@ from instrlens.models import (
     Adapter,
     DoneError,
     Heads,
+    Mix,
     Resid,
     Rule,
     Site,
@@ -41,7 +42,6 @@ GPU_TOKENS = 8192
 # With a larger residual, each of the MLP's tensors is fresh memory, which is slow to touch.
 CPU_FLOATS = 2**21
 
-Remember = Callable[[int, Layout, Heads, Heads], tuple[Stored, Stored]]  # `Cache.write` or `Cache.overlay`.
 Layouts = Callable[[int, int], Layout]  # From a layer and a number of copies.
 
 
@@ -91,8 +91,7 @@ class Walker:
         else:
             layouts = self._layouts(rows)
             resid, tables = self.stack.embed(tokens.to(device), layouts(0, 1).token_positions.to(device))
-        remember, record = (cache.write, cache.record) if keep else (cache.overlay, None)
-        [final] = self._walk(layouts, tables, [Variant(0, edits)], lambda *_: resid, remember, record, 1)
+        [final] = self._walk(layouts, tables, [Variant(0, edits)], lambda *_: resid, cache, keep, 1)
         return final
 
     def branch(
@@ -114,9 +113,7 @@ class Walker:
         def recorded(layer: int, layout: Layout) -> Resid:
             return cache.recorded(layer, *givers.on(layout.device).T)
 
-        return torch.stack(
-            self._walk(layouts, tables, variants, recorded, cache.overlay, None, max(together, 1))
-        )
+        return torch.stack(self._walk(layouts, tables, variants, recorded, cache, False, max(together, 1)))
 
     def _layouts(self, rows: Sequence[Segment]) -> Layouts:
         """The layouts of copies of some rows. Only the last few are kept, as each holds masks."""
@@ -152,8 +149,8 @@ class Walker:
         tables: Any,
         variants: Sequence[Variant],
         first_resid: Callable[[int, Layout], Resid],
-        remember: Remember,
-        record: Callable[[int, Layout, Resid], None] | None,
+        cache: Cache,
+        keep: bool,
         together: int,
     ) -> list[Resid]:
         """Each variant's last residual at the wanted tokens. Up to `together` copies share a block's call."""
@@ -165,8 +162,8 @@ class Walker:
                 first_resid(layer, layouts(layer, 1)) for variant in variants if variant.layer == layer
             ]
             copies = [resid.to(device) for resid in copies]
-            if record is not None:
-                record(layer, layouts(layer, 1), copies[0])
+            if keep:
+                cache.record(layer, layouts(layer, 1), copies[0])
             done: list[Resid] = []
             for edits, alike in groupby(variant.edits.of_layer(layer) for variant in variants[: len(copies)]):
                 for count in _even_parts(len(list(alike)), together):
@@ -174,7 +171,7 @@ class Walker:
                     copies = copies[count:]
                     resid = part[0] if count == 1 else torch.cat(part)
                     layout = layouts(layer, count)
-                    run = partial(self._run_block, layer, layout, tables, edits, remember)
+                    run = partial(self._run_block, layer, layout, tables, edits, cache, keep)
                     resid = (
                         checkpoint(run, resid, use_reentrant=False) if self._too_long(layout) else run(resid)
                     )
@@ -195,7 +192,8 @@ class Walker:
         layout: Layout,
         tables: Any,
         edits: Mapping[Site, Sequence[Edit]],
-        remember: Remember,
+        cache: Cache,
+        keep: bool,
         resid: Resid,
     ) -> Resid:
         """One block on a layout's tokens. The last block gives only the wanted ones."""
@@ -211,23 +209,25 @@ class Walker:
 
         def attention(query: Heads, key: Heads, value: Heads, rule: Rule) -> Heads:
             query, key, value = map(edited, ATTENTION_INPUTS, (query, key, value))
-            keys, values = remember(layer, layout, key, value)
+            keys, values = (cache.write if keep else cache.overlay)(layer, layout, key, value)
             return attend(query, keys, values, rule, edits, layout, layer, self.budget / 2)
 
+        mix = partial(cache.mix, layer, layout, keep=keep, tokens_at_once=self.tokens_at_once)
         resid = edited("resid_pre", resid)
         last = layer == self.model.n_layers - 1
         if (
             last
+            and self.model.kinds[layer] == "attention"
             and len(layout.wanted) < 0.8 * len(resid)
             and edits.keys() <= {"resid_pre", *INSIDE_ATTENTION}
         ):
-            return self._wanted_only(layer, resid, layout.wanted, tables, layout.embedded, attention)
+            return self._wanted_only(layer, resid, layout.wanted, tables, layout.embedded, attention, mix)
         with ExitStack() as hooks:
             for site in edits.keys() & {"head", "attn_out", "mlp_out"}:
                 point = self.model.point(site, layer)
                 hooks.enter_context(attach(self.stack.blocks[layer], point, partial(edited, site)))
             index = None if layout.is_as_embedded else layout.embedded
-            output = self.stack.block(layer, resid, tables, index, attention)
+            output = self.stack.block(layer, resid, tables, index, attention, mix)
         output = edited("resid_post", output)
         return output[layout.wanted] if last else output
 
@@ -239,6 +239,7 @@ class Walker:
         tables: Any,
         index: Int[Tensor, " token"],
         attention: Callable[[Heads, Heads, Heads, Rule], Heads],
+        mix: Mix,
     ) -> Resid:
         """A block's output for the wanted tokens. The others give their keys and values, and skip the MLP."""
         attended: list[Heads] = []
@@ -248,10 +249,10 @@ class Walker:
             raise DoneError
 
         with suppress(DoneError):
-            self.stack.block(layer, resid, tables, index, attend_and_stop)
+            self.stack.block(layer, resid, tables, index, attend_and_stop, mix)
         if not len(wanted):
             return resid[wanted]
-        return self.stack.block(layer, resid[wanted], tables, index[wanted], lambda *_: attended[0])
+        return self.stack.block(layer, resid[wanted], tables, index[wanted], lambda *_: attended[0], mix)
 
 
 def backward_bytes(model: Adapter, length: int) -> int:

@@ -242,7 +242,7 @@ class PastaGrid(Grid):
     def _heads(self) -> list[Setting]:
         lens = self.evaluator.lens
         profile = profile_heads(lens, self._profile, top_layers=PASTA_LAYERS, progress=False)
-        n_profiled = min(PASTA_LAYERS, lens.n_layers) * lens.n_heads
+        n_profiled = min(PASTA_LAYERS, len(lens.attention_layers)) * lens.n_heads
         counts = sorted({min(int(count), n_profiled) for count in self.strengths})
         [scores] = profile.scores.values()
         ranked = np.sort(without_nan(scores.ravel()))[::-1]
@@ -256,7 +256,8 @@ class PastaGrid(Grid):
         lens = self.evaluator.lens
         quick = self.evaluator.options.quick
         steps, counts = (PASTA_LAYERS, (1, 2)) if quick else (2 * PASTA_LAYERS, (1, 2, 3, 6))
-        spaced = sorted({(2 * step + 1) * lens.n_layers // (2 * steps) for step in range(steps)})
+        attending = lens.attention_layers
+        spaced = sorted({attending[(2 * step + 1) * len(attending) // (2 * steps)] for step in range(steps)})
         n_examples = self.evaluator.stages[0]
         scores = {layer: self._profile(PASTA(None, layers=layer), n_examples) for layer in spaced}
         ranked = sorted(spaced, key=lambda layer: -scores[layer])

@@ -148,8 +148,8 @@ class Batch:
         return {at: max(masks[at].indices[0], groups[at].opening or groups[at].fork) for at in self.usable}
 
     def activations(self, span: Span | SpanMask, side: int, site: Site) -> Activations:
-        """One side's clean activations at a site of every layer, from the span's `starts` on."""
-        wanted = [(site, layer) for layer in range(self.engine.model.n_layers)]
+        """One side's clean activations at a site, in every layer that has it, from the span's `starts` on."""
+        wanted = [(site, layer) for layer in self.engine.model.layers_with(site)]
         return self.shared(
             (span, side, site), lambda: Activations.of(self.runs, self.starts(span), side, wanted)
         )

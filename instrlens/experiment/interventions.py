@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from instrlens.engine import Constant, Edits, KeyBias, PatchBranch, Place, Rerun, SpanRows, first_true
-from instrlens.errors import InputError
+from instrlens.errors import InputError, ModelError
 from instrlens.experiment.batch import Batch, Branch, Intervention
 from instrlens.experiment.examples import Prepared
 from instrlens.experiment.spans import name_of
@@ -57,6 +57,12 @@ class Transplant(Intervention):
         return [Branch(at, BASE, Rerun(at, BASE, start)) for at, start in batch.starts(self.span).items()]
 
     def edits(self, batch: Batch) -> Edits:
+        model = batch.engine.model
+        if self.site == "resid_pre" and model.has_side_channel:
+            raise ModelError(
+                f"The blocks of {model.name} read more of a token than its residual, and only an exact patch takes "
+                "that along. Leave out method= and receiver=, or patch another site."
+            )
         source = batch.activations(self.span, SOURCE, self.site)
         spans = batch.shared((SpanRows, self.span), lambda: SpanRows(batch.masks(self.span)))
         edits = Edits()
@@ -94,12 +100,15 @@ class _Bias(Intervention):
             return KeyBias(SpanRows(batch.masks(self.span)), Constant(torch.tensor(amounts)), spares_span)
 
         bias = batch.shared((type(self), self.span, *amounts), make)
-        return Edits.at("scores", batch.engine.model.checked_layers(self.layers), bias, bias.keys)
+        return Edits.at("scores", batch.engine.model.checked_attention_layers(self.layers), bias, bias.keys)
 
 
 @dataclass(frozen=True)
 class Knockout(_Bias):
-    """Hide the span from every token outside it, in some `layers`, and in one `head` or all."""
+    """Block attention to the span from every token outside it, in some `layers`, and in one `head` or all.
+
+    That cuts the span off, unless the model is a hybrid, whose states still carry it.
+    """
 
     head: int | None = None
 

@@ -61,7 +61,7 @@ class Choices:
         """The method that the slider and the picked heads stand for."""
         heads = sorted({(layer, head) for layer, head in self.heads})
         layers = sorted({layer for layer, _ in heads})
-        if len(heads) in (0, lens.n_layers * lens.n_heads):
+        if len(heads) in (0, len(lens.attention_layers) * lens.n_heads):
             return InstABoost(float(self.bias))
         if len(heads) == len(layers) * lens.n_heads:
             return InstABoost(float(self.bias), layers=layers)

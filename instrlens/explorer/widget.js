@@ -233,12 +233,13 @@ function heatMap({ name, corner, labels, layers, describe, pick }) {
 
 /** Each head's unsteered attention on the span. Picking heads or layers confines the boost to them. */
 function headsPanel({ model, setup, choices, choose, watch }) {
-  const every = range(setup.layers).flatMap((layer) => range(setup.heads).map((head) => [layer, head]));
+  const every = setup.attention_layers.flatMap((layer) => range(setup.heads).map((head) => [layer, head]));
   const isLocked = () => Boolean(choices().file) || choices().uses_given;
   const map = heatMap({
     name: "Heads", corner: "layer", labels: range(setup.heads).map((head) => `head ${head}`), layers: setup.layers,
     describe(head, layer) {
       if (head < 0 && layer < 0) return "every head";
+      if (layer >= 0 && !setup.attention_layers.includes(layer)) return `layer ${layer} has no attention`;
       if (head < 0 || layer < 0) return head < 0 ? `all of layer ${layer}` : `head ${head} of every layer`;
       const mass = model.get("_heads")?.[head][layer];
       return `layer ${layer}, head ${head}${mass === undefined ? "" : `: ${mass.toFixed(3)}`}`;
@@ -253,6 +254,9 @@ function headsPanel({ model, setup, choices, choose, watch }) {
     },
   });
   map.grid.setAttribute("aria-multiselectable", true);
+  for (const layer of range(setup.layers).filter((layer) => !setup.attention_layers.includes(layer))) {
+    range(setup.heads).forEach((head) => map.cellAt(head, layer).setAttribute("aria-disabled", true));
+  }
   const state = make("span");
   const clear = button("Boost every head", () => {
     choose({ heads: [] });

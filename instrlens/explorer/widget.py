@@ -59,7 +59,12 @@ class Explorer(anywidget.AnyWidget):
         self._thread = futures.ThreadPoolExecutor(max_workers=1)
         self._job: futures.Future[None]
         lens = scene.lens
-        setup = {"tokens": prompt_pieces(scene.prompt), "layers": lens.n_layers, "heads": lens.n_heads}
+        setup = {
+            "tokens": prompt_pieces(scene.prompt),
+            "layers": lens.n_layers,
+            "attention_layers": lens.attention_layers,
+            "heads": lens.n_heads,
+        }
         setup |= {"has_pair": scene.pair is not None, "still": self._name}
         super().__init__(_setup=setup, _choices=asdict(self._chosen))
         self._start(self._chosen, is_new_method=True)
@@ -208,7 +213,7 @@ def _first_choices(scene: Scene, steer: Method | str | os.PathLike[str] | None) 
         return Choices(marked, DEFAULT_BIAS, [], file=os.fspath(steer))
     if type(steer) is InstABoost and steer.span == INSTRUCTION:
         heads = steered_heads(steer, adapter_of(scene.lens))
-        is_all = len(heads) == scene.lens.n_layers * scene.lens.n_heads
+        is_all = len(heads) == len(scene.lens.attention_layers) * scene.lens.n_heads
         return Choices(marked, float(steer.bias), [] if is_all else [list(head) for head in heads])
     return Choices(marked, DEFAULT_BIAS, [], uses_given=steer is not None)
 

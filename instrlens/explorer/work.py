@@ -109,7 +109,7 @@ class Work:
                 self.masses[name] = found.mass
                 self._show_replies({})
                 if name == UNSTEERED:
-                    self.show("heads", found.mass.mean(axis=2).T.tolist())
+                    self.show("heads", np.nan_to_num(found.mass.mean(axis=2)).T.tolist())
 
     def _show_replies(self, drafts: dict[str, Draft]) -> None:
         replies = {}
@@ -119,7 +119,7 @@ class Work:
             tokens = answer.tokens.tolist() if answer else drafts[name].new if name in drafts else []
             replies[name] = {
                 "pieces": _pieces(self.prompt, tokens, is_whole=answer is not None),
-                "mass": None if mass is None else mass.mean(axis=(0, 1)).tolist(),
+                "mass": None if mass is None else np.nanmean(mass, axis=(0, 1)).tolist(),
                 "notes": _notes(replace(answer, prompt=self.prompt)) if answer else [],
             }
         self.show("replies", replies)

@@ -1,6 +1,6 @@
 """Loading, and one adapter for each kind of model. Only this package knows the libraries' insides."""
 
-from instrlens.models.adapter import NO_ATTENTION, NOT_CAUSAL, Adapter, Tokens, unsupported
+from instrlens.models.adapter import NOT_CAUSAL, Adapter, Tokens, unsupported
 from instrlens.models.blocks import Block, open_blocks
 from instrlens.models.calls import generate_prompts, watching_calls
 from instrlens.models.identity import (
@@ -17,9 +17,11 @@ from instrlens.models.interface import Keys, Query, Term, attention_module, bias
 from instrlens.models.kinds import adapt
 from instrlens.models.load import DTYPES, Dtype, load, load_encoder, parse_device
 from instrlens.models.lora_copy import LoraWeights, check_takes_lora, with_lora
+from instrlens.models.mixers import mixer_modules
 from instrlens.models.peft_adapters import adapters_differ
 from instrlens.models.points import ATTENTION_INPUTS, INSIDE_ATTENTION, Site, attach
-from instrlens.models.precision import HALF, InFloat32, coarse_arithmetic, quantisation, rounding_step
+from instrlens.models.precision import HALF, InFloat32, coarse_arithmetic, rounding_step
+from instrlens.models.quantised import quantisation
 from instrlens.models.sharing import (
     ScopedHook,
     evaluating,
@@ -29,4 +31,5 @@ from instrlens.models.sharing import (
     uncompiled,
     user_hooks_paused,
 )
-from instrlens.models.stack import DoneError, Heads, Resid, Rule, Stack, UnsupportedError
+from instrlens.models.stack import DoneError, Heads, Mix, Mixer, Resid, Rule, Stack, State, UnsupportedError
+from instrlens.models.survey import survey

@@ -15,10 +15,11 @@ from instrlens.errors import InputError, ModelError
 from instrlens.models.peft_adapters import adapter_state
 from instrlens.models.points import Change, Point, Site, Wrap, attach
 from instrlens.models.precision import describe_precision
+from instrlens.models.quantised import check_gradients
 from instrlens.models.revision import find_revision
 from instrlens.models.stack import Stack
 from instrlens.prompts import Encoder, turn_marks
-from instrlens.results import Provenance
+from instrlens.results import LayerKind, Provenance, attending
 
 Tokens = Int[Tensor, " pos"]
 
@@ -30,6 +31,11 @@ class Adapter(ABC):
         model: What the user gave.
         network: The module that holds the weights: a bridge's transformers model, or else `model`.
         config: The settings of `network`.
+        blocks: The layers. `probe` leaves out blocks that don't run on text.
+        kinds: What each layer does, as `probe` finds it.
+        n_block_outputs: The length of the tuple that a block returns. None if it returns the residual alone.
+        has_side_channel: Whether blocks get more of a token than its residual, such as an embedding for each layer,
+            or the keys of a lower one. `probe` finds out.
         scores_hook_runs: Whether TransformerLens shows its own hook the attention scores. `probe` finds out.
         scores_problem: Why no hook can edit the scores, if none can. `probe` finds that too.
     """
@@ -47,6 +53,9 @@ class Adapter(ABC):
     n_ctx: int
     n_vocab: int
     prepend_bos: bool
+    kinds: tuple[LayerKind, ...]
+    n_block_outputs: int | None = None
+    has_side_channel = False
     scores_hook_runs = True
     scores_problem: str | None = None
 
@@ -75,6 +84,24 @@ class Adapter(ABC):
     def n_layers(self) -> int:
         """How many blocks there are."""
         return len(self.blocks)
+
+    @property
+    def attention_layers(self) -> list[int]:
+        """The layers that have heads. In a hybrid, not all do."""
+        return attending(self.kinds)
+
+    @property
+    def hybrid_kinds(self) -> tuple[LayerKind, ...]:
+        """`kinds`, as results record them: empty if all layers are of attention alone."""
+        return () if set(self.kinds) == {"attention"} else self.kinds
+
+    def layers_with(self, site: Site) -> list[int]:
+        """The layers that have a site."""
+        return (
+            list(range(self.n_layers))
+            if site in ("resid_pre", "resid_post", "attn_out", "mlp_out")
+            else self.attention_layers
+        )
 
     @property
     def device(self) -> torch.device:
@@ -134,7 +161,12 @@ class Adapter(ABC):
             dtype=describe_precision(self.network),
             device=str(self.device),
             model_class=type(self.model).__name__,
+            layer_kinds=self.hybrid_kinds,
         )
+
+    def check_gradients(self) -> None:
+        """Refuse to go on if a gradient would not pass through all of the model."""
+        check_gradients(self.network, self.dtype)
 
     def probe_tokens(self, rows: int, length: int) -> Int[Tensor, "row pos"]:
         """Fixed, arbitrary token ids, for checks of the model."""
@@ -153,15 +185,25 @@ class Adapter(ABC):
                 raise InputError(f"{self.name} has no layer {layer!r}. Use 0 to {self.n_layers - 1}.")
         return sorted(set(map(int, chosen)))
 
+    def checked_attention_layers(self, layers: int | Iterable[int] | None) -> list[int]:
+        """Those of a user's `layers` that have attention. There must be one."""
+        chosen = self.checked_layers(layers)
+        if found := sorted(set(chosen).intersection(self.attention_layers)):
+            return found
+        raise InputError(
+            f"{self.name} has no attention in layer {' or '.join(map(str, chosen))}. It is a hybrid, whose heads are "
+            f"in the layers {self.attention_layers}."
+        )
+
 
 NO_BLOCKS = "it is not a single stack of decoder blocks"
 NOT_CAUSAL = "its tokens attend to later ones"
-NO_ATTENTION = "it has layers without attention, as state-space models do"
+NO_ATTENTION = "none of its layers has attention"
 
 
 def unsupported(name: str, reason: str) -> ModelError:
     """The error for a model that can't be patched at all."""
     return ModelError(
-        f"{name} is not supported: {reason}. Use a decoder-only transformer, such as "
+        f"{name} is not supported: {reason}. Use a decoder-only transformer or hybrid, such as "
         "Llama, Mistral, Gemma, Qwen, GPT-NeoX or GPT-2."
     )

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from huggingface_hub.errors import (
 )
 
 from instrlens.errors import InputError, InstrlensError, ModelError
+from instrlens.models.quantised import note_unpacked
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -37,7 +39,7 @@ _WRAPPERS = {r"^(?:_orig_mod\.|module\.)+": "", r"\._orig_mod\.": "."}
 
 @dataclass(frozen=True)
 class Location:
-    """A folder, or a hub repository at a revision."""
+    """A folder, or a hub repository at a revision, or a GGUF file in either."""
 
     name: str
     revision: str | None = None
@@ -46,6 +48,26 @@ class Location:
     def is_folder(self) -> bool:
         """Whether the name is a path, even one with nothing at it."""
         return os.path.exists(self.name) or Path(self.name).is_absolute() or self.name.startswith(".")
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether the name is that of a GGUF file. On the hub, that is "owner/repository/file.gguf"."""
+        return self.name.lower().endswith(".gguf") and not os.path.isdir(self.name)
+
+    @property
+    def as_arguments(self) -> dict[str, Any]:
+        """What names this place to a `from_pretrained` of transformers."""
+        if not self.is_gguf:
+            return {"pretrained_model_name_or_path": self.name, "revision": self.revision}
+        file = self.gguf_file()
+        return {"pretrained_model_name_or_path": str(file.parent), "gguf_file": file.name}
+
+    def gguf_file(self) -> Path:
+        """The path of the GGUF file that this names, which is downloaded if it is on the hub."""
+        if self.is_folder:
+            return Path(self.name)
+        owner, repository, filename = self.name.split("/", 2)
+        return Location(f"{owner}/{repository}", self.revision).file(filename)
 
     def file(self, filename: str) -> Path:
         """The path of the file `filename`, which is downloaded if it is on the hub."""
@@ -73,21 +95,20 @@ class Checkpoint:
         """The hub commit of what the user named, or None for a folder."""
         if self.given.is_folder:
             return None
+        if self.given.is_gguf:
+            return self.given.gguf_file().parents[self.given.name.count("/") - 2].name
         return self.given.file(ADAPTER_CONFIG if self.has_adapter else CONFIG).parent.name
 
     def config(self, **settings: Any) -> "PreTrainedConfig":
         """The full model's config, with `settings` changed."""
         from transformers import AutoConfig
 
-        base = self.base
-        return AutoConfig.from_pretrained(
-            base.name, revision=base.revision, trust_remote_code=False, **settings
-        )
+        return AutoConfig.from_pretrained(**self.base.as_arguments, trust_remote_code=False, **settings)
 
     def tokenizer(self) -> Location:
         """Where the tokenizer is. Given no files, transformers would make an empty one."""
         for location in (self.given, self.base):
-            if any(map(location.has, _VOCABULARIES)):
+            if location.is_gguf or any(map(location.has, _VOCABULARIES)):
                 return location
         raise refusal(
             self.given.name,
@@ -98,11 +119,14 @@ class Checkpoint:
 def find_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """The checkpoint of the hub id or folder `name`, at `revision` if it is on the hub."""
     given = Location(os.path.expanduser(name), revision)
+    if given.is_gguf:
+        _check_gguf(given)
+        return Checkpoint(given, given, has_adapter=False)
     if given.is_folder or not isinstance(name, str):
         if not any(os.path.isfile(Path(given.name, config)) for config in (CONFIG, ADAPTER_CONFIG)):
             raise InputError(
                 f"{name} is not a folder with a config.json or adapter_config.json. "
-                "Give a save_pretrained folder or hub id."
+                "Give a save_pretrained folder, a hub id or a GGUF file."
             )
         if revision is not None:
             raise InputError(f"{name} is a folder, which has no revisions. Leave out revision.")
@@ -112,6 +136,20 @@ def find_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -
         # As in transformers, an adapter on the hub always goes on the base that it names.
         beside_weights = given.is_folder and given.has(CONFIG) and any(map(given.has, _WEIGHTS))
         return Checkpoint(given, given if beside_weights else _named_base(given), has_adapter=True)
+
+
+def _check_gguf(given: Location) -> None:
+    if not os.path.isfile(given.name) and (given.is_folder or given.name.count("/") < 2):
+        raise InputError(
+            f'There is no file {given.name}. Name one on the hub as "owner/repository/file.gguf".'
+        )
+    if given.is_folder and given.revision is not None:
+        raise InputError(f"{given.name} is a file, which has no revisions. Leave out revision.")
+    if find_spec("gguf") is None:
+        raise refusal(
+            given.name,
+            "it needs the package gguf. In your clone of instrlens, run: pip install '.[gguf]'",
+        )
 
 
 def _named_base(adapter: Location) -> Location:
@@ -133,12 +171,16 @@ def read_weights(model_class: type["PreTrainedModel"], base: Location, **options
 
     A checkpoint that would leave any weight random is refused.
     """
-    options |= {"revision": base.revision, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    if base.is_gguf:
+        options |= _unpacking()
     with _without_adapter(base) as source:
-        model, report = model_class.from_pretrained(source, **options)
+        model, report = model_class.from_pretrained(**source.as_arguments, **options)
         if any(key.startswith("module.") or "_orig_mod." in key for key in report["unexpected_keys"]):
             del model
-            model, report = model_class.from_pretrained(source, key_mapping=_WRAPPERS, **options)
+            model, report = model_class.from_pretrained(
+                **source.as_arguments, key_mapping=_WRAPPERS, **options
+            )
     missing = sorted(report["missing_keys"])
     unused = sorted(report["unexpected_keys"])
     if report["mismatched_keys"]:
@@ -162,20 +204,31 @@ def read_weights(model_class: type["PreTrainedModel"], base: Location, **options
             "Check that its config.json was saved with them.",
             stacklevel=2,
         )
+    if base.is_gguf:
+        vars(model.config).pop("quantization_config", None)
+        note_unpacked(model, "a GGUF file")
     return model
 
 
+def _unpacking() -> dict[str, Any]:
+    """The options that turn a GGUF file's weights into plain ones. Older versions of transformers always do."""
+    import transformers
+
+    settings = getattr(transformers, "GgufConfig", None)
+    return {} if settings is None else {"quantization_config": settings(dequantize=True)}
+
+
 @contextmanager
-def _without_adapter(base: Location) -> Iterator[str]:
-    """A name for the weights alone. If transformers sees an adapter, it reports on that and not on them."""
+def _without_adapter(base: Location) -> Iterator[Location]:
+    """A place with the weights alone. If transformers sees an adapter, it reports on that and not on them."""
     if not (base.is_folder and base.has(ADAPTER_CONFIG)):
-        yield base.name
+        yield base
         return
     with TemporaryDirectory() as links:
         for file in Path(base.name).resolve().iterdir():
             if file.name != ADAPTER_CONFIG:
                 Path(links, file.name).symlink_to(file)
-        yield links
+        yield Location(links)
 
 
 def refusal(name: str, reason: str) -> ModelError:

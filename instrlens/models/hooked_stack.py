@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from instrlens.models.stack import (
     Attend,
     Index,
+    Mix,
     Resid,
     Rule,
     Stack,
@@ -56,7 +57,7 @@ class HookedStack(Stack):
             resid = resid + self.model.pos_embed.W_pos[positions]
         return resid, positions
 
-    def block(self, layer: int, resid: Resid, tables: Any, index: Index, attend: Attend) -> Resid:
+    def block(self, layer: int, resid: Resid, tables: Any, index: Index, attend: Attend, mix: Mix) -> Resid:
         block = self.model.blocks[layer]
         positions = tables.to(resid.device) if index is None else tables.to(resid.device)[index]
         vars(block.attn)["forward"] = partial(self._attention, block.attn, positions, attend)

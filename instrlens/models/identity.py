@@ -18,6 +18,7 @@ from instrlens.models.checkpoint import Checkpoint, find_checkpoint, load_errors
 from instrlens.models.load import Device, DeviceMap, device_and_dtype
 from instrlens.models.peft_adapters import adapter_state
 from instrlens.models.precision import coarse_arithmetic, rounding_step
+from instrlens.models.quantised import stored_tensors
 from instrlens.models.sharing import evaluating, has_user_hooks, user_hooks_paused
 from instrlens.results import digest, library_versions
 
@@ -31,7 +32,7 @@ _KNOWN: WeakKeyDictionary[nn.Module, tuple[object, tuple[float, ...]]] = WeakKey
 
 def weights_state(model: Adapter) -> object:
     """A value that changes when a weight is replaced or written to, or an adapter is changed or switched."""
-    weights = model.model.parameters()
+    weights = stored_tensors(model.model.parameters())
     versions = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
     return versions, adapter_state(model.modules)
 
@@ -79,7 +80,7 @@ def of_buffers(model: Adapter) -> int:
 
 def _crc(tensors: Iterable[torch.Tensor]) -> int:
     checksum = 0
-    for tensor in tensors:
+    for tensor in stored_tensors(tensors):
         if not tensor.is_meta:
             as_bytes = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
             checksum = zlib.crc32(as_bytes.numpy().data, checksum)
@@ -116,8 +117,11 @@ def _contents(checkpoint: Checkpoint) -> dict[str, Any]:
     """A hub commit, or a checksum of each of a folder's files."""
     if not checkpoint.given.is_folder:
         return {"commit": checkpoint.commit()}
-    folder = Path(checkpoint.given.name)
-    files = [file for file in folder.iterdir() if file.suffix in _MODEL_FILES and file.is_file()]
+    path = Path(checkpoint.given.name)
+    if checkpoint.given.is_gguf:
+        files = [path]
+    else:
+        files = [file for file in path.iterdir() if file.suffix in _MODEL_FILES and file.is_file()]
     return {"files": {file.name: _checksum(file.resolve(), _version(file)) for file in files}}
 
 

@@ -26,13 +26,19 @@ class NoScoresError(ModelError):
 
 
 @contextmanager
-def intercept(block: nn.Module, site: Site, n_heads: int, change: Change, wrap: Wrap) -> Iterator[None]:
-    """Within a `with` block, pass `block`'s "scores" or "pattern" [batch, head, query, key] through `change`."""
+def intercept(
+    block: nn.Module, site: Site, n_heads: int, change: Change, wrap: Wrap, *, required: bool = True
+) -> Iterator[None]:
+    """Within a `with` block, pass `block`'s "scores" or "pattern" [batch, head, query, key] through `change`.
+
+    If they are `required`, a run of the block that shows none raises `NoScoresError`.
+    """
     watching: dict[int, _Watcher] = {}  # By thread, since torch's modes are.
 
-    def begin(*_: object) -> None:
+    def begin(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         stop()
-        watching[threading.get_ident()] = _Watcher(site, n_heads, change).__enter__()
+        n_tokens = (args[0] if args else kwargs["hidden_states"]).shape[:-1].numel()
+        watching[threading.get_ident()] = _Watcher(site, n_heads, n_tokens, change).__enter__()
 
     def stop() -> _Watcher | None:
         if (watcher := watching.pop(threading.get_ident(), None)) is not None:
@@ -41,13 +47,15 @@ def intercept(block: nn.Module, site: Site, n_heads: int, change: Change, wrap: 
 
     def end(_module: nn.Module, _args: object, output: object) -> None:
         watcher = stop()
-        if output is not None and watcher is not None and not watcher.done:  # None follows an error.
+        if (
+            required and output is not None and watcher is not None and not watcher.done
+        ):  # None follows an error.
             raise NoScoresError(
                 "This model's attention shows no scores to a hook. Load it with attn_implementation='sdpa' or 'eager'."
             )
 
     with (
-        block.register_forward_pre_hook(wrap(begin)),
+        block.register_forward_pre_hook(wrap(begin), with_kwargs=True),
         block.register_forward_hook(wrap(end), always_call=True, prepend=True),
     ):
         try:
@@ -57,10 +65,11 @@ def intercept(block: nn.Module, site: Site, n_heads: int, change: Change, wrap: 
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, site: Site, n_heads: int, change: Change) -> None:
+    def __init__(self, site: Site, n_heads: int, n_tokens: int, change: Change) -> None:
         super().__init__()
         self.site = site
         self.n_heads = n_heads
+        self.n_tokens = n_tokens
         self.change = change
         self.done = False
         self.multiplied = False
@@ -77,7 +86,12 @@ class _Watcher(TorchFunctionMode):
         if not self.done and args:
             if func is nn.functional.scaled_dot_product_attention:
                 return self._attend(*args, **kwargs)
-            if func in _SOFTMAXES and args[0].ndim > 2:
+            # A router's softmax has a row for each token, and attention's one for each token and head.
+            if (
+                func in _SOFTMAXES
+                and args[0].ndim > 2
+                and args[0].shape[:-1].numel() >= self.n_tokens * self.n_heads
+            ):
                 return self._softmax(args[0], lambda scores: func(scores, *args[1:], **kwargs))
             if func in (torch.matmul, Tensor.matmul, Tensor.__matmul__):
                 self.multiplied = True

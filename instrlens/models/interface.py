@@ -17,6 +17,8 @@ from instrlens.errors import ModelError
 from instrlens.models.wrapping import wrapped
 
 ALIGNMENT = 8  # Fused kernels want a head's width to be a multiple of this.
+WIDEST = 256  # Flash attention takes no wider head.
+QUERIES_AT_ONCE = 512  # Under a mask with a row for each head and query.
 
 Query = Float[Tensor, "batch head query d_head"]
 Keys = Float[Tensor, "batch kv_head key width"]
@@ -84,6 +86,10 @@ def _attention(
         )
     if kernel == "eager" or query.shape[2] == 1:
         return attend(module, query, key, value, _with_bias(attention_mask, terms, query), *others, **options)
+    if query.shape[-1] + _extra_width(terms) > WIDEST:
+        return _in_tiles(
+            partial(attend, module), query, key, value, attention_mask, terms, others, options
+        ), None
     options["scaling"] = options.get("scaling") or query.shape[-1] ** -0.5
     wider = _widened(query, key, value, terms, options["scaling"])
     mixed, weights = attend(module, *wider, attention_mask, *others, **options)
@@ -104,12 +110,39 @@ def _with_bias(
     return torch.where(mask <= lowest / 2, mask, mask + bias)
 
 
+def _in_tiles(
+    attend: Callable[..., Any],
+    query: Query,
+    key: Keys,
+    value: Keys,
+    mask: Tensor | None,
+    terms: Sequence[Term],
+    others: Sequence[Any],
+    options: dict[str, Any],
+) -> Float[Tensor, "batch query head d_value"]:
+    """Attention with the bias in its mask, which the memory-efficient kernel takes at any width."""
+    keys = torch.arange(key.shape[2], device=key.device)
+    tiles = []
+    for queries in torch.arange(query.shape[2], device=query.device).split(QUERIES_AT_ONCE):
+        # With no mask, transformers means a causal one.
+        visible = (keys <= queries[:, None])[None, None] if mask is None else mask[:, :, queries]
+        tile, _ = attend(
+            query[:, :, queries], key, value, _with_bias(visible, terms, query), *others, **options
+        )
+        tiles.append(tile)
+    return torch.cat(tiles, dim=1)
+
+
+def _extra_width(terms: Sequence[Term]) -> int:
+    return -(-len(terms) // ALIGNMENT) * ALIGNMENT
+
+
 def _widened(
     query: Query, key: Keys, value: Keys, terms: Sequence[Term], scale: float
 ) -> tuple[Query, Keys, Keys]:
     """Queries and keys with one more dimension for each term, whose product is its bias. No mask is needed."""
     width = query.shape[-1]
-    extra = -(-len(terms) // ALIGNMENT) * ALIGNMENT
+    extra = _extra_width(terms)
     query, key, value = (nn.functional.pad(part, (0, extra)) for part in (query, key, value))
     for at, (amounts, keys) in enumerate(terms, start=width):
         query[..., at] = amounts[:, None] / scale

@@ -13,7 +13,7 @@ from instrlens.models.adapter import NO_ATTENTION, NO_BLOCKS, NOT_CAUSAL, Adapte
 from instrlens.models.hooked_stack import HookedStack
 from instrlens.models.interception import intercept
 from instrlens.models.points import INSIDE_ATTENTION, Change, Point, Site, Wrap, attach
-from instrlens.models.stack import Stack
+from instrlens.models.stack import Stack, UnsupportedError
 from instrlens.models.tracing import trace_points
 from instrlens.models.transformers_stack import TransformersStack
 
@@ -113,13 +113,24 @@ class TransformersAdapter(Adapter):
     def point(self, site: Site, layer: int) -> Point:
         if site in ("resid_pre", "resid_post"):
             return Point("", before=site == "resid_pre")
-        if self.model not in _TRACED:
-            _TRACED[self.model] = trace_points(self)
-        if site not in _TRACED[self.model][layer]:
+        if site not in self._traced[layer]:
             raise ModelError(
                 f"{self.name} has no {site} in layer {layer}: no module of that block gives it. Use another site."
             )
-        return _TRACED[self.model][layer][site]
+        return self._traced[layer][site]
+
+    @property
+    def _traced(self) -> list[dict[Site, Point]]:
+        if self.model not in _TRACED:
+            _TRACED[self.model] = trace_points(self)
+        return _TRACED[self.model]
+
+    def layers_with(self, site: Site) -> list[int]:
+        layers = super().layers_with(site)
+        if site not in ("attn_out", "mlp_out"):
+            return layers
+        # A hybrid's block may have only one of the two. If none has it, `point` says so.
+        return [layer for layer in layers if site in self._traced[layer] or not self.hybrid_kinds] or layers
 
     def hook(self, site: Site, layer: int, change: Change, wrap: Wrap) -> AbstractContextManager[object]:
         if site in INSIDE_ATTENTION:
@@ -127,7 +138,9 @@ class TransformersAdapter(Adapter):
         return super().hook(site, layer, change, wrap)
 
     def stack(self) -> Stack:
-        return TransformersStack(self.network, self.blocks)
+        if self.has_side_channel:
+            raise UnsupportedError("its blocks also read embeddings of their own, or a lower layer's keys")
+        return TransformersStack(self.network, self.blocks, self.kinds, self.n_block_outputs)
 
 
 class _TransformerLensAdapter(Adapter):
@@ -143,7 +156,7 @@ class _TransformerLensAdapter(Adapter):
         self.blocks = list(getattr(model, "blocks", ()))
         if getattr(self.config, "is_encoder_decoder", False) or not self.blocks:
             raise unsupported(self.name, NO_BLOCKS)
-        if not all(hasattr(getattr(block, "attn", None), "hook_attn_scores") for block in self.blocks):
+        if self.network is not model and not hasattr(self.config.get_text_config(), "num_attention_heads"):
             raise unsupported(self.name, NO_ATTENTION)
         self.tokenizer = model.tokenizer if tokenizer is None else tokenizer
         self.embedding = model.embed
@@ -167,7 +180,10 @@ class BridgeAdapter(_TransformerLensAdapter, TransformersAdapter):
         return Point(own[site]) if site in own else super().point(site, layer)
 
     def hook(self, site: Site, layer: int, change: Change, wrap: Wrap) -> AbstractContextManager[object]:
-        if site in ("resid_pre", "resid_post") or (site == "scores" and self.scores_hook_runs):
+        has_hook = self.scores_hook_runs and hasattr(
+            getattr(self.blocks[layer], "attn", None), "hook_attn_scores"
+        )
+        if site in ("resid_pre", "resid_post") or (site == "scores" and has_hook):
             hook_point = self.blocks[layer].get_submodule(self.point(site, layer).path)
             return attach(hook_point, Point(""), change, wrap)
         return super().hook(site, layer, change, wrap)

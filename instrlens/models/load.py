@@ -18,7 +18,7 @@ from instrlens.models.checkpoint import (
     refusal,
 )
 from instrlens.models.kinds import adapt, context_length, prepends_bos
-from instrlens.models.peft_adapters import merge_adapter, read_adapter_config
+from instrlens.models.peft_adapters import is_for_multimodal, merge_adapter, read_adapter_config
 from instrlens.prompts import Encoder
 
 if TYPE_CHECKING:
@@ -29,6 +29,11 @@ Dtype = Literal["float32", "bfloat16", "float16", "float64"]
 DTYPES = get_args(Dtype)
 Device = str | torch.device
 DeviceMap = str | dict[str, Device | int]
+# The bridges of these need torchvision, and those of their text models don't.
+_TEXT_PARTS = {
+    "Qwen3_5ForConditionalGeneration": "Qwen3_5ForCausalLM",
+    "Qwen3_5MoeForConditionalGeneration": "Qwen3_5MoeForCausalLM",
+}
 
 
 def load(
@@ -43,6 +48,7 @@ def load(
 
     Args:
         name: A hub id or a folder, of a whole model or of a PEFT adapter, which is merged into its base.
+            A GGUF file is named by its path, or as "owner/repository/file.gguf", and is unpacked to `dtype`.
             TransformerLens's short names, such as "gpt2-small", work too.
         device: Where to put the weights, such as "cuda:1". By default CUDA when present, otherwise the CPU.
         dtype: The weights' precision. By default bfloat16 on a CUDA device that has it, otherwise float32.
@@ -63,7 +69,7 @@ def load(
     checkpoint = find_checkpoint(_official_name(name), revision)
     with load_errors(checkpoint.given.name), torch.random.fork_rng(devices=[]):
         model = _boot(checkpoint, getattr(torch, dtype_name), target, device_map)
-        adapt(model)  # Refuses what is not a stack of attention blocks.
+        adapt(model)  # Refuses what is not a stack of blocks with attention.
     return model
 
 
@@ -75,8 +81,9 @@ def load_encoder(name: str, *, chat: bool | None = None, revision: str | None = 
 
     with load_errors(checkpoint.given.name):
         config = checkpoint.config()
-        home = checkpoint.tokenizer()
-        tokenizer = AutoTokenizer.from_pretrained(home.name, revision=home.revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            **checkpoint.tokenizer().as_arguments, trust_remote_code=False
+        )
     n_vocab = None if checkpoint.has_adapter else getattr(config.get_text_config(), "vocab_size", None)
     return Encoder(tokenizer, context_length(config), prepends_bos(config), chat, n_vocab=n_vocab)
 
@@ -105,6 +112,8 @@ def _boot(
     tokenizer_files = checkpoint.tokenizer()
     if "pad_token_id" not in vars(config):  # Some multimodal models read it, though their configs lack it.
         config.pad_token_id = None
+    if getattr(config, "position_embedding_type", "") is None:  # Granite's bridge takes None for rotary.
+        config.position_embedding_type = "nope"
     try:
         architecture = sources.transformers.determine_architecture_from_hf_config(config)
     except ValueError as error:
@@ -113,6 +122,8 @@ def _boot(
             f"TransformerLens has no bridge for {config.model_type}. Load it with transformers, and pass "
             "il.Lens(model, tokenizer=tokenizer) as the model.",
         ) from error
+    if architecture in _TEXT_PARTS and not (checkpoint.has_adapter and is_for_multimodal(checkpoint.given)):
+        architecture = _TEXT_PARTS[architecture]
     family = ArchitectureAdapterFactory.select_architecture_adapter(
         sources.build_bridge_config_from_hf(config, architecture, name, dtype)
     )
@@ -149,11 +160,12 @@ def _boot(
 def _read_tokenizer(location: Location) -> "PreTrainedTokenizerBase":
     from transformer_lens.utilities.hf_utils import autotokenizer_with_special_token_compat as read
 
-    options = {"revision": location.revision, "trust_remote_code": False}
+    options = location.as_arguments | {"trust_remote_code": False}
+    name = options.pop("pretrained_model_name_or_path")
     try:
-        return read(location.name, add_bos_token=True, **options)  # A bridge expects this.
+        return read(name, add_bos_token=True, **options)  # A bridge expects this.
     except ValueError:  # It has no BOS to add.
-        return read(location.name, **options)
+        return read(name, **options)
 
 
 def _check_placement(checkpoint: Checkpoint, devices: Iterable[Device | int]) -> None:

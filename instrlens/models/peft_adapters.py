@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from instrlens.models.checkpoint import Location, refusal, summary
+from instrlens.models.quantised import note_unpacked, quantisation
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
@@ -44,10 +45,21 @@ def read_adapter_config(adapter: Location) -> "PeftConfig":
     return config
 
 
+def is_for_multimodal(adapter: Location) -> bool:
+    """Whether an adapter was made on a model with an image encoder, whose weights have other names."""
+    from peft import load_peft_weights
+
+    return any(
+        ".language_model." in key for key in load_peft_weights(adapter.name, "cpu", revision=adapter.revision)
+    )
+
+
 def merge_adapter(model: "PreTrainedModel", adapter: Location, config: "PeftConfig") -> "PreTrainedModel":
     """`model`, changed to compute what it would with the adapter at `adapter`, whose settings are `config`."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
+    if how := quantisation(model):
+        _unpack(model, adapter, how)
     _resize_embeddings(model, adapter)
     adapted = _attach(model, adapter, config)
     tokens = torch.arange(1, 9, device=model.device)[None]
@@ -73,6 +85,19 @@ def merge_adapter(model: "PreTrainedModel", adapter: Location, config: "PeftConf
     for weight in merged.parameters():
         weight.requires_grad_(weight.is_floating_point())  # peft froze them.
     return merged
+
+
+def _unpack(model: "PreTrainedModel", adapter: Location, how: str) -> None:
+    """Make quantised weights plain. Merged into them as they are, an adapter would be rounded away."""
+    try:
+        model.dequantize()
+    except NotImplementedError as error:
+        raise refusal(
+            adapter.name,
+            f"its base is quantised ({how}), in a way that no adapter can be merged into. Load it with peft, and pass "
+            "il.Lens(model, tokenizer=tokenizer) as the model.",
+        ) from error
+    note_unpacked(model, how)
 
 
 def _attach(model: "PreTrainedModel", adapter: Location, config: "PeftConfig") -> "PeftModel":

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from instrlens.models.quantised import quantisation, unpacked_from
+
 HALF = (torch.bfloat16, torch.float16)
 # The rounding step of a product of float32 matrices, under each of torch's names for a setting.
 _MATMUL_STEPS = {"high": 2.0**-10, "tf32": 2.0**-10, "medium": 2.0**-7, "bf16": 2.0**-7}
@@ -49,29 +51,9 @@ def describe_precision(network: nn.Module) -> str:
     parts = [" and ".join(sorted(map(_name, dtypes)))]
     if how := quantisation(network):
         parts.append(f"quantised ({how})")
+    if how := unpacked_from(network):
+        parts.append(f"unpacked from {how}")
     return ", ".join([*parts, *(f"{name} {value}" for name, value in coarse_arithmetic().items())])
-
-
-def quantisation(network: nn.Module) -> str:
-    """How the weights are quantised: as the config says, or else as they are stored. Empty if they aren't."""
-    config = getattr(getattr(network, "config", None), "quantization_config", None)
-    if config is not None:
-        settings = config if isinstance(config, dict) else config.to_dict()
-        method = settings.get("quant_method") or "bitsandbytes"
-        bits = (
-            4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else settings.get("bits")
-        )
-        return f"{getattr(method, 'value', method)}{f', {bits}-bit' if bits else ''}"
-    is_torch_ao = any(
-        type(module).__module__.startswith("torch.ao.nn.quantized") for module in network.modules()
-    )
-    kinds = {"torch.ao"} if is_torch_ao else set()
-    for weight in network.parameters():
-        if not type(weight).__module__.startswith("torch."):
-            kinds.add(type(weight).__name__)
-        elif weight.dtype.itemsize == 1 or not weight.is_floating_point():
-            kinds.add(_name(weight.dtype))
-    return ", ".join(sorted(kinds))
 
 
 def _name(dtype: torch.dtype) -> str:

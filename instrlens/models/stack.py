@@ -1,6 +1,6 @@
-"""A model taken apart into embedding, blocks and unembedding, with attention left to the caller.
+"""A model taken apart into embedding, blocks and unembedding, with attention and states left to the caller.
 
-Everything but attention treats tokens one by one, so the fast path can pack any tokens, of any prompts and
+Everything else treats tokens one by one, so the fast path can pack any tokens, of any prompts and
 positions, along one axis. The blocks are the model's own code and weights.
 """
 
@@ -39,6 +39,10 @@ Heads = Float[Tensor, "token head d_head"]
 Resid = Float[Tensor, "token d_model"]
 Index = Int[Tensor, " token"] | None
 Attend = Callable[[Heads, Heads, Heads, Rule], Heads]
+State = dict[tuple[str, int], Float[Tensor, "row ..."]]
+Mixer = Callable[[Float[Tensor, "row pos d_model"], State], tuple[Float[Tensor, "row pos d_model"], State]]
+"""A layer's recurrence or convolution: from inputs and the state before them, to outputs and the state after."""
+Mix = Callable[[Resid, Mixer], Resid]
 
 
 class Stack(ABC):
@@ -53,10 +57,11 @@ class Stack(ABC):
         """The first residual, and the position tables that `block` needs for these tokens."""
 
     @abstractmethod
-    def block(self, layer: int, resid: Resid, tables: Any, index: Index, attend: Attend) -> Resid:
+    def block(self, layer: int, resid: Resid, tables: Any, index: Index, attend: Attend, mix: Mix) -> Resid:
         """Run one block. Row i of `resid` is at the position of token `index[i]` of those embedded.
 
-        Without an index, the rows are those tokens in order.
+        Without an index, the rows are those tokens in order. The block calls `attend` if it has attention, and
+        `mix` if it has a state.
         """
 
     @abstractmethod

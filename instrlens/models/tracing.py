@@ -1,7 +1,7 @@
 """Find `head`, `attn_out` and `mlp_out` in any transformers block, by watching a few tokens go through it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import combinations
@@ -15,8 +15,10 @@ from instrlens.models.adapter import Adapter
 from instrlens.models.interception import intercept
 from instrlens.models.points import Point, Site, attach, unwrapped
 from instrlens.models.sharing import evaluating, user_hooks_paused
+from instrlens.results import LayerKind
 
 Flat = Float[Tensor, " value"]
+MOST_BRANCHES = 3
 _INPUT = "<input>"
 _SCORES = "<scores>"
 
@@ -39,14 +41,15 @@ def trace_points(model: Adapter) -> list[dict[Site, Point]]:
     with evaluating(model), user_hooks_paused(model), ExitStack() as hooks:
         for block, log in zip(model.blocks, logs, strict=True):
             hooks.enter_context(attach(block, Point("", before=True), partial(note, log, _INPUT)))
+            scores = partial(note, log, _SCORES)
             hooks.enter_context(
-                intercept(block, "scores", model.n_heads, partial(note, log, _SCORES), lambda hook: hook)
+                intercept(block, "scores", model.n_heads, scores, lambda hook: hook, required=False)
             )
             for path in ["", *dict(_descendants(block))]:
                 hooks.enter_context(attach(block, Point(path), partial(note, log, path)))
         model.forward(model.probe_tokens(1, 4))
     rounding = max(torch.finfo(model.dtype).eps, 1e-5)
-    return [_read(block, log, rounding) for block, log in zip(model.blocks, logs, strict=True)]
+    return [_read(*layer, rounding) for layer in zip(model.blocks, model.kinds, logs, strict=True)]
 
 
 def _descendants(module: nn.Module, start: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -55,49 +58,66 @@ def _descendants(module: nn.Module, start: str = "") -> Iterator[tuple[str, nn.M
         yield from _descendants(child, f"{start}{name}.")
 
 
-def _read(block: nn.Module, log: list[_Event], rounding: float) -> dict[Site, Point]:
+def _read(block: nn.Module, kind: LayerKind, log: list[_Event], rounding: float) -> dict[Site, Point]:
     paths = [event.path for event in log]
     modules = dict(_descendants(block))
-    later = paths[paths.index(_SCORES) + 1 :]
-    attention = next(path for path in later if "." not in path)
-    # The output map is the last matrix that attention applies.
-    maps = [path for path in later[: later.index(attention)] if _is_matrix(modules[path])]
-    points: dict[Site, Point] = {"head": Point(maps[-1], before=True)} if maps else {}
+    points: dict[Site, Point] = {}
+    attention = None
+    if _SCORES in paths:
+        later = paths[paths.index(_SCORES) + 1 :]
+        attention = next(path for path in later if "." not in path)
+        # The output map is the last matrix that attention applies.
+        if maps := [path for path in later[: later.index(attention)] if _is_matrix(modules[path])]:
+            points["head"] = Point(maps[-1], before=True)
 
-    # The branches are the two children whose outputs, added and perhaps scaled, are what the block adds.
-    before = log[0].output
-    after = log[-1].output
     calls = Counter(paths)
     children = [
         event
         for event in log
         if event.path in modules and "." not in event.path and calls[event.path] == 1
-        if event.output is not None and event.output.shape == before.shape
+        if event.output is not None and event.output.shape == log[0].output.shape
     ]
-    fits = [
-        (*_fit(first.output, second.output, before, after), first.path, second.path)
-        for first, second in combinations(children, 2)
-        if attention in (first.path, second.path) or first.path in later
-    ]
-    error, scale, first, second = min(fits, default=(torch.inf, 1.0, "", ""))
-    if error <= rounding:
-        ours, other = (second, first) if second == attention else (first, second)
-        scale = 1.0 if abs(scale - 1) < min(100 * rounding, 0.05) else scale
-        points |= {"attn_out": Point(ours, scale=scale), "mlp_out": Point(other, scale=scale)}
-    return points
+    branches = _branches(children, log[0].output, log[-1].output, rounding)
+    if not branches:
+        return points
+    # What mixes tokens comes first, unless it is attention beside something else.
+    mixing = next((branch for branch in branches if branch.path == attention), branches[0])
+    rest = [branch for branch in branches if branch is not mixing]
+    if kind == "attention and state":
+        rest = rest[1:]
+    if kind == "mlp":
+        rest = branches
+    else:
+        points["attn_out"] = mixing
+    return points | ({"mlp_out": rest[0]} if len(rest) == 1 else {})
 
 
 def _is_matrix(module: nn.Module) -> bool:
     return getattr(getattr(module, "weight", None), "ndim", 0) == 2
 
 
-def _fit(first: Flat, second: Flat, before: Flat, after: Flat) -> tuple[float, float]:
-    """The error that is left when the sum of two branches is scaled to what the block adds, and that scale.
+def _branches(children: Sequence[_Event], before: Flat, after: Flat, rounding: float) -> list[Point]:
+    """The fewest children whose outputs, each perhaps scaled, add up to what the block adds."""
+    for count in range(1, MOST_BRANCHES + 1):
+        fits = {
+            some: _fit([children[at].output for at in some], before, after)
+            for some in combinations(range(len(children)), count)
+        }
+        best = min(fits, key=fits.__getitem__, default=None)
+        if best is not None and fits[best][0] <= rounding:
+            scales = [1.0 if abs(scale - 1) < min(100 * rounding, 0.05) else scale for scale in fits[best][1]]
+            return [Point(children[at].path, scale=scale) for at, scale in zip(best, scales, strict=True)]
+    return []
+
+
+def _fit(outputs: Sequence[Flat], before: Flat, after: Flat) -> tuple[float, list[float]]:
+    """The error that is left when some outputs are scaled to add up to what the block adds, and those scales.
 
     Each value's error counts relative to its own size, since a few dimensions of a residual can dwarf the rest.
     """
-    size = (first.abs() + second.abs() + before.abs() + after.abs()).clamp(min=1e-30)
-    found = (first + second) / size
+    stacked = torch.stack(list(outputs), dim=1).double()
+    size = (stacked.abs().sum(dim=1) + before.abs() + after.abs()).clamp(min=1e-30)
+    found = stacked / size[:, None]
     wanted = (after - before) / size
-    scale = float(found @ wanted / (found @ found)) if found.any() else 1.0
-    return float((wanted - scale * found).square().mean().sqrt()), scale
+    scales = torch.linalg.pinv(found) @ wanted
+    return float((wanted - found @ scales).square().mean().sqrt()), scales.tolist()

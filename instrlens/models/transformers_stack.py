@@ -16,11 +16,15 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from instrlens.models.cpu_linear import cpu_linear
+from instrlens.models.interface import attention_module
+from instrlens.models.mixers import cache_keyword, mixer_modules, run_mixer
 from instrlens.models.points import hidden_states, unwrapped
 from instrlens.models.stack import (
     Attend,
     DoneError,
     Index,
+    Mix,
+    Mixer,
     Resid,
     Rule,
     Stack,
@@ -28,6 +32,7 @@ from instrlens.models.stack import (
     device_of,
     shallow_copy,
 )
+from instrlens.results import LayerKind, attending, stateful
 
 _NAME = "instrlens"
 _OWN_ATTENTION = "its attention doesn't go through transformers' attention interface"
@@ -35,9 +40,11 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class TransformersStack(Stack):
-    """See the module's docstring."""
+    """See the module's docstring. The arguments are an `Adapter`'s network, blocks, kinds and n_block_outputs."""
 
-    def __init__(self, model: Any, blocks: Sequence[nn.Module]) -> None:
+    def __init__(
+        self, model: Any, blocks: Sequence[nn.Module], kinds: Sequence[LayerKind], n_outputs: int | None
+    ) -> None:
         from transformers import AttentionInterface, AttentionMaskInterface
 
         AttentionInterface.register(_NAME, _attention)
@@ -52,14 +59,17 @@ class TransformersStack(Stack):
             config, "attn_temperature_tuning", False
         ):
             raise UnsupportedError("its attention changes with the length of the sequence")
-        if getattr(config, "hidden_size_per_layer_input", None):
-            raise UnsupportedError("its blocks read the tokens as well as the residual")
         if getattr(config, "index_topk", None):
             raise UnsupportedError("its attention is sparse, and chooses which keys to read")
         self._attend: list[Attend] = []
+        self._mix: list[Mix] = []
+        self._n_outputs = n_outputs
+        self._attending = set(attending(kinds))
         self._copies: dict[int, Any] = {}
         self.model = self._unwrap(model)
         self.blocks = [self._copies[id(block)] for block in blocks]
+        for layer in stateful(kinds):
+            self._hand_over_mixer(layer)
         self.devices = [device_of(block) for block in self.blocks]
         self.device = device_of(self.model.get_input_embeddings())
         if len({weight.device for weight in self.model.parameters()}) > 1:
@@ -73,7 +83,10 @@ class TransformersStack(Stack):
         module = unwrapped(wrapper)
         made: Any = shallow_copy(module)
         self._copies[id(wrapper)] = made
-        if type(module) is nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.float32:
+        is_plain = (
+            type(module) is nn.Linear and type(module.weight) is nn.Parameter
+        )  # torchao has its own tensors.
+        if is_plain and module.weight.is_cpu and module.weight.dtype == torch.float32:
             vars(made)["forward"] = partial(cpu_linear, made.weight, made.bias)
         fused = None if module is wrapper else wrapper._modules.get("qkv")
         for name, child in module._modules.items():
@@ -89,9 +102,18 @@ class TransformersStack(Stack):
             made._instrlens_attend = self._attend
         return made
 
+    def _hand_over_mixer(self, layer: int) -> None:
+        """Have a layer's recurrence or convolution go through the `mix` of each call of `block`."""
+        found = mixer_modules(self.blocks[layer])
+        if len(found) != 1 or attention_module(found[0]) is not None:
+            raise UnsupportedError(f"layer {layer} passes a state between tokens that we can't cache")
+        [module] = found
+        mixer = partial(run_mixer, module.forward, cache_keyword(module))
+        vars(module)["forward"] = partial(_mixed, self._mix, mixer)
+
     def _without_blocks(self, tokens: Tensor, positions: Tensor, stand_in: Callable[..., Tensor]) -> Any:
         for layer, block in enumerate(self.blocks):
-            vars(block)["forward"] = partial(stand_in, layer)
+            vars(block)["forward"] = partial(self._as_block, stand_in, layer)
         tokens = tokens[None]
         positions = positions[None]
         try:
@@ -105,6 +127,11 @@ class TransformersStack(Stack):
         finally:
             for block in self.blocks:
                 del vars(block)["forward"]
+
+    def _as_block(self, stand_in: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+        """A stand-in's residual, in the form in which the model takes a block's."""
+        resid = stand_in(*args, **kwargs)
+        return resid if self._n_outputs is None else (resid, *[None] * (self._n_outputs - 1))
 
     def embed(self, tokens: Int[Tensor, " token"], positions: Int[Tensor, " token"]) -> tuple[Resid, Any]:
         calls: list[Call] = []
@@ -121,21 +148,29 @@ class TransformersStack(Stack):
             self._without_blocks(tokens, positions, record)
         return first[0], (calls, len(tokens))
 
-    def block(self, layer: int, resid: Resid, tables: Any, index: Index, attend: Attend) -> Resid:
+    def block(self, layer: int, resid: Resid, tables: Any, index: Index, attend: Attend, mix: Mix) -> Resid:
         calls, embedded = tables
         args, kwargs = _gather(calls[layer], index, embedded, self.devices[layer])
-        self._attend[:] = [attend]
+        self._attend[:] = [attend] if layer in self._attending else []
+        self._mix[:] = [mix]
         try:
             output = self.blocks[layer].forward(resid[None], *args, **kwargs)
             if self._attend:
                 raise UnsupportedError(_OWN_ATTENTION)
         finally:
             self._attend.clear()
+            self._mix.clear()
         return hidden_states(output)[0]
 
     def unembed(self, resid: Resid) -> Float[Tensor, "token vocab"]:
         zeros = torch.zeros(len(resid), dtype=torch.long, device=self.device)
         return self._without_blocks(zeros, zeros, lambda *_, **__: resid[None]).logits[0].to(self.device)
+
+
+def _mixed(
+    mix: Sequence[Mix], mixer: Mixer, hidden_states: Float[Tensor, "1 token d_model"], *_: Any, **__: Any
+) -> Float[Tensor, "1 token d_model"]:
+    return mix[0](hidden_states[0], mixer)[None]
 
 
 def _with_our_attention(config: Any) -> Any:

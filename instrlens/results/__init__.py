@@ -4,6 +4,7 @@ from instrlens.results.base import Provenance, Result, from_saved, library_versi
 from instrlens.results.display import Html, as_text, preview, shortened, text_table, tinted
 from instrlens.results.files import cache_folder, check_writable, read_json, write_atomic
 from instrlens.results.images import ImageFormat, check_images, save_figure, write_images
+from instrlens.results.layer_kinds import LayerKind, attending, mark_kinds, stateful
 from instrlens.results.maps import add_rings, attention_figure, map_figure, token_labels
 from instrlens.results.store import Store, digest
 from instrlens.results.style import MARK, add_band_line, colour, plain, short_name, styled, wrapped

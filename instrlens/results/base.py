@@ -18,6 +18,7 @@ import pydantic
 from instrlens.errors import InputError
 from instrlens.results.display import as_text, folded, text_table
 from instrlens.results.files import write_atomic, write_json
+from instrlens.results.layer_kinds import LayerKind, describe_kinds
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,6 +46,7 @@ class Provenance:
         model: Its name, and the state of any adapter that isn't merged.
         revision: Its hub commit. None if it has none, or its weights are not those of a downloaded one.
         dtype: The weights' dtype, then any quantisation, autocast or coarse matrix products.
+        layer_kinds: What each layer of a hybrid does. For any other model it is empty, and is not saved.
     """
 
     model: str
@@ -53,6 +55,7 @@ class Provenance:
     device: str
     model_class: str
     versions: dict[str, str] = dataclasses.field(default_factory=library_versions)
+    layer_kinds: tuple[LayerKind, ...] = ()
 
 
 class Result(ABC):
@@ -67,12 +70,15 @@ class Result(ABC):
     __pydantic_config__ = pydantic.ConfigDict(arbitrary_types_allowed=True, extra="forbid")
 
     def summary(self) -> str:
-        """The finding, in a few lines of plain text. It names any precision below float32."""
-        precisions = sorted({found.dtype for found in _provenances(self)} - EXACT)
-        note = (
-            f"Precision: {'; '.join(precisions)}. That is below float32, so rounding can move these numbers."
-        )
-        return f"{self._finding()}\n{note}" if precisions else self._finding()
+        """The finding, in a few lines of plain text. It names a hybrid's layers, and any precision below float32."""
+        lines = [self._finding()]
+        hybrids = dict.fromkeys(found.layer_kinds for found in _provenances(self) if found.layer_kinds)
+        lines += map(describe_kinds, hybrids)
+        if precisions := sorted({found.dtype for found in _provenances(self)} - EXACT):
+            lines.append(
+                f"Precision: {'; '.join(precisions)}. That is below float32, so rounding can move these numbers."
+            )
+        return "\n".join(lines)
 
     @abstractmethod
     def _finding(self) -> str:
@@ -179,8 +185,12 @@ def _provenances(value: Any) -> Iterator[Provenance]:
 
 def to_saved(result: Result) -> dict[str, Any]:
     """What a result's file holds."""
-    fields = dataclasses.asdict(result)  # type: ignore[call-overload]
+    fields = dataclasses.asdict(result, dict_factory=_fields_to_save)  # type: ignore[call-overload]
     return {"format": result.format, "format_version": result.format_version, **fields}
+
+
+def _fields_to_save(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if name != "layer_kinds" or value}
 
 
 def from_saved(kind: type[R], saved: dict[str, Any], where: str) -> R:

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from plotly.subplots import make_subplots
 
+from instrlens.results.layer_kinds import LayerKind, mark_kinds
 from instrlens.results.style import plain, styled
 
 
@@ -34,6 +35,7 @@ def _height(count: int) -> int:
 def map_figure(
     values: Float[np.ndarray, "layer row"],
     title: str,
+    kinds: Sequence[LayerKind],
     *,
     rows: str,
     measure: str,
@@ -41,7 +43,7 @@ def map_figure(
     limits: tuple[float, float] | None = None,
     signed: bool = False,
 ) -> go.Figure:
-    """One map. `signed` centres the colours on zero. NaN cells stay blank."""
+    """One map, with a hybrid's `kinds` of layer. `signed` centres the colours on zero. NaN cells stay blank."""
     scale = {"colorscale": "RdBu", "zmid": 0} if signed else {"colorscale": "Blues"}
     bounds = {} if limits is None else {"zmin": limits[0], "zmax": limits[1]}
     hover = f"layer %{{x}}, {rows} %{{y}}: %{{z:.3g}}<extra></extra>"
@@ -49,9 +51,10 @@ def map_figure(
     xaxis = {"title": "layer", "showgrid": False, "zeroline": False}
     count = values.shape[1]
     yaxis = _down(count, labels) | {"title": rows}
-    return styled(
+    figure = styled(
         go.Figure(heatmap), title, xaxis=xaxis, yaxis=yaxis, height=_height(count), plot_bgcolor="#ddd"
     )
+    return mark_kinds(figure, kinds)
 
 
 def add_rings(

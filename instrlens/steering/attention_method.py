@@ -19,7 +19,7 @@ from instrlens.prompts import INSTRUCTION, SpanMask
 from instrlens.steering.method import Method
 
 Heads = int | Iterable[int | tuple[int, int]] | Mapping[int, Iterable[int]] | Mapping[str, Iterable[int]]
-Amount = float | Float[Tensor, "layer head"]
+Amount = float | Mapping[int, Float[Tensor, " head"]]  # One for all heads, or each layer's own.
 
 
 class _HeadList(tuple[Any, ...]):
@@ -93,7 +93,7 @@ class HeadMethod(Method):
 
     def _heads_by_layer(self, model: Adapter) -> dict[int, tuple[bool, ...]]:
         """For each steered layer, whether each head is steered. One value stands for all heads."""
-        layers = model.checked_layers(self.layers)
+        layers = model.checked_attention_layers(self.layers)
         if self.heads is None:
             return dict.fromkeys(layers, (True,))
         chosen = torch.zeros(model.n_layers, model.n_heads, dtype=torch.bool)
@@ -103,7 +103,7 @@ class HeadMethod(Method):
                 raise InputError(
                     f"{model.name} has no head {head}. Its query heads are 0 to {model.n_heads - 1}."
                 )
-            chosen[model.checked_layers(layer), head] = True
+            chosen[model.checked_attention_layers(layer), head] = True
         if not chosen[layers].any():
             raise InputError("None of the heads is in the chosen layers. Widen layers=, or leave it out.")
         return {layer: tuple(chosen[layer].tolist()) for layer in layers if chosen[layer].any()}
@@ -124,7 +124,7 @@ class AttentionMethod(HeadMethod):
     Attributes:
         heads: Query heads to steer: numbers (in every steered layer), `(layer, head)` pairs, or a mapping from
             layer to heads, whose keys may be text, as in JSON's `{"3": [1, 2]}`. None is all.
-        layers: Layers to steer. None is all.
+        layers: Layers to steer. None is all. In a hybrid, those without attention are left alone.
         span: The name of the span to steer toward.
 
     Raises:
@@ -208,7 +208,7 @@ def steered_heads(method: HeadMethod, model: Adapter) -> list[tuple[int, int]]:
 
 def _biases(keys: SpanRows, heads: Mapping[int, tuple[bool, ...]], amount: Amount) -> dict[int, Edit]:
     """Each steered layer's bias. Layers that add the same share one, and so share a mask."""
-    if isinstance(amount, Tensor):
+    if isinstance(amount, Mapping):
         return {
             layer: KeyBias(keys, Constant(torch.tensor(on) * amount[layer])) for layer, on in heads.items()
         }

@@ -85,7 +85,7 @@ def fit_table(
     """The best table by held-out loss, and that loss at each check. On Ctrl-C they are `Interrupted`'s result."""
     taught_out = course.taught_out
     steps = plan.steps or course.steps
-    zeros = torch.zeros(engine.model.n_layers, engine.model.n_heads)
+    zeros = torch.zeros(len(engine.model.attention_layers), engine.model.n_heads)
     bias = (zeros if course.start is None else course.start).clone().requires_grad_()
     rate = plan.learning_rate if course.start is None else plan.learning_rate / 2
     adam = torch.optim.Adam([bias], lr=rate)
@@ -192,7 +192,8 @@ def _loss(
         lessons, weights = zip(*(weighted[at] for at in some), strict=True)
         spans = SpanRows([lesson.prompt.spans[span] for lesson in lessons])
         biases: dict[Any, Any] = {
-            ("scores", layer): (KeyBias(spans, Constant(row)),) for layer, row in enumerate(bias)
+            ("scores", layer): (KeyBias(spans, Constant(row)),)
+            for layer, row in zip(engine.model.attention_layers, bias, strict=True)
         }
         steered = _logits(engine, lessons, Edits(biases, (spans,)))
         with torch.no_grad():

@@ -6,8 +6,9 @@ import html
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from plotly.graph_objects import Figure
@@ -17,7 +18,7 @@ from instrlens.engine import Edits, Model, Scores, running
 from instrlens.errors import InputError
 from instrlens.models import Adapter, adapters_differ, are_alike, fingerprint
 from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask, is_same_text, marked_text, marks_other_text
-from instrlens.results import as_text, digest, map_figure
+from instrlens.results import LayerKind, as_text, attending, digest, map_figure
 from instrlens.steering.attention_method import Amount, AttentionMethod, AttentionSite
 from instrlens.steering.checks import Check, Checker
 from instrlens.steering.choosing import MAX_HARM
@@ -35,7 +36,9 @@ class HeadBoost(AttentionMethod):
     It also takes `heads`, `layers` and `span`, as in `AttentionMethod`.
 
     Attributes:
-        bias: The table, [layer, head]. A negative entry turns that head away from the span.
+        bias: The table, [layer, head], with a row for each layer that has attention. A negative entry turns that head
+            away from the span.
+        layer_kinds: What each layer does, if it was fitted on a hybrid.
         model: The name of the model that it was fitted on.
         fingerprint: A few of that model's logits, by which other weights are noticed.
         losses: The held-out loss before the fit and at each check. The table is that of the lowest, times the
@@ -55,6 +58,7 @@ class HeadBoost(AttentionMethod):
 
     bias: Float[Tensor, "layer head"]
     _: KW_ONLY
+    layer_kinds: Sequence[LayerKind] = ()
     model: str | None = None
     fingerprint: Sequence[float] = ()
     losses: Sequence[float] = ()
@@ -78,12 +82,30 @@ class HeadBoost(AttentionMethod):
         object.__setattr__(self, "bias", self.bias.detach().to("cpu", torch.float32, copy=True))
         for name in ("fingerprint", "losses"):
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
+        object.__setattr__(self, "layer_kinds", tuple(self.layer_kinds))
+        if len(self.attention_layers) != len(self.bias):
+            raise InputError(f"bias needs a row for each of the attention layers, {self.attention_layers}.")
         if self.report is not None:
             if not isinstance(self.report, FitReport):
                 raise InputError(f"report comes from a fit, and can't be {self.report!r:.80}. Leave it out.")
             table = digest([self.bias.tolist(), self.heads, self.layers, self.span])
             is_its_own = self.report.table in ("", table)
             object.__setattr__(self, "report", replace(self.report, table=table) if is_its_own else None)
+
+    @property
+    def attention_layers(self) -> list[int]:
+        """The layer of each of the table's rows."""
+        return attending(self.layer_kinds) if self.layer_kinds else list(range(len(self.bias)))
+
+    @cached_property
+    def _rows(self) -> dict[int, Float[Tensor, " head"]]:
+        return dict(zip(self.attention_layers, self.bias, strict=True))
+
+    def _by_layer(self) -> Float[np.ndarray, "layer head"]:
+        """The table with a row of NaN for each layer that has no heads."""
+        values = np.full((len(self.layer_kinds or self.bias), self.bias.shape[1]), np.nan, np.float32)
+        values[self.attention_layers] = self.bias.numpy()
+        return values
 
     @classmethod
     def fit(
@@ -171,7 +193,9 @@ class HeadBoost(AttentionMethod):
         practised, measured = split_questions(questions)
         with running(model, fast=fast, memory_mb=memory_mb) as engine:
             adapter = engine.model
-            blank = cls(torch.zeros(adapter.n_layers, adapter.n_heads), span=span)
+            adapter.check_gradients()
+            zeros = torch.zeros(len(adapter.attention_layers), adapter.n_heads)
+            blank = cls(zeros, span=span, layer_kinds=adapter.hybrid_kinds)
             known = replace(blank, model=adapter.name_with_adapters, fingerprint=fingerprint(adapter))
             fit = Fit(
                 model=model,
@@ -222,26 +246,33 @@ class HeadBoost(AttentionMethod):
         Examples:
             >>> il.InstABoost(2.0, heads=il.HeadBoost.fit(model, prompts, replies).top(8))
         """
-        return rank_heads(self.bias.numpy(), k)
+        return rank_heads(self._by_layer(), k)
 
     def plot(self) -> Figure:
         """The table as a heat map. Blue heads attend more to the span, and red ones less."""
         title = f"Each head's bias on the {self.span}"
-        return map_figure(self.bias.numpy(), title, rows="head", measure="bias", signed=True)
+        return map_figure(self._by_layer(), title, self.layer_kinds, rows="head", measure="bias", signed=True)
 
     def edit(self, scores: Scores, site: AttentionSite) -> Scores:
-        return scores + self.bias[site.layer].to(scores)[:, None, None] * site.span
+        return scores + self._rows[site.layer].to(scores)[:, None, None] * site.span
 
     def _key_bias(self, span: SpanMask) -> tuple[SpanMask, Amount] | None:
-        return (span, self.bias) if type(self).edit is HeadBoost.edit else None
+        return (span, self._rows) if type(self).edit is HeadBoost.edit else None
 
     def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
         layers, heads = self.bias.shape
-        if (layers, heads) != (model.n_layers, model.n_heads):
+        if (layers, heads) != (len(model.attention_layers), model.n_heads):
             raise InputError(
-                f"This table has {layers} layers of {heads} heads, and {model.name} has {model.n_layers} of "
-                f"{model.n_heads}. Fit one on this model."
+                f"This table has {layers} layers of {heads} heads, and {model.name} has "
+                f"{len(model.attention_layers)} of {model.n_heads}. Fit one on this model."
             )
+        if self.attention_layers != model.attention_layers:
+            if self.layer_kinds or self.fingerprint:
+                raise InputError(
+                    f"This table is for attention in the layers {self.attention_layers}, and {model.name} has it in "
+                    f"{model.attention_layers}. Fit one on this model."
+                )
+            return replace(self, layer_kinds=model.hybrid_kinds)._edits(model, rows)  # It was made by hand.
         for span in (row[self.span] for row in rows):
             if self.instruction is not None and marks_other_text(span, model.tokenizer, self.instruction):
                 self._check_instruction(marked_text(span, model.tokenizer))

@@ -26,7 +26,7 @@ class AttentionMass(Result):
 
     Attributes:
         mass: The share, by layer, head and token. Column t is the query that gave `tokens[t]`, so column 0 is the
-            prompt's last token.
+            prompt's last token. A hybrid's layers without attention are NaN.
         tokens: Each token of the answer, as text.
         span: The positions of the span's tokens in the prompt.
         steer: The steering method as it prints, or None.
@@ -46,7 +46,7 @@ class AttentionMass(Result):
 
     def _finding(self) -> str:
         return (
-            f"{self.provenance.model}, {self.steer or UNSTEERED}: mean attention of {self.mass.mean():.3f} on "
+            f"{self.provenance.model}, {self.steer or UNSTEERED}: mean attention of {np.nanmean(self.mass):.3f} on "
             f"{len(self.span)} tokens while giving {''.join(self.tokens)!r}"
         )
 
@@ -56,7 +56,7 @@ class AttentionMass(Result):
         tokens = [self.tokens[at] for at in step]
         return pd.DataFrame(
             {"layer": layer, "head": head, "step": step, "token": tokens, "mass": self.mass.ravel()}
-        )
+        ).dropna(ignore_index=True)
 
     def plot(self, *, by: Literal["token", "head"] = "token") -> Figure:
         """Draw the share of attention as a heat map over layers.
@@ -78,7 +78,9 @@ class AttentionMass(Result):
             (self.mass.mean(1), token_labels(self.tokens)) if by == "token" else (self.mass.mean(2), None)
         )
         title = f"Attention on the span, {self.steer or UNSTEERED}"
-        return map_figure(values, title, rows=by, labels=labels, measure="mass", limits=(0, 1))
+        return map_figure(
+            values, title, self.provenance.layer_kinds, rows=by, labels=labels, measure="mass", limits=(0, 1)
+        )
 
 
 def read_attention(
@@ -88,11 +90,14 @@ def read_attention(
     steer: Steering | None,
     spans: Sequence[SpanMask] = (),
 ) -> Float[Tensor, "layer head query key"]:
-    """Attention of the prompt's last token and `new` ones: summed over each of `spans`, or on each prompt token."""
+    """Attention of the prompt's last token and `new` ones: summed over each of `spans`, or on each prompt token.
+
+    Layers without attention are NaN.
+    """
     with running(model) as engine:
         adapter = engine.model
         length = len(prompt.tokens)
-        found = torch.zeros(adapter.n_layers, adapter.n_heads, len(new) + 1, len(spans) or length)
+        found = torch.full((adapter.n_layers, adapter.n_heads, len(new) + 1, len(spans) or length), torch.nan)
 
         def record(scores: Float[Tensor, "1 head q k"], place: Place) -> Float[Tensor, "1 head q k"]:
             wanted = place.queries[0] >= length - 1
@@ -104,7 +109,7 @@ def read_attention(
                 found[place.layer][:, place.queries[0, wanted].cpu() - length + 1] = summed
             return scores
 
-        edits = bind(steer, adapter, [prompt.spans]) + Edits.at("scores", range(adapter.n_layers), record)
+        edits = bind(steer, adapter, [prompt.spans]) + Edits.at("scores", adapter.attention_layers, record)
         engine.session(edits, 1, length + len(new)).start([torch.cat([prompt.tokens.cpu(), new])], [1])
         return found
 
@@ -173,7 +178,7 @@ def plot_attention(
         prompt: One prompt, in any form.
         steer: A method, a list of methods, or a mapping from labels to methods. The default label is the `repr`.
             `Gated` and `Guidance` are refused.
-        layers: The layers to show. None is all.
+        layers: The layers to show. None is all that have attention.
         chat: Whether to use the chat template. None uses it if there is one.
 
     Returns:
@@ -188,7 +193,7 @@ def plot_attention(
     """
     adapter = adapter_of(model)
     encoded = adapter.encoder(chat)(prompt)
-    shown = adapter.checked_layers(layers)
+    shown = adapter.checked_attention_layers(layers)
     nothing = torch.empty(0, dtype=torch.long)
 
     def pattern(method: Steering | None) -> Float[np.ndarray, "layer key"]:
@@ -198,4 +203,5 @@ def plot_attention(
     base = pattern(None)
     changes = {label: pattern(method) - base for label, method in named.items()}
     marked = encoded.spans[INSTRUCTION].indices if INSTRUCTION in encoded.spans else []
-    return attention_figure(base, changes, shown, token_labels(encoded.str_tokens), marked)
+    figure = attention_figure(base, changes, shown, token_labels(encoded.str_tokens), marked)
+    return figure.update_xaxes(type="category", title="attention layer") if adapter.hybrid_kinds else figure

@@ -31,7 +31,7 @@ class HeadProfile(Result):
     """Each task's score with PASTA on one head at a time.
 
     Attributes:
-        scores: A table [layer, head] for each task's name. Heads of layers that were passed over are NaN.
+        scores: A table [layer, head] for each task's name. Layers that were passed over, or have no heads, are NaN.
         alpha: PASTA's `alpha` in every trial.
         provenance: The model and the library versions behind it.
 
@@ -87,7 +87,9 @@ class HeadProfile(Result):
     def plot(self) -> Figure:
         """The mean score over tasks."""
         mean = np.mean(list(self.scores.values()), axis=0)
-        return map_figure(mean, "Score with PASTA on one head", rows="head", measure="score")
+        return map_figure(
+            mean, "Score with PASTA on one head", self.provenance.layer_kinds, rows="head", measure="score"
+        )
 
 
 def profile_heads(
@@ -129,8 +131,9 @@ def profile_heads(
         )
     if top_layers is not None:
         check_count("top_layers", top_layers)
-    kept = min(top_layers or adapter.n_layers, adapter.n_layers)
-    total = len(scorers) * (kept * adapter.n_heads + (adapter.n_layers if kept < adapter.n_layers else 0))
+    depth = len(adapter.attention_layers)
+    kept = min(top_layers or depth, depth)
+    total = len(scorers) * (kept * adapter.n_heads + (depth if kept < depth else 0))
     scores = {task: np.full((adapter.n_layers, adapter.n_heads), np.nan) for task in scorers}
     with progress_bar(None, total, "setting", progress) as bar:
 
@@ -142,8 +145,8 @@ def profile_heads(
             return value
 
         for task, found in scores.items():
-            layers = list(range(adapter.n_layers))
-            if kept < adapter.n_layers:
+            layers = adapter.attention_layers
+            if kept < depth:
                 layers = sorted(layers, key=lambda at: -measure(task, PASTA(None, alpha, layers=at)))[:kept]
             for layer in layers:
                 found[layer] = [

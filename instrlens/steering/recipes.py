@@ -18,9 +18,11 @@ def to_recipe(method: Any) -> Recipe | None:
 
 
 def _values(part: Any) -> dict[str, Any]:
-    """A gate's method is listed apart, and a table's report only if it has one."""
+    """A gate's method is listed apart, and a table's report and kinds of layer only if it has them."""
     names = [item.name for item in fields(part) if item.name not in ("method", "report")]
-    values = {name: _plain(getattr(part, name)) for name in names}
+    values = {
+        name: _plain(getattr(part, name)) for name in names if name != "layer_kinds" or part.layer_kinds
+    }
     report = getattr(part, "report", None)
     return values if report is None else values | {"report": to_saved(report)}
 
