@@ -39,6 +39,7 @@ nav:
   - How-to guides:
       - prompts.md
       - models.md
+      - hybrids.md
       - explore.md
       - onset.md
       - rules.md

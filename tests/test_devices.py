@@ -66,7 +66,10 @@ def everything(model, pairs, fast):
         il.attention_mass(model, PROMPTS[0], max_new_tokens=2).mass,
         il.DiffMean.fit(model, PROMPTS, ["cat", "dog and owl"]).vector,
     ]
-    fitted = il.HeadBoost.fit(model, PROMPTS, "red", steps=2, held_out=0, preserve=PROMPTS[:1], fast=fast)
+    measuring = {"questions": {"say red": "red"}, "max_new_tokens": 2, "max_harm": 1.0}
+    fitted = il.HeadBoost.fit(
+        model, PROMPTS, "red", steps=2, held_out=0, preserve=PROMPTS[:1], fast=fast, **measuring
+    )
     found.append(fitted.bias)
     for steer in [*METHODS, il.Gated(fitted)]:
         answers = il.generate(model, PROMPTS, steer=steer, max_new_tokens=3, fast=fast)

@@ -2,6 +2,7 @@
 
 import functools
 from itertools import pairwise
+from pathlib import Path
 
 import families
 import numpy as np
@@ -384,3 +385,9 @@ def test_heads_256_wide_are_never_widened(tmp_path, monkeypatch):
         for logits, (tokens, span) in zip(found, some, strict=True):
             close(logits[-len(tokens) :], plain_reference.boosted(eager, tokens, span, table))
     assert widths == {256}
+
+
+def test_a_saved_table_and_result_of_a_hybrid_keep_their_kinds():
+    saved = Path(__file__).parent / "saved"
+    assert il.load_method(saved / "method-3-hybrid.safetensors").attention_layers == [1, 3]
+    assert il.load_result(saved / "knockout-3-hybrid.json").provenance.layer_kinds == (S, A, S, A)

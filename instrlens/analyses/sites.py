@@ -102,7 +102,7 @@ def patch_sites(
         if cell.first_layer in layers and (target is None or first_reader(cell) <= target.layer)
     ]
     if not chosen:
-        raise InputError(f"No {site} comes before this receiver. Choose one in a later layer.")
+        raise InputError(f"No {site} comes before this receiver. Choose a later one.")
     score = scale_metric(metric)
 
     def read(found: Measurements) -> SiteEffects:

@@ -16,9 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from instrlens.engine.layout import Segment
-from instrlens.models import Mixer, Resid, State
-
-CHUNK = 64  # Mixers pad a row to about so many tokens, and take memory for them all.
+from instrlens.models import CHUNK, Mixer, Resid, State
 
 Inputs = Float[Tensor, "row pos d_model"]
 

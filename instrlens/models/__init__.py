@@ -17,7 +17,7 @@ from instrlens.models.interface import Keys, Query, Term, attention_module, bias
 from instrlens.models.kinds import adapt
 from instrlens.models.load import DTYPES, Dtype, load, load_encoder, parse_device
 from instrlens.models.lora_copy import LoraWeights, check_takes_lora, with_lora
-from instrlens.models.mixers import mixer_modules
+from instrlens.models.mixers import CHUNK, mixer_modules
 from instrlens.models.peft_adapters import adapters_differ
 from instrlens.models.points import ATTENTION_INPUTS, INSIDE_ATTENTION, Site, attach
 from instrlens.models.precision import HALF, InFloat32, coarse_arithmetic, rounding_step

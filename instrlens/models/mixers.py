@@ -1,7 +1,6 @@
 """Run the recurrence or convolution of a hybrid's layer from any state, through transformers' cache protocol."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +8,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from instrlens.models.points import unwrapped
-from instrlens.models.stack import State
+from instrlens.models.stack import Mixer, State
 
+CHUNK = 64  # Mixers pad a row to about so many tokens, and take time and memory for them all.
 _WRITERS = {"update_conv_state", "update_recurrent_state"}
 
 
@@ -24,19 +24,22 @@ def _writes_state(method: Any) -> bool:
     return inspect.isfunction(method) and not _WRITERS.isdisjoint(inspect.unwrap(method).__code__.co_names)
 
 
-def run_mixer(
-    forward: Callable[..., Tensor], cache_keyword: str, inputs: Float[Tensor, "row pos d_model"], state: State
-) -> tuple[Float[Tensor, "row pos d_model"], State]:
-    """A mixer's outputs, and its state after them. `state` may be written to, and is empty at a prompt's start."""
-    cache = _OneState(state)
-    return forward(inputs, **{cache_keyword: cache}), cache.state
+def as_mixer(module: Any) -> Mixer:
+    """A module's forward as a `Mixer`. It may write to the state that it gets, which is empty at a prompt's start."""
+    forward = module.forward
+    keyword = "cache_params" if "cache_params" in inspect.signature(forward).parameters else "past_key_values"
+    has_delta_rule = "torch_chunk_gated_delta_rule" in inspect.unwrap(forward).__code__.co_names
 
+    def mixer(
+        inputs: Float[Tensor, "row pos d_model"], state: State
+    ) -> tuple[Float[Tensor, "row pos d_model"], State]:
+        cache = _OneState(state)
+        options: dict[str, Any] = {keyword: cache}
+        if has_delta_rule and inputs.is_cpu and inputs.shape[1] < CHUNK:
+            options["chunk_size"] = inputs.shape[1]  # Or the short rows of a sweep are padded, at much cost.
+        return forward(inputs, **options), cache.state
 
-def cache_keyword(mixer: nn.Module) -> str:
-    """The name under which a mixer takes its cache."""
-    return (
-        "cache_params" if "cache_params" in inspect.signature(mixer.forward).parameters else "past_key_values"
-    )
+    return mixer
 
 
 class _OneState:

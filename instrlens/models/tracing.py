@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import combinations
+from itertools import combinations, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,6 @@ from instrlens.models.sharing import evaluating, user_hooks_paused
 from instrlens.results import LayerKind
 
 Flat = Float[Tensor, " value"]
-MOST_BRANCHES = 3
 _INPUT = "<input>"
 _SCORES = "<scores>"
 
@@ -63,6 +62,7 @@ def _read(block: nn.Module, kind: LayerKind, log: list[_Event], rounding: float)
     modules = dict(_descendants(block))
     points: dict[Site, Point] = {}
     attention = None
+    later = paths
     if _SCORES in paths:
         later = paths[paths.index(_SCORES) + 1 :]
         attention = next(path for path in later if "." not in path)
@@ -77,7 +77,15 @@ def _read(block: nn.Module, kind: LayerKind, log: list[_Event], rounding: float)
         if event.path in modules and "." not in event.path and calls[event.path] == 1
         if event.output is not None and event.output.shape == log[0].output.shape
     ]
-    branches = _branches(children, log[0].output, log[-1].output, rounding)
+    # Attention is a branch, or else the first branch is its norm.
+    candidates = [
+        some
+        for count in ([1] if len(children) <= 2 else [])
+        + [2, 3]  # A block of one branch has only its norm beside it.
+        for some in combinations(children, count)
+        if any(event.path == attention for event in some) or some[0].path in later
+    ]
+    branches = _branches(candidates, log[0].output, log[-1].output, rounding)
     if not branches:
         return points
     # What mixes tokens comes first, unless it is attention beside something else.
@@ -96,28 +104,34 @@ def _is_matrix(module: nn.Module) -> bool:
     return getattr(getattr(module, "weight", None), "ndim", 0) == 2
 
 
-def _branches(children: Sequence[_Event], before: Flat, after: Flat, rounding: float) -> list[Point]:
-    """The fewest children whose outputs, each perhaps scaled, add up to what the block adds."""
-    for count in range(1, MOST_BRANCHES + 1):
-        fits = {
-            some: _fit([children[at].output for at in some], before, after)
-            for some in combinations(range(len(children)), count)
-        }
-        best = min(fits, key=fits.__getitem__, default=None)
-        if best is not None and fits[best][0] <= rounding:
-            scales = [1.0 if abs(scale - 1) < min(100 * rounding, 0.05) else scale for scale in fits[best][1]]
-            return [Point(children[at].path, scale=scale) for at, scale in zip(best, scales, strict=True)]
+def _branches(
+    candidates: Sequence[Sequence[_Event]], before: Flat, after: Flat, rounding: float
+) -> list[Point]:
+    """The fewest children whose outputs add up to what the block adds. Of three, each may have its own scale."""
+    for count, alike in groupby(candidates, key=len):
+        fits = []
+        for some in alike:
+            outputs = torch.stack([event.output for event in some], dim=1).double()
+            fits.append(
+                (*_fit(outputs, before, after, scales_differ=count > 2), [event.path for event in some])
+            )
+        error, scales, paths = min(fits)
+        if error <= rounding and min(map(abs, scales)) > rounding:
+            scales = [1.0 if abs(scale - 1) < min(100 * rounding, 0.05) else scale for scale in scales]
+            return [Point(path, scale=scale) for path, scale in zip(paths, scales, strict=True)]
     return []
 
 
-def _fit(outputs: Sequence[Flat], before: Flat, after: Flat) -> tuple[float, list[float]]:
-    """The error that is left when some outputs are scaled to add up to what the block adds, and those scales.
+def _fit(
+    outputs: Float[Tensor, "value branch"], before: Flat, after: Flat, *, scales_differ: bool
+) -> tuple[float, list[float]]:
+    """The error that is left when some outputs are scaled to add up to what the block adds, and their scales.
 
     Each value's error counts relative to its own size, since a few dimensions of a residual can dwarf the rest.
     """
-    stacked = torch.stack(list(outputs), dim=1).double()
-    size = (stacked.abs().sum(dim=1) + before.abs() + after.abs()).clamp(min=1e-30)
-    found = stacked / size[:, None]
+    size = (outputs.abs().sum(dim=1) + before.abs() + after.abs()).clamp(min=1e-30)
+    found = (outputs if scales_differ else outputs.sum(dim=1, keepdim=True)) / size[:, None]
     wanted = (after - before) / size
-    scales = torch.linalg.pinv(found) @ wanted
-    return float((wanted - found @ scales).square().mean().sqrt()), scales.tolist()
+    scales = torch.linalg.pinv(found) @ wanted if found.any() else found.new_ones(1)
+    error = (wanted - (found * scales).sum(dim=1)).square().mean().sqrt()
+    return float(error), scales.expand(outputs.shape[1]).tolist()

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from instrlens.models.cpu_linear import cpu_linear
 from instrlens.models.interface import attention_module
-from instrlens.models.mixers import cache_keyword, mixer_modules, run_mixer
+from instrlens.models.mixers import as_mixer, mixer_modules
 from instrlens.models.points import hidden_states, unwrapped
 from instrlens.models.stack import (
     Attend,
@@ -108,8 +108,7 @@ class TransformersStack(Stack):
         if len(found) != 1 or attention_module(found[0]) is not None:
             raise UnsupportedError(f"layer {layer} passes a state between tokens that we can't cache")
         [module] = found
-        mixer = partial(run_mixer, module.forward, cache_keyword(module))
-        vars(module)["forward"] = partial(_mixed, self._mix, mixer)
+        vars(module)["forward"] = partial(_mixed, self._mix, as_mixer(module))
 
     def _without_blocks(self, tokens: Tensor, positions: Tensor, stand_in: Callable[..., Tensor]) -> Any:
         for layer, block in enumerate(self.blocks):

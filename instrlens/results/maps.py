@@ -46,7 +46,7 @@ def map_figure(
     """One map, with a hybrid's `kinds` of layer. `signed` centres the colours on zero. NaN cells stay blank."""
     scale = {"colorscale": "RdBu", "zmid": 0} if signed else {"colorscale": "Blues"}
     bounds = {} if limits is None else {"zmin": limits[0], "zmax": limits[1]}
-    hover = f"layer %{{x}}, {rows} %{{y}}: %{{z:.3g}}<extra></extra>"
+    hover = f"layer %{{x:d}}, {rows} %{{y}}: %{{z:.3g}}<extra></extra>"
     heatmap = go.Heatmap(z=values.T.tolist(), colorbar_title=measure, hovertemplate=hover, **scale, **bounds)
     xaxis = {"title": "layer", "showgrid": False, "zeroline": False}
     count = values.shape[1]
