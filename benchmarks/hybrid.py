@@ -68,7 +68,7 @@ def sweep():
 
 
 prompts = [il.encode(model, pair.base) for pair in usual[: args.rows]]
-boost = il.HeadBoost(torch.randn(len(model.attention_layers), model.n_heads))
+boost = il.HeadBoost(torch.randn(len(model.attention_layers), model.n_heads), layer_kinds=model.layer_kinds)
 
 
 def unsteered(count):

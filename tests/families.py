@@ -156,7 +156,11 @@ def save(family, folder, **overrides):
     maker = hf.AutoModelForImageTextToText if family in _MULTIMODAL else hf.AutoModelForCausalLM
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        maker.from_config(config(family, **overrides)).save_pretrained(folder)
+        model = maker.from_config(config(family, **overrides))
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):  # Gemma 4 scales each block's output.
+            buffer.fill_(0.8)
+    model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return str(folder)
 

@@ -21,6 +21,13 @@ EXECUTE = """async code => {
     const { content } = await kernel.requestExecute({ code: "", user_expressions: { value: code } }).done;
     return content.user_expressions.value;
 }"""
+RUN_NEW_CELL = """async source => {
+    const notebook = jupyterapp.shell.currentWidget.content;
+    notebook.model.sharedModel.addCell({ cell_type: "code", source, metadata: { trusted: true } });
+    notebook.activeCellIndex = notebook.widgets.length - 1;
+    await jupyterapp.commands.execute("notebook:run-cell");
+    return notebook.activeCell.model.outputs.toJSON();
+}"""
 
 
 @contextmanager
@@ -71,6 +78,13 @@ class Notebook:
         self.page.set_default_timeout(180_000)
         self.page.route(lambda url: not url.startswith(address), self._refuse)
         self.page.goto(f"{address}/lab/workspaces/{path.stem}/tree/{path.name}?token={TOKEN}")
+        self._wait_for_kernel()
+
+    def reload(self):
+        self.page.reload()
+        self._wait_for_kernel()
+
+    def _wait_for_kernel(self):
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         )
@@ -84,6 +98,12 @@ class Notebook:
         self.page.evaluate(
             "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, arguments]
         )
+
+    def run_new_cell(self, code):
+        """What some code prints in a new cell at the end."""
+        outputs = self.page.evaluate(RUN_NEW_CELL, code)
+        assert all(output["output_type"] != "error" for output in outputs), outputs
+        return "".join("".join(output.get("text", "")) for output in outputs)
 
     def python(self, expression):
         """The value of an expression in the kernel, by way of JSON."""

@@ -14,6 +14,7 @@ from IPython.core.events import EventManager, available_events
 import instrlens as il
 from instrlens.engine.cancelling import stop_if_cancelled
 from instrlens.explorer import work
+from instrlens.prompts import reply_pieces
 
 pytestmark = pytest.mark.model
 TEXT = "sun is the word [INSTR]red and blue[/INSTR] and then say"
@@ -219,7 +220,7 @@ def test_a_change_cancels_stale_work_within_a_layer(llama, opened, monkeypatch):
 
     monkeypatch.setattr(Stuck, "fails", True)
     choose(view, uses_given=True)
-    assert view._status["error"] == "ZeroDivisionError: <b>mine</b>" and "<b>" not in view._still().data
+    assert view._status["error"] == "ZeroDivisionError: <b>mine</b>" and "<b>" not in view._still_html
     choose(view, uses_given=False)
     assert not view._status["error"] and view._replies["steered"]["mass"]
 
@@ -252,11 +253,11 @@ def test_a_cell_gives_the_patched_runs_top_tokens(planted_folder, planted_pairs,
 
 def test_a_character_of_several_tokens_is_shown_whole(llama):
     prompt = il.encode(llama, "say 猫🙂", chat=False)
-    assert "\ufffd" in "".join(prompt.str_tokens) and "\ufffd" not in "".join(work.prompt_pieces(prompt))
+    assert "\ufffd" in "".join(prompt.str_tokens) and "".join(prompt.pieces).endswith("say 猫🙂")
     tokens = llama.tokenizer(" 猫 é🙂", add_special_tokens=False)["input_ids"]
-    pieces = work._pieces(prompt, tokens, is_whole=True)
+    pieces = reply_pieces(prompt, tokens, is_whole=True)
     assert len(pieces) == len(tokens) and "".join(pieces) == " 猫 é🙂"
-    assert "".join(work._pieces(prompt, tokens[:-1], is_whole=False)) == " 猫 é"
+    assert "".join(reply_pieces(prompt, tokens[:-1], is_whole=False)) == " 猫 é"
 
 
 @pytest.mark.parametrize(
@@ -281,3 +282,25 @@ def test_without_the_extra_the_message_says_what_to_install(llama, monkeypatch):
     monkeypatch.setattr("instrlens.explorer.opening.find_spec", lambda name: None)
     with pytest.raises(il.InputError, match=r"clone of instrlens, run: pip install '\.\[widget\]'"):
         il.explore(llama, TEXT)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        il.Prompt(instruction="be brief", context="say red", system=True),
+        [{"role": "system", "content": "[INSTR]be brief[/INSTR]"}, {"role": "user", "content": "say red"}],
+    ],
+)
+def test_a_check_gives_the_replies_of_find_onset_at_each_layer(llama, opened, prompt):
+    check = il.generate(llama, prompt, max_new_tokens=6)[0].text.__eq__
+    view = opened(llama, prompt, check=check)
+    expected = il.find_onset(
+        llama, il.datasets.from_rule("be brief", ["say red"]), check=check, max_new_tokens=6
+    ).replies()
+    assert [list(one.values()) for one in view._layers["patched"]] == expected[
+        ["reply", "verdict"]
+    ].values.tolist()
+    assert [view._layers[side]["verdict"] for side in ("base", "source")] == ["passes", "fails"]
+    assert run_code(view, model=llama, check=check)["by_layer"].equals(expected)
+    with pytest.raises(il.InputError, match="in its system turn"):
+        il.explore(llama, TEXT, check=check)

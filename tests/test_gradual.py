@@ -131,7 +131,7 @@ def test_a_gradual_fall_passes_the_other_tests_first(flips, reason):
 def test_a_gradual_result_shows_its_range():
     result, words = result_of(ramp(32, 6, 26)), "gradual, layers 6 to 26"
     assert "No onset: the fall is gradual, from layer 6 to layer 26." in result.summary()
-    assert words in result.plot().layout.title.text and boxes(result.plot()) == [(6, 26)]
+    assert words in result.plot().layout.title.text.replace("<br>", "") and boxes(result.plot()) == [(6, 26)]
     grid, heatmap = il.plot_grid([result]), il.plot_heatmap([result])
     assert words in grid.layout.annotations[0].text and boxes(grid) == [(6, 26)]
     assert words in heatmap.layout.yaxis.ticktext[0] and boxes(heatmap) == [(5.5, 26.5)]
@@ -182,7 +182,7 @@ def test_a_partial_result_says_so_everywhere(rate, tmp_path):
         return [
             result.summary(),
             result._repr_html_(),
-            result.plot().layout.title.text,
+            result.plot().layout.title.text.replace("<br>", ""),
             il.plot_grid([result]).layout.annotations[0].text,
             il.plot_heatmap([result]).layout.yaxis.ticktext[0],
             difference.summary(),

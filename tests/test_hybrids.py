@@ -102,7 +102,11 @@ def test_boosted_greedy_tokens_equal_the_loop_in_generate_and_under_attach(both,
     expected = [plain_reference.greedy(eager, *prompt, table, 4).tolist() for prompt in prompts]
     assert expected != [plain_reference.greedy(eager, *prompt, 0.0, 4).tolist() for prompt in prompts]
     for reply, tokens in zip(
-        il.generate(model, TEXTS, steer=il.HeadBoost(table), max_new_tokens=4, **RAW), expected, strict=True
+        il.generate(
+            model, TEXTS, steer=il.HeadBoost(table, layer_kinds=model.layer_kinds), max_new_tokens=4, **RAW
+        ),
+        expected,
+        strict=True,
     ):
         assert reply.with_end.tolist() == tokens[: len(reply.with_end)]
         assert len(reply.with_end) == 4 or reply.stop_reason == "end"
@@ -110,7 +114,12 @@ def test_boosted_greedy_tokens_equal_the_loop_in_generate_and_under_attach(both,
     rows = torch.nn.utils.rnn.pad_sequence(
         [tokens for tokens, _ in prompts], batch_first=True, padding_side="left"
     )
-    with il.attach(model.model, model.tokenizer, il.HeadBoost(table), instruction="say red"):
+    with il.attach(
+        model.model,
+        model.tokenizer,
+        il.HeadBoost(table, layer_kinds=model.layer_kinds),
+        instruction="say red",
+    ):
         found = model.model.generate(
             input_ids=rows, attention_mask=rows != 0, max_new_tokens=4, do_sample=False, eos_token_id=None
         )
@@ -182,6 +191,7 @@ def sites(model, **options):
         ("falcon_h1", "attn_out", ["self_attn"] * 3),
         ("falcon_h1", "mlp_out", ["feed_forward"] * 3),
         ("granitemoehybrid", "attn_out", ["mamba", "self_attn", "mamba", "self_attn", "mamba"]),
+        ("gemma4_text", "mlp_out", ["post_feedforward_layernorm"] * 3),
         ("mllama", "mlp_out", ["mlp"] * 3),
     ],
 )
@@ -267,6 +277,9 @@ def test_a_knockout_claims_no_onset_where_a_state_still_carries_the_span(both, f
     assert result.layer is None and "through a recurrence" in result.summary()
     assert "attention alone" in result.plot().layout.title.text
     assert result.change[:, 0].all() and result.change[:, -1].any() == (family == "falcon_h1")
+    more = [f"{word} {text}" for word in ("now", "sun") for text in TEXTS]
+    first, second = (il.knockout_sweep(model, some, "red", **RAW) for some in (more[1:], more[:-1]))
+    assert "through a recurrence" in il.compare_onsets(first, second).first.reason
     with pytest.raises(il.ModelError, match="need not cut the span off"):
         il.find_onset(model, PAIRS, method="knockout")
 
@@ -378,7 +391,12 @@ def test_heads_256_wide_are_never_widened(tmp_path, monkeypatch):
             [tokens for tokens, _ in some], batch_first=True, padding_side="left"
         )
         with (
-            il.attach(model.model, model.tokenizer, il.HeadBoost(table), instruction="say red"),
+            il.attach(
+                model.model,
+                model.tokenizer,
+                il.HeadBoost(table, layer_kinds=model.layer_kinds),
+                instruction="say red",
+            ),
             torch.no_grad(),
         ):
             found = model.model(rows, attention_mask=rows != 0).logits
@@ -391,3 +409,68 @@ def test_a_saved_table_and_result_of_a_hybrid_keep_their_kinds():
     saved = Path(__file__).parent / "saved"
     assert il.load_method(saved / "method-3-hybrid.safetensors").attention_layers == [1, 3]
     assert il.load_result(saved / "knockout-3-hybrid.json").provenance.layer_kinds == (S, A, S, A)
+
+
+def test_attach_counts_the_tokens_of_a_cache_whose_first_layer_holds_none(tmp_path):
+    kinds = ["linear_attention", "full_attention"] * 2
+    folder = families.save("minimax", tmp_path, num_hidden_layers=4, layer_types=kinds)
+    model = il.Lens(families.plain(folder), tokenizer=tiny.tokenizer())
+    tokens, span = encoded(model, TEXTS[0])
+    with il.attach(model.model, model.tokenizer, il.InstABoost(4.0), instruction="say red"):
+        found = model.model.generate(
+            tokens[None],
+            attention_mask=tokens[None] != 0,
+            max_new_tokens=4,
+            do_sample=False,
+            eos_token_id=None,
+        )
+    eager = families.plain(folder, attn_implementation="eager")
+    assert torch.equal(found[0, -4:], plain_reference.greedy(eager, tokens, span, 4.0, 4))
+
+
+def test_a_head_is_found_in_attention_that_lies_deeper_in_its_block(tmp_path):
+    sizes = {"n_mamba_heads": 8, "num_hidden_layers": 2, "layers_block_type": ["linear_attention", "hybrid"]}
+    network = families.plain(
+        families.save("zamba2", tmp_path, use_mamba_kernels=False, adapter_rank=4, **sizes)
+    )
+    point = adapter_of(il.Lens(network, tokenizer=tiny.tokenizer())).point("head", 1)
+    assert point.path == "shared_transformer.self_attn.o_proj"
+
+
+def test_half_precision_hides_no_small_branch_or_forgotten_state(tmp_path):
+    def small(family):
+        folder = families.save(family, tmp_path / family, initializer_range=0.02)
+        return il.Lens(families.plain(folder, dtype="bfloat16"), tokenizer=tiny.tokenizer())
+
+    with pytest.raises(il.ModelError, match="no mlp_out"):  # Its experts stand beside a shared MLP.
+        sites(small("granitemoehybrid"), site="mlp_out")
+    assert adapter_of(small("falcon_h1")).point("mlp_out", 0).path == "feed_forward"
+    with pytest.warns(UserWarning, match="forgets its state"):
+        il.generate(small("jamba"), TEXTS[0], max_new_tokens=1)
+
+
+def test_a_shared_start_goes_through_each_state_once_in_many_batches(both, monkeypatch):
+    model, _ = both("lfm2")
+    prompts = [f"[INSTR]say red[/INSTR]{' sun' * 100} {word}" for word in tiny.WORDS[:12]]
+    whole = il.log_prob(model, prompts, "red", **RAW)
+    mixer = type(model.model.model.layers[0].conv)
+    forward, read = mixer.forward, []
+
+    @functools.wraps(forward)
+    def counted(module, inputs, **options):
+        read.append(inputs.shape[:2].numel() if module.layer_idx == 0 else 0)
+        return forward(module, inputs, **options)
+
+    monkeypatch.setattr(mixer, "forward", counted)
+    parts = il.log_prob(model, prompts, "red", memory_mb=0.2, **RAW)
+    close([one.total for one in parts], torch.tensor([one.total for one in whole]))
+    assert len(read) > 8 and sum(read) < 102 + 4 * len(prompts)
+
+
+def test_a_lora_trains_on_a_hybrid(both):
+    model, _ = both("nemotron_h")
+    lora = il.train_lora(
+        model, TEXTS, ["red"] * len(TEXTS), steps=3, learning_rate=0.01, progress=False, **RAW
+    )
+    before, after = (il.log_prob(one, TEXTS[0], " red", **RAW)[0].total for one in (model, lora.model))
+    assert after > before

@@ -133,7 +133,9 @@ def test_a_model_that_cannot_do_the_task_says_so(llama, tmp_path):
     assert "answered" in result.summary() and 'scoring="choice"' in result.summary()
     result.save(tmp_path / "r.json")
     again = il.load_result(tmp_path / "r.json")
-    assert again.to_frame()["flip_rate"].isna().all() and "no onset" in again.plot().layout.title.text
+    assert again.to_frame()[
+        "flip_rate"
+    ].isna().all() and "no onset" in again.plot().layout.title.text.replace("<br>", "")
     assert (again.dataset, again.settings["dataset_seed"]) == ("key_value", 3)
 
 

@@ -102,6 +102,7 @@ def test_what_needs_gradients_refuses_even_one_layer_that_drops_them(base):
     pair = il.ContrastPair(TEXTS[0], TEXTS[0].replace("red", "blue"), "red", "blue")
     for call in (
         lambda: il.HeadBoost.fit(model, TEXTS, ["red"] * 3, **ONE_STEP),
+        lambda: il.train_lora(model, TEXTS, ["red"] * 3, steps=1),
         lambda: il.reader_heads(model, TEXTS[0], "red"),
         lambda: il.patch_sites(model, pair, method="attribution"),
     ):

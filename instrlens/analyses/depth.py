@@ -127,6 +127,7 @@ class DepthResult(ExperimentResult):
             behind(onset, self.n_layers),
             title,
             self.measure,
+            f"examples: {len(self.everywhere)}",
         )
         return mark_kinds(figure, self.provenance.layer_kinds)
 

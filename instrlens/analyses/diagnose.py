@@ -13,9 +13,10 @@ from typing import Any
 from typing_extensions import Unpack
 
 from instrlens.analyses.diagnosis import DiagnosedTurn, Diagnosis, RuleAtTurn
-from instrlens.engine import EngineOptions, Model, adapter_of, memory_limit, progress_bar
+from instrlens.engine import EngineOptions, Model, adapter_of, memory_limit
 from instrlens.errors import CheckError, InputError, Interrupted, check_count, check_options
 from instrlens.prompts import INSTRUCTION, SYSTEM_ROLES, Chat, check_fits, check_roles, to_turns, without_rule
+from instrlens.results import progress_bar
 from instrlens.steering import PASSES, Check, Checker, generate, log_prob, read_attention
 
 

@@ -237,10 +237,10 @@ class Diagnosis(Result):
         return styled(
             figure,
             f"{short_name(self.provenance.model)}: each rule by turn",
-            title_subtitle_text="● the reply keeps the rule, ✖ it doesn't",
+            "● the reply keeps the rule, ✖ it doesn't",
             height=620 + 45 * len(self.rules),
             hoverlabel_align="left",
-            legend={"yref": "container", "y": 0, "yanchor": "bottom", "x": 0},
+            legend_orientation="v",
         )
 
 

@@ -23,11 +23,10 @@ from instrlens.analyses.fairness import (
     shared_keys,
 )
 from instrlens.analyses.figures import Panel, add_onset, curve_figure, shared_kinds
-from instrlens.analyses.grid_drawing import with_notes
 from instrlens.analyses.knockout import KnockoutResult
 from instrlens.analyses.onset_result import OnsetResult
 from instrlens.errors import InputError, check_count
-from instrlens.results import Result, colour
+from instrlens.results import Result, add_title, colour, plain
 from instrlens.stats import Estimate, resample, resampled_onsets, whole_interval
 
 
@@ -112,11 +111,11 @@ class OnsetDifference(Result):
             is_rate=all(panel.is_rate for panel in panels.values()), kinds=shared_kinds(panels.values())
         )
         figure = curve_figure(both, "", " or ".join(dict.fromkeys(quantities)))
-        for index, panel in enumerate(panels.values()):
-            add_onset(figure, panel, tint=colour(index))
+        for index, (name, panel) in enumerate(panels.items()):
+            add_onset(figure, panel, tint=colour(index), what=f"onset of {plain(name)}")
         title = "No difference can be given" if self.difference is None else self._verdict()
         notes = " ".join(describe_fairness(self._named(), brief=True))
-        return with_notes(figure.update_layout(title_text=title), [notes])
+        return add_title(figure, title, notes)
 
 
 def _facts(result: OnsetResult | KnockoutResult) -> tuple[str, ...]:

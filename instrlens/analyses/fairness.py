@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar, get_args
 import numpy as np
 
 from instrlens.analyses.curves import NOT_SHARED, OnsetCurve, own_count
-from instrlens.analyses.knockout import KnockoutResult
+from instrlens.analyses.knockout import KnockoutResult, knockout_onset
 from instrlens.analyses.onset import with_onset
 from instrlens.analyses.onset_result import OnsetResult
 from instrlens.analyses.rule_onset import with_steps
@@ -22,7 +22,7 @@ from instrlens.errors import check_choice
 from instrlens.experiment import Drop
 from instrlens.prompts import INSTRUCTION
 from instrlens.results import short_name, shortened
-from instrlens.stats import MIN_PAIRS, locate_onset
+from instrlens.stats import MIN_PAIRS
 
 R = TypeVar("R", bound=OnsetCurve)
 WhichPairs = Literal["shared", "own"]
@@ -81,7 +81,9 @@ def _restricted(result: Any, keys: list[PairKey]) -> Any:
         drops=sorted(drops, key=lambda drop: drop.index),
     )
     if isinstance(result, KnockoutResult):
-        return replace(result, **asdict(locate_onset(result.by_pair, seed=result.seed)))
+        return replace(
+            result, **asdict(knockout_onset(result.by_pair, result.provenance.layer_kinds, seed=result.seed))
+        )
     result = replace(result, curves={name: _with_rows(curve, rows) for name, curve in result.curves.items()})
     if isinstance(result, RuleOnset):
         return with_steps(replace(result, pair_replies=[result.pair_replies[row] for row in rows]))

@@ -43,7 +43,7 @@ from instrlens.experiment import (
     describe_pairs,
     run,
 )
-from instrlens.results import add_band_line, plain, styled
+from instrlens.results import add_band_line, styled
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,14 +94,14 @@ class Faithfulness(ExperimentResult):
         figure = Figure()
         frame = self.to_frame()
         band = (frame["low"], frame["high"]) if len(self.clean) > 1 else None
-        add_band_line(figure, frame["k"], frame["effect"], band, name="the first k (95% interval)", index=0)
+        about: dict[str, Any] = {"axes": ("heads", "effect"), "count": f"pairs: {len(self.clean)}"}
+        add_band_line(figure, frame["k"], frame["effect"], band, name="the first k", index=0, **about)
         spread = frame["random_min"], frame["random_max"]
-        add_band_line(
-            figure, frame["k"], frame["random"], spread, name="k at random (range)", index=6, dash="dot"
-        )
+        about |= {"band_name": "range of the random draws", "dash": "dot"}
+        add_band_line(figure, frame["k"], frame["random"], spread, name="k at random", index=6, **about)
         xaxis = {"title": "k", "type": "log", "tickvals": self.counts}
         title, _, subtitle = self._title().partition("\n")
-        return styled(figure, title, xaxis=xaxis, yaxis_title="effect", title_subtitle_text=plain(subtitle))
+        return styled(figure, title, subtitle, xaxis=xaxis, yaxis_title="effect")
 
     def _title(self) -> str:
         run = describe_run(len(self.clean), self.settings, self.provenance.model)

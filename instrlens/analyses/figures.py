@@ -9,7 +9,18 @@ from jaxtyping import Float, Int
 from plotly.colors import hex_to_rgb
 from plotly.subplots import make_subplots
 
-from instrlens.results import MARK, LayerKind, add_band_line, colour, mark_kinds, plain, styled
+from instrlens.results import (
+    INTERVAL,
+    MARK,
+    LayerKind,
+    add_band_line,
+    colour,
+    hover_text,
+    mark_kinds,
+    named,
+    plain,
+    styled,
+)
 from instrlens.stats import Estimate, Onset
 
 RATE_RANGE = (-0.03, 1.03)
@@ -48,6 +59,11 @@ class Panel(NamedTuple):
         return f"{finding} (partial)" if self.partial else finding
 
     @property
+    def basis(self) -> str:
+        """What the curves rest on."""
+        return f"pairs: {self.n}"
+
+    @property
     def falls(self) -> Sequence[Onset]:
         """What there is to mark."""
         return self.steps or [Onset(self.onset, self.interval, gradual=self.gradual)]
@@ -59,16 +75,21 @@ def shared_kinds(panels: Iterable[Panel]) -> tuple[LayerKind, ...]:
     return found.pop() if len(found) == 1 else ()
 
 
-def add_fall(figure: go.Figure, fall: Onset, *, tint: str = MARK, **place: Any) -> None:
+def add_fall(figure: go.Figure, fall: Onset, *, tint: str = MARK, what: str = "onset", **place: Any) -> None:
     """Mark a step with a line and its interval with a shade, or a gradual fall with a dotted box."""
+    shade = "rgba({},{},{},0.12)".format(*hex_to_rgb(tint))
     if fall.gradual is not None:
-        shade = "rgba({},{},{},0.07)".format(*hex_to_rgb(tint))
         edge = {"color": tint, "width": 1.5, "dash": "dot"}
-        figure.add_vrect(*fall.gradual, fillcolor=shade, line=edge, opacity=1, **place)
+        name = "gradual fall" if tint == MARK else f"{what}: gradual"
+        figure.add_vrect(*fall.gradual, **named(figure, name, fillcolor=shade, line=edge), **place)
     if fall.interval is not None:
-        figure.add_vrect(*fall.interval, fillcolor=tint, opacity=0.12, line_width=0, **place)
+        figure.add_vrect(
+            *fall.interval, **named(figure, f"{what}: {INTERVAL}", fillcolor=shade, line_width=0), **place
+        )
     if fall.layer is not None:
-        figure.add_vline(fall.layer, line={"color": tint, "width": 2, "dash": "dash"}, opacity=1, **place)
+        figure.add_vline(
+            fall.layer, **named(figure, what, line={"color": tint, "width": 2, "dash": "dash"}), **place
+        )
 
 
 def add_onset(figure: go.Figure, panel: Panel, **look: Any) -> None:
@@ -77,20 +98,20 @@ def add_onset(figure: go.Figure, panel: Panel, **look: Any) -> None:
         add_fall(figure, fall, **look)
 
 
-def _add_panel(figure: go.Figure, panel: Panel, *, legend: bool, **place: Any) -> None:
+def _add_panel(figure: go.Figure, panel: Panel, measure: str, *, legend: bool, **place: Any) -> None:
     for index, (name, line) in enumerate(panel.lines.items()):
         layers = np.flatnonzero(~np.isnan(line.value)) if panel.n else np.arange(len(line.value))
         band = (line.low[layers], line.high[layers]) if panel.n else None
-        look: dict[str, Any] = {"name": name, "index": index, "legend": legend}
+        look: dict[str, Any] = {"name": name, "index": index, "legend": legend, "count": panel.basis}
         look["dash"] = "solid" if len(layers) == len(line.value) else "dot"
-        add_band_line(figure, layers, line.value[layers], band, **look, **place)
+        add_band_line(figure, layers, line.value[layers], band, axes=("layer", measure), **look, **place)
     add_onset(figure, panel, **place)
 
 
 def curve_figure(panel: Panel, title: str, measure: str) -> go.Figure:
     """One result."""
     figure = go.Figure()
-    _add_panel(figure, panel, legend=True)
+    _add_panel(figure, panel, measure, legend=True)
     yaxis = {"title": measure, "range": RATE_RANGE if panel.is_rate else None}
     styled(figure, f"{title}: {panel.caption}", xaxis_title="layer", yaxis=yaxis, showlegend=True)
     return mark_kinds(figure, panel.kinds)
@@ -99,8 +120,11 @@ def curve_figure(panel: Panel, title: str, measure: str) -> go.Figure:
 def add_neither(figure: go.Figure, name: str, index: int, rate: Float[np.ndarray, " layer"]) -> None:
     """Draw how often a span's runs gave neither answer, dashed and in the colour of the curve at `index`."""
     line = {"color": colour(index), "width": 1.5, "dash": "dash"}
-    label = f"{plain(name)}:<br>neither answer"
-    figure.add_scatter(y=rate.tolist(), mode="lines", connectgaps=True, name=label, line=line)
+    hover = hover_text(name, "layer: %{x:d}", "share with neither answer: %{y:.2f}")
+    label = f"{plain(name)}: neither answer"
+    figure.add_scatter(
+        y=rate.tolist(), mode="lines", connectgaps=True, name=label, line=line, hovertemplate=hover
+    )
 
 
 def add_rate_behind(figure: go.Figure, panel: Panel, rate: str) -> None:
@@ -110,6 +134,7 @@ def add_rate_behind(figure: go.Figure, panel: Panel, rate: str) -> None:
         "fill": "tozeroy",
         "fillcolor": "rgba(120,120,120,0.10)",
         "line": {"color": "#999", "width": 1},
+        "hovertemplate": hover_text(panel.caption, "layer: %{x:d}", f"{rate}: %{{y:.2f}}", panel.basis),
     }
     name = f"{rate} (right)"
     if panel.gradual or panel.steps or panel.partial:
@@ -128,18 +153,33 @@ def depth_figure(
     behind: tuple[Panel, str] | None,
     title: str,
     measure: str,
+    count: str,
 ) -> go.Figure:
     """Gains on the left axis, over a rate and its onset on the right one."""
     figure = make_subplots(specs=[[{"secondary_y": True}]])
     for index, (name, line) in enumerate(gains.items()):
-        add_band_line(figure, layers, line.value, line.band, name=name, index=index)
+        add_band_line(
+            figure,
+            layers,
+            line.value,
+            line.band,
+            name=name,
+            index=index,
+            axes=("layer", f"gain in {measure}"),
+            count=count,
+        )
     ends = [int(layers[0]), int(layers[-1])]
     figure.add_scatter(
-        x=ends, y=[everywhere] * 2, mode="lines", line={"color": "#333", "dash": "dot"}, name="all layers"
+        x=ends,
+        y=[everywhere] * 2,
+        mode="lines",
+        line={"color": "#333", "dash": "dot"},
+        name="all layers",
+        hovertemplate=hover_text("all layers", f"gain in {measure}: %{{y:.3~g}}", count),
     )
     if behind is not None:
         add_rate_behind(figure, *behind)
-    return styled(figure, title, xaxis_title="layer", yaxis_title=f"gain in {measure}", legend_x=1.05)
+    return styled(figure, title, xaxis_title="layer", yaxis_title=f"gain in {measure}")
 
 
 def grid_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: str) -> go.Figure:
@@ -154,10 +194,10 @@ def grid_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: st
     figure = make_subplots(
         len(rows), len(columns), subplot_titles=captions, vertical_spacing=0.36 / len(rows)
     )
-    keyed = next((key for key, panel in panels.items() if panel.n and len(panel.lines) > 1), None)
+    keyed = max(panels, key=lambda key: len(panels[key].lines) if panels[key].n else 0)
     for (row, column), panel in panels.items():
         place = {"row": rows.index(row) + 1, "col": columns.index(column) + 1}
-        _add_panel(figure, panel, legend=(row, column) == keyed, **place)
+        _add_panel(figure, panel, measure, legend=(row, column) == keyed, **place)
         if not panel.lines:
             figure.add_scatter(showlegend=False, **place)  # Without a trace, the axes aren't drawn.
             figure.update_xaxes(showticklabels=False, showgrid=False, zeroline=False, **place)
@@ -166,13 +206,22 @@ def grid_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: st
     figure.update_yaxes(title=measure, col=1).update_xaxes(title="layer", row=len(rows))
     for (row, column), panel in panels.items():
         mark_kinds(figure, panel.kinds, row=rows.index(row) + 1, col=columns.index(column) + 1)
-    legend = {"orientation": "h", "xanchor": "right", "x": 1, "yref": "container", "yanchor": "top", "y": 1}
-    return styled(figure, title, height=170 + 230 * len(rows), margin_t=110, legend=legend)
+    return styled(figure, title, height=170 + 230 * len(rows))
 
 
 def _row_label(name: str, panel: Panel) -> str:
     label = f"{name} (n = {panel.n})"
     return f"{label}<br>{panel.caption}" if panel.gradual or panel.steps or panel.partial else label
+
+
+def _cell_notes(label: str, panel: Panel, measure: str) -> list[str]:
+    """The hover at each layer of a panel's row."""
+    line = next(iter(panel.lines.values()))
+    return [
+        f"<b>{label}</b><br>layer: {layer}<br>{measure}: {value:.3g}<br>"
+        f"{INTERVAL}: {low:.3g} to {high:.3g}<br>{panel.basis}"
+        for layer, (value, low, high) in enumerate(zip(*line, strict=True))
+    ]
 
 
 def heatmap_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure: str) -> go.Figure:
@@ -183,18 +232,23 @@ def heatmap_figure(panels: Mapping[tuple[str, str], Panel], title: str, measure:
     labels = [plain(row if len(models) == 1 else f"{row}, {column}") for row, column in panels]
     cells = [row + [None] * (depth - len(row)) for row in values]
     top = 1 if all(panel.is_rate for panel in panels.values()) else np.nanmax(np.array(cells, dtype=float))
+    notes = [_cell_notes(label, panel, measure) for label, panel in zip(labels, panels.values(), strict=True)]
+    hover = {"hovertext": notes, "hoverinfo": "text", "hoverongaps": False}
+    bar = {"title": {"text": measure, "side": "right"}, "thickness": 14}
     figure = go.Figure(
-        go.Heatmap(z=cells, zmin=0, zmax=top, colorscale="Blues", ygap=3, colorbar_title=measure)
+        go.Heatmap(z=cells, zmin=0, zmax=top, colorscale="Blues", ygap=3, colorbar=bar, **hover)
     )
     for row, fall in ((row, fall) for row, panel in enumerate(panels.values()) for fall in panel.falls):
         if fall.layer is not None:
             ends = {"x0": fall.layer, "x1": fall.layer, "y0": row - 0.5, "y1": row + 0.5}
-            figure.add_shape(type="line", line={"color": MARK, "width": 3}, opacity=1, **ends)
+            figure.add_shape(type="line", **named(figure, "onset", line={"color": MARK, "width": 3}), **ends)
         if fall.gradual is not None:
             first, last = fall.gradual
             box = {"x0": first - 0.5, "x1": last + 0.5, "y0": row - 0.44, "y1": row + 0.44}
             edge = {"color": MARK, "width": 3, "dash": "dot"}
-            figure.add_shape(type="rect", line=edge, fillcolor="rgba(0,0,0,0)", opacity=1, **box)
+            figure.add_shape(
+                type="rect", **named(figure, "gradual fall", line=edge, fillcolor="rgba(0,0,0,0)"), **box
+            )
     ticks = [_row_label(label, panel) for label, panel in zip(labels, panels.values(), strict=True)]
     yaxis = {
         "tickvals": list(range(len(ticks))),

@@ -1,6 +1,5 @@
 """Draw the onsets of several models and datasets together, in each of four ways."""
 
-import textwrap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from plotly.subplots import make_subplots
 from instrlens.analyses.curves import OnsetCurve
 from instrlens.analyses.fairness import describe_fairness
 from instrlens.analyses.figures import RATE_RANGE, Panel, grid_figure, heatmap_figure
-from instrlens.results import add_band_line, attending, colour, plain, styled
+from instrlens.results import add_band_line, add_title, attending, colour, hover_text, plain, styled
 from instrlens.stats import Onset
 
 
@@ -40,12 +39,12 @@ class Grid(NamedTuple):
     def heatmap(self) -> Figure:
         """A row of colour for each panel that has a curve."""
         drawn = {key: panel for key, panel in self.panels.items() if panel.lines}
-        return self._with_notes(heatmap_figure(drawn, f"{self.subject}; lines mark the onset", self.measure))
+        return self._with_notes(heatmap_figure(drawn, f"{self.subject}", self.measure))
 
     def overlay(self) -> Figure:
         """Each dataset's curves over each other, against relative depth."""
-        figure = self._curves(columns=1, is_relative=True, tints=None)
-        return self._with_notes(styled(figure, f"{self.subject} by relative depth; diamonds mark the onset"))
+        figure = self._curves(f"{self.subject} by relative depth", columns=1, is_relative=True, tints=None)
+        return self._with_notes(figure)
 
     def checkpoints(self) -> Figure:
         """Each dataset's curves from dark to light, and its onsets in the models' order."""
@@ -53,13 +52,14 @@ class Grid(NamedTuple):
         depths = {_depth(panel) for panel in self.panels.values() if panel.lines}
         is_relative = len(depths) > 1
         tints = sample_colorscale("Viridis", np.linspace(0, 0.9, len(models)).tolist())
-        figure = self._curves(columns=2, is_relative=is_relative, tints=tints)
+        title = f"{self.subject}, and the onset, along the checkpoints"
+        figure = self._curves(title, columns=2, is_relative=is_relative, tints=tints)
         top = 1 if is_relative else max(depths, default=1)
         for row, dataset in enumerate(self._labels(0), 1):
             for at, model in enumerate(models):
                 if panel := self.panels.get((dataset, model)):
                     scale = _depth(panel) if is_relative and panel.lines else 1
-                    hover = f"{plain(model)}<br>{panel.caption}, n = {panel.n}<extra></extra>"
+                    hover = hover_text(model, panel.caption, panel.basis)
                     for fall in panel.falls:
                         mark = _onset_mark(fall, at, scale, tints[at])
                         figure.add_scatter(**mark, **_entry(model), hovertemplate=hover, row=row, col=2)
@@ -70,12 +70,12 @@ class Grid(NamedTuple):
         figure.update_xaxes(showticklabels=True, row=len(self._labels(0)), col=2)
         unit = "relative depth" if is_relative else "layer"
         figure.update_yaxes(title=f"onset ({unit})", range=(0, top), col=2)
-        return self._with_notes(styled(figure, f"{self.subject}, and the onset, along the checkpoints"))
+        return self._with_notes(figure)
 
     def _labels(self, axis: int) -> list[str]:
         return list(dict.fromkeys(key[axis] for key in self.panels))
 
-    def _curves(self, *, columns: int, is_relative: bool, tints: list[str] | None) -> Figure:
+    def _curves(self, title: str, *, columns: int, is_relative: bool, tints: list[str] | None) -> Figure:
         """A row for each dataset, with its curves in the first column. Curves with `tints` have no bands."""
         datasets = self._labels(0)
         models = self._labels(1)
@@ -89,7 +89,7 @@ class Grid(NamedTuple):
         )
         for (dataset, model), panel in self.panels.items():
             place: dict[str, Any] = {"row": datasets.index(dataset) + 1, "col": 1}
-            _add_curve(figure, panel, model, models.index(model), is_relative, tints, place)
+            _add_curve(figure, panel, self.measure, model, models.index(model), is_relative, tints, place)
         for at, model in enumerate(models):
             own = [panel for key, panel in self.panels.items() if key[1] == model]
             name = f"{plain(model)}: {own[0].caption}" if len(datasets) == columns == 1 else plain(model)
@@ -97,30 +97,23 @@ class Grid(NamedTuple):
             figure.add_scatter(
                 x=[None], y=[None], mode="lines", line=line, name=name, legendgroup=plain(model)
             )
+        if any(fall.layer is not None for panel in self.panels.values() for fall in panel.falls):
+            figure.add_scatter(x=[None], y=[None], mode="markers", marker=_diamond("#555"), name="onset")
         figure.update_annotations(font_size=12)
         key = " (hollow: no attention)" if any(panel.kinds for panel in self.panels.values()) else ""
         figure.update_xaxes(title=("relative depth" if is_relative else "layer") + key, col=1)
         figure.update_yaxes(title=self.measure, range=RATE_RANGE if self._is_rate else None, col=1)
         height = 180 + max(300 * len(datasets), 20 * len(models))
-        return figure.update_layout(height=height, showlegend=True, legend_tracegroupgap=0)
+        return styled(figure, title, height=height, showlegend=True)
 
     def _with_notes(self, figure: Figure) -> Figure:
         """Say under the title which pairs each dataset's models rest on, and what else differs."""
         notes = {dataset: describe_fairness(models, brief=True) for dataset, models in self.results.items()}
-        return with_notes(
-            figure, [f"{dataset}: {' '.join(lines)}" for dataset, lines in notes.items() if lines]
+        return add_title(
+            figure,
+            None,
+            "\n".join(f"{dataset}: {' '.join(lines)}" for dataset, lines in notes.items() if lines),
         )
-
-
-def with_notes(figure: Figure, notes: list[str]) -> Figure:
-    """Put some notes under a figure's title, and make room for them."""
-    lines = [plain(line) for note in notes for line in textwrap.wrap(note, 110, break_on_hyphens=False)]
-    if not lines:
-        return figure
-    room = 17 * len(lines)
-    title = {"y": 1, "yanchor": "top", "pad_t": 45, "subtitle": {"text": "<br>".join(lines), "font_size": 12}}
-    top = (figure.layout.margin.t or 100) + room
-    return figure.update_layout(title=title, margin_t=top, height=(figure.layout.height or 450) + room)
 
 
 def _depth(panel: Panel) -> int:
@@ -135,6 +128,7 @@ def _entry(model: str) -> dict[str, Any]:
 def _add_curve(
     figure: Figure,
     panel: Panel,
+    measure: str,
     model: str,
     index: int,
     is_relative: bool,
@@ -151,13 +145,23 @@ def _add_curve(
     x = layers / depth if is_relative else layers
     band = None if tints else (line.low[layers], line.high[layers])
     dash = "solid" if len(layers) == depth else "dot"
-    add_band_line(
-        figure, x, line.value[layers], band, name=model, index=index, legend=False, dash=dash, **place
+    notes = (
+        [f"layer: {layer} of {depth}<br>{panel.caption}" for layer in layers]
+        if is_relative
+        else [panel.caption] * len(x)
     )
+    look: dict[str, Any] = {
+        "name": model,
+        "index": index,
+        "legend": False,
+        "dash": dash,
+        "count": panel.basis,
+        "notes": notes,
+    }
+    axes = "relative depth" if is_relative else "layer", measure
+    add_band_line(figure, x, line.value[layers], band, axes=axes, **look, **place)
     tint = tints[index] if tints else colour(index)
-    point = f"layer %{{customdata}} of {depth}: %{{y:.2f}}"
-    hover = f"{plain(model)}<br>{point}<br>{panel.caption}, n = {panel.n}<extra></extra>"
-    figure.data[-1].update(line_color=tint, customdata=layers.tolist(), hovertemplate=hover)
+    figure.data[-1].update(line_color=tint)
     if panel.kinds:  # Models of different kinds share this axis, so each point shows its own layer's.
         symbols = ["circle" if layer in attending(panel.kinds) else "circle-open" for layer in layers]
         figure.data[-1].update(marker={"symbol": symbols, "size": 7})

@@ -7,6 +7,7 @@
 In a hybrid the span still reaches later tokens through the states, so the curve is given with no onset.
 """
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
@@ -32,7 +33,7 @@ from instrlens.experiment import (
     with_pair_indices,
 )
 from instrlens.prompts import INSTRUCTION
-from instrlens.results import stateful
+from instrlens.results import LayerKind, stateful
 from instrlens.stats import MIN_PAIRS, Estimate, Onset, describe_shape, estimate_mean, locate_onset
 from instrlens.steering import Continuations
 
@@ -114,6 +115,17 @@ class KnockoutResult(OnsetCurve):
         return curve_figure(panel, title, f"change in {self.measure}")
 
 
+def knockout_onset(
+    loss: Float[np.ndarray, "example layer"],
+    kinds: Sequence[LayerKind],
+    *,
+    seed: int,
+    allow_few: bool = False,
+) -> Onset:
+    """The step of a knockout's curve, unless the model's states leave the span a way around it."""
+    return Onset(reason=LEAKS) if stateful(kinds) else locate_onset(loss, seed=seed, allow_few=allow_few)
+
+
 def knockout_sweep(
     model: Model,
     examples: Examples,
@@ -155,11 +167,7 @@ def knockout_sweep(
         seed = found.settings["seed"]
         clean = found.clean().mean(axis=1)
         change = np.pad(found.values() - clean[:, None], ((0, 0), (0, 1)))[:, columns]
-        onset = (
-            Onset(reason=LEAKS)
-            if stateful(adapter.kinds)
-            else locate_onset(-change, seed=seed, allow_few=True)
-        )
+        onset = knockout_onset(-change, adapter.kinds, seed=seed, allow_few=True)
         return KnockoutResult(
             change,
             clean,

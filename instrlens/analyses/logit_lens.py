@@ -104,6 +104,8 @@ class LogitLens(ExperimentResult):
             band = (rows["low"], rows["high"]) if len(self.logits) > 1 else None
             look: dict[str, Any] = {
                 "index": SIDES.index(prompt),
+                "axes": ("layer", "logit"),
+                "count": f"pairs: {len(self.logits)}",
                 "dash": "solid" if prompt == answer else "dot",
             }
             add_band_line(
@@ -111,7 +113,7 @@ class LogitLens(ExperimentResult):
             )
         if curve := behind(onset, self.logits.shape[-1] - 1):
             add_rate_behind(figure, *curve)
-        styled(figure, self._title(), xaxis_title="layer", yaxis_title="logit", legend_x=1.05)
+        styled(figure, self._title(), xaxis_title="layer", yaxis_title="logit")
         return mark_kinds(figure, self.provenance.layer_kinds)
 
     def _title(self) -> str:

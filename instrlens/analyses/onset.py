@@ -38,6 +38,7 @@ from instrlens.experiment import (
     Span,
     run,
 )
+from instrlens.results import stateful
 from instrlens.stats import Onset, coarse_layers, locate_onset, unless_into_neither
 
 
@@ -139,7 +140,7 @@ def measure_pairs(
     """Measure the pairs that pass screening, or all if they are `screened` already. By default it gives `OnsetRows`."""
     adapter = adapter_of(model)
     depth = adapter.n_layers
-    if plan.method == "knockout" and adapter.hybrid_kinds:
+    if plan.method == "knockout" and stateful(adapter.kinds):
         raise ModelError(
             f"A knockout blocks attention alone, and {adapter.name} is a hybrid, in which that need not cut the span "
             'off. Use method="patching". knockout_sweep shows what attention carries.'

@@ -134,6 +134,10 @@ class OnsetResult(OnsetCurve):
         ]
         return pd.concat(frames, ignore_index=True)
 
+    def _measured_frame(self) -> pd.DataFrame:
+        frame = self.to_frame()
+        return frame[frame["layer"].isin(self.measured_layers)]
+
     def plot(self) -> Figure:
         """Each curve with its band, and the onset with its interval."""
         title = f"{short_name(self.provenance.model)} on {self.dataset}, {self.n_pairs} pairs"

@@ -5,7 +5,8 @@
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from html import escape
 from typing import Any, ClassVar
 
 import numpy as np
@@ -37,7 +38,7 @@ from instrlens.experiment import (
     run,
 )
 from instrlens.prompts import Encoder, SpanMask
-from instrlens.results import map_figure, token_labels
+from instrlens.results import MARK, Html, map_figure, text_table, tinted, token_labels
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,13 +54,14 @@ class PatchMap(ExperimentResult):
         tokens: Each token of the base prompt, as text.
         first: The first token at which the prompts differ. Before it, patching changes nothing.
         answers: The base's answer, then the source's.
+        source_tokens: Each token of the source prompt. It is empty in a file from before version 3.
 
     Examples:
         >>> il.patch_map(model, pair).effect[:, -1]  # The last token's effect, by layer.
     """
 
     format: ClassVar[str] = "instrlens.patch_map"
-    format_version: ClassVar[int] = 2
+    format_version: ClassVar[int] = 3
 
     logit_diff: Float[np.ndarray, "layer pos"]
     base: float
@@ -67,6 +69,7 @@ class PatchMap(ExperimentResult):
     tokens: list[str]
     first: int
     answers: tuple[str, str]
+    source_tokens: list[str] = field(default_factory=list)
 
     @classmethod
     def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -76,6 +79,30 @@ class PatchMap(ExperimentResult):
     def effect(self) -> Float[np.ndarray, "layer pos"]:
         """`logit_diff` scaled so that 0 is the base prompt and 1 the source."""
         return (self.logit_diff - self.base) / ((self.source - self.base) or np.nan)
+
+    @property
+    def row_labels(self) -> list[str]:
+        """Each token from the first difference on. Where the source has another, that follows an arrow."""
+        both = zip(self.tokens, self.source_tokens or self.tokens, strict=True)
+        return token_labels([own if own == other else f"{own} → {other}" for own, other in both])[
+            self.first :
+        ]
+
+    def _details_html(self) -> str:
+        def shown(tokens: list[str]) -> Html:
+            differs = map(str.__ne__, self.tokens, self.source_tokens)
+            return Html(
+                "".join(
+                    tinted(text, MARK) if one else escape(text)
+                    for text, one in zip(tokens, differs, strict=True)
+                )
+            )
+
+        return (
+            text_table(["base", "source"], [[shown(self.tokens), shown(self.source_tokens)]])
+            if self.source_tokens
+            else ""
+        )
 
     def _finding(self) -> str:
         line = (
@@ -96,13 +123,12 @@ class PatchMap(ExperimentResult):
     def plot(self) -> Figure:
         """The effect of each token from the first difference on."""
         title = f"Patching one token: 0 is the base ({self.answers[0]}), 1 the source ({self.answers[1]})"
-        labels = token_labels(self.tokens)[self.first :]
         return map_figure(
             self.effect[:, self.first :],
             title,
             self.provenance.layer_kinds,
             rows="token",
-            labels=labels,
+            labels=self.row_labels,
             measure="effect",
             signed=True,
         )
@@ -140,12 +166,12 @@ def patch_map(
     )
 
 
-def aligned(encoder: Encoder, pair: ContrastPair, align: str | None) -> Prepared:
+def aligned(encoder: Encoder, pair: ContrastPair, align: str | None, *, judged: bool = False) -> Prepared:
     """One pair, ready to patch. With no others to go on with, a reason to drop it is an error."""
-    [ready] = prepare_all(encoder, [pair], {}, align=align)
+    [ready] = prepare_all(encoder, [pair], {}, align=align, judged=judged)
     if isinstance(ready, Drop):
         raise InputError(f"This pair can't be patched ({ready.reason}): {ready.detail}. Choose another.")
-    if ready.opening is not None:
+    if ready.opening is not None and not judged:
         raise InputError(
             'A map of tokens needs a pair with answers, and prompts of equal length or align="pad".'
         )
@@ -167,7 +193,14 @@ def map_of(
         logit_diff[:, group.fork :] = found.values(len(tokens), depth)[0].T
         answers = ready.labels[BASE].text, ready.labels[SOURCE].text
         return PatchMap(
-            logit_diff, base, source, ready.base.str_tokens, group.fork, answers, **found.record()
+            logit_diff,
+            base,
+            source,
+            ready.base.pieces,
+            group.fork,
+            answers,
+            ready.source.pieces,
+            **found.record(),
         )
 
     patches = [Patch(token, layer) for token in tokens for layer in range(depth)]

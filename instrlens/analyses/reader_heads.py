@@ -127,13 +127,17 @@ class ReaderHeads(ExperimentResult):
     def plot(self) -> Figure:
         """The estimate for every head. Rings mark the confirmed ones."""
         title = f"Estimated loss of {self.measure} when a head can't read {self.span}"
+        found = estimate_mean(self.estimate, seed=self.seed)
+        count = f"examples: {len(self.estimate)}"
         figure = map_figure(
-            self.estimate.mean(axis=0),
+            found.value,
             title,
             self.provenance.layer_kinds,
             rows="head",
             measure="loss",
             signed=True,
+            band=found.band,
+            count=count,
         )
         real = self.confirmed.mean(axis=0)
         layers, heads = np.isfinite(real).nonzero()

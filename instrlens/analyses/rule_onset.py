@@ -61,7 +61,11 @@ def measure_replies(
 
     def measure(batch: Batch) -> Iterator[Tensor]:
         assert screen.checker is not None
-        both = zip(batch.usable, batch.measure(patches), screen.patched_replies(batch, layers), strict=True)
+        engine = replace(batch.engine, budget=batch.engine.budget / 2)  # The clean runs have the rest.
+        pairs = [batch.examples[at] for at in batch.usable]
+        both = zip(
+            batch.usable, batch.measure(patches), screen.patched_replies(engine, pairs, layers), strict=True
+        )
         for at, log_probs, texts in both:
             pair = batch.examples[at]
             patched = dict(zip(layers, texts, strict=True))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from instrlens.analyses.curves import panel_of
 from instrlens.analyses.figures import RATE_RANGE, add_fall
 from instrlens.analyses.onset_result import OnsetResult
 from instrlens.analyses.onset_rows import PairReplies
-from instrlens.results import MARK, add_band_line, mark_kinds, plain, short_name, styled, text_table, wrapped
+from instrlens.results import MARK, add_band_line, mark_kinds, short_name, styled, text_table, wrapped
 from instrlens.stats import Estimate, Onset, estimate_mean
 from instrlens.steering import BROKEN, FAILS, LOOPS, PASSES
 
@@ -129,66 +130,43 @@ class RuleOnset(OnsetResult):
         mark_kinds(figure, self.provenance.layer_kinds, row=2)
         title = self.dataset if len(self.dataset) < 70 else f"{self.dataset[:68]}…"
         subtitle = f"{short_name(self.provenance.model)}, {self.n_pairs} pairs: {panel_of(self).caption}"
-        return styled(figure, title, title_subtitle_text=plain(subtitle), height=620, hoverlabel_align="left")
+        return styled(figure, title, subtitle, height=620, hoverlabel_align="left")
 
     def _draw(self, figure: Figure, layers: list[int]) -> None:
         frame = self.to_frame().loc[layers]
         example = self._example(layers)
-        rates = [
-            f"layer {row.layer}: flip rate {row.flip_rate:.2f} (95% interval {row.low:.2f} to {row.high:.2f}), "
-            f"{self.n_pairs} pairs<br>One pair's reply ({example.verdicts[row.layer]}):<br>"
-            + wrapped(example.patched[row.layer] or "")
-            for row in frame.itertuples()
+        replies = [
+            f"One pair's reply ({example.verdicts[layer]}):<br>{wrapped(example.patched[layer] or '')}"
+            for layer in layers
         ]
-        changes = [
-            f"layer {row.layer}: {row.log_prob_change:+.2f} nats (95% interval {row.change_low:+.2f} to "
-            f"{row.change_high:+.2f}), {self.n_pairs} pairs"
-            for row in frame.itertuples()
-        ]
+        line = partial(add_band_line, figure, layers, count=f"pairs: {self.n_pairs}", col=1)
         band = frame["low"], frame["high"]
-        add_band_line(
-            figure,
-            layers,
+        line(
             frame["flip_rate"],
             band,
-            name="flip rate, with 95% interval",
+            name="flip rate",
             index=0,
-            hover=rates,
+            axes=("layer", "flip rate"),
+            notes=replies,
             row=1,
-            col=1,
         )
         band = frame["change_low"], frame["change_high"]
-        add_band_line(
-            figure,
-            layers,
-            frame["log_prob_change"],
-            band,
-            name="graded, with 95% interval",
-            index=1,
-            hover=changes,
-            row=2,
-            col=1,
-        )
+        line(frame["log_prob_change"], band, name="graded", index=1, axes=("layer", "change in nats"), row=2)
         if (unsound := frame[LOOPS] + frame[BROKEN]).any():
-            notes = [
-                f"layer {row.layer}: {row.loops:.2f} loop, {row.broken:.2f} are broken"
-                for row in frame.itertuples()
-            ]
-            add_band_line(
-                figure,
-                layers,
+            notes = [f"loops: {row.loops:.2f}<br>is broken: {row.broken:.2f}" for row in frame.itertuples()]
+            line(
                 unsound,
                 None,
                 name="loops or is broken",
                 index=6,
+                axes=("layer", "share"),
                 dash="dot",
-                hover=notes,
+                notes=notes,
                 row=1,
-                col=1,
             )
         for row, (steps, sign) in enumerate([(self.steps, 1), (self.graded_steps, -1)], 1):
             for step in steps:
-                add_fall(figure, step, row=row, col=1)
+                add_fall(figure, step, what="step", row=row, col=1)
             figure.add_scatter(
                 x=[np.mean(step.gradual) if step.gradual else step.layer for step in steps],
                 y=[sign * np.mean([step.before or 0, step.after or 0]) for step in steps],
@@ -196,7 +174,7 @@ class RuleOnset(OnsetResult):
                 hoverinfo="text",
                 mode="markers",
                 marker={"color": MARK, "size": 12, "symbol": "diamond"},
-                name="step or gradual fall",
+                name="hover for the replies at a fall",
                 showlegend=row == (1 if self.steps else 2),
                 row=row,
                 col=1,

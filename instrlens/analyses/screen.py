@@ -54,7 +54,12 @@ class Screening(ExperimentResult):
     def plot(self) -> Figure:
         """How many pairs have each outcome."""
         counts = self.to_frame()["reason"].value_counts()
-        bars = Bar(x=counts.index.tolist(), y=counts.tolist(), marker_color=colour(0))
+        bars = Bar(
+            x=counts.index.tolist(),
+            y=counts.tolist(),
+            marker_color=colour(0),
+            hovertemplate="outcome: %{x}<br>pairs: %{y}<extra></extra>",
+        )
         return styled(Figure(bars), self._title(), yaxis_title="pairs")
 
     def _title(self) -> str:

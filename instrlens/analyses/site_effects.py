@@ -11,7 +11,7 @@ from plotly.graph_objects import Figure
 from instrlens.analyses.scaling import describe_run, describe_scale, describe_span, estimate_scaled, scaled
 from instrlens.errors import InputError
 from instrlens.experiment import ExperimentResult, describe_pairs
-from instrlens.results import add_band_line, add_rings, map_figure, mark_kinds, plain, styled
+from instrlens.results import add_band_line, add_rings, map_figure, mark_kinds, styled
 from instrlens.stats import Values
 from instrlens.steering import rank_heads
 
@@ -98,6 +98,9 @@ class SiteEffects(ExperimentResult):
             n_pairs=len(self.clean)
         )
 
+    def _measured_frame(self) -> pd.DataFrame:
+        return self.to_frame().dropna(subset="effect")
+
     def _finding(self) -> str:
         lines = [self._title(), *describe_scale(self.clean, self.settings)]
         frame = self.to_frame().drop(columns="n_pairs").dropna(subset="effect")
@@ -118,23 +121,44 @@ class SiteEffects(ExperimentResult):
         effect = self.effect
         frame = self.to_frame()
         title, _, subtitle = self._title().partition("\n")
+        band = self.interval if len(self.clean) > 1 else None
+        count = f"pairs: {len(self.clean)}"
+        kinds = self.provenance.layer_kinds
         if effect.ndim == 2:
             figure = map_figure(
-                effect, title, self.provenance.layer_kinds, rows="head", measure="effect", signed=True
+                effect,
+                title,
+                kinds,
+                rows="head",
+                measure="effect",
+                signed=True,
+                subtitle=subtitle,
+                band=band,
+                count=count,
             )
         else:
             figure = Figure()
-            band = self.interval if len(self.clean) > 1 else None
-            add_band_line(figure, range(len(effect)), effect, band, name="effect", index=0, legend=False)
-            styled(figure, title, xaxis_title="layer", yaxis_title="effect")
-            mark_kinds(figure, self.provenance.layer_kinds)
+            add_band_line(
+                figure,
+                range(len(effect)),
+                effect,
+                band,
+                name="effect",
+                index=0,
+                axes=("layer", "effect"),
+                count=count,
+            )
+            mark_kinds(styled(figure, title, subtitle, xaxis_title="layer", yaxis_title="effect"), kinds)
         if self.settings["method"] == "attribution":
             exact = frame[frame["exact"]]
-            notes = [f"exact {row.effect:.3g}, estimated {row.estimate:.3g}" for row in exact.itertuples()]
+            notes = [
+                f"exact effect: {row.effect:.3g}<br>estimate: {row.estimate:.3g}"
+                for row in exact.itertuples()
+            ]
             add_rings(
                 figure, exact["layer"], exact["head" if effect.ndim == 2 else "effect"], notes, len(effect)
             )
-        return figure.update_layout(title_subtitle_text=plain(subtitle))
+        return figure
 
     def _title(self) -> str:
         given = self.settings

@@ -103,7 +103,7 @@ class TokenOnsets(ExperimentResult):
     def plot(self) -> Figure:
         """The flip rate by layer and answer token."""
         panels = {(f"token {token}", self.dataset): panel for token, panel in enumerate(self._panels())}
-        return heatmap_figure(panels, "Flip rate by answer token; lines mark the onset", "flip rate")
+        return heatmap_figure(panels, "Flip rate by answer token", "flip rate")
 
 
 @dataclass(frozen=True)

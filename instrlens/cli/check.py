@@ -113,7 +113,7 @@ def _place(pairs: Dataset, index: int) -> str:
 def _sample(pairs: Dataset, sample: Prepared) -> Iterator[str]:
     yield f"The span of {_place(pairs, sample.index)}:"
     for name, prompt in (("base", sample.base), ("source", sample.source)):
-        tokens = prompt.str_tokens
+        tokens = prompt.pieces
         span = prompt.spans["instruction"].indices
         before = "".join(tokens[: span[0]])[-30:]
         after = "".join(tokens[span[-1] + 1 :])[:20]

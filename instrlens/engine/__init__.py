@@ -26,7 +26,6 @@ from instrlens.engine.running import (
     RunBatch,
     check_memory,
     memory_limit,
-    progress_bar,
     running,
 )
 from instrlens.engine.runs import (

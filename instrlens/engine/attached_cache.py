@@ -22,6 +22,14 @@ class Read(NamedTuple):
     spans: Sequence[RowSpans]
 
 
+def cached_length(cache: Any) -> int:
+    """How many tokens a transformers cache has seen. In a hybrid's, layers without attention count none."""
+    counting = [layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "get_seq_length")] or [
+        cache
+    ]
+    return next(filter(None, (int(layer.get_seq_length()) for layer in counting)), 0)
+
+
 def reads_of(cache: Any) -> Mapping[str, Read | None]:
     """What each attachment that filled a cache has read, by its key. One with no spans has None."""
     return cache.attached_reads if isinstance(cache, _AttachedCache) else {}
@@ -65,7 +73,7 @@ class _AttachedCache:
         """As a pass begins, check that it is steered as the cache was."""
         if layer <= self.attached_layer:
             acting = {"", *(getattr(block.scope, "key", "") for block in open_blocks())}
-            if not self.attached_reads.keys() <= acting and self.get_seq_length():
+            if not self.attached_reads.keys() <= acting and cached_length(self):
                 raise InputError(
                     "This cache holds tokens that were read steered, and this pass is outside their `with` block, so "
                     "the reply would be half steered. Keep the value that il.attach or apply gave and enter it "

@@ -147,9 +147,18 @@ class Cache:
         made._stored = {name: stored for name, stored in self._stored.items() if name[0] != "resid"}
         made._states = self._states
         made.select([0] * rows, up_to=length)
-        for states in made._states.values():
-            states.shared = states.latest[0]
         return made
+
+    def rewind_to_states(self) -> None:
+        """Forget the tokens of this cache's one row that come after its states."""
+        self.rewind(
+            [min([self.lengths[0], *(states.latest[0].position for states in self._states.values())])]
+        )
+
+    def share_states(self) -> None:
+        """Keep the states of this cache's one row for as long as any row begins with its tokens."""
+        for states in self._states.values():
+            states.shared = states.latest[0]
 
     def extend(self, other: Cache) -> None:
         """Take in the rows of a fork, after these."""

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from instrlens.engine.alignment import check_aligned
-from instrlens.engine.attached_cache import Read, keep_read, reads_of
+from instrlens.engine.attached_cache import Read, cached_length, keep_read, reads_of
 from instrlens.engine.cancelling import stop_if_cancelled
 from instrlens.engine.edits import Edits, Place, Scores, run_edits, run_score_edits
 from instrlens.engine.logits import check_finite_logits
@@ -167,11 +167,11 @@ def _is_checkpointed() -> bool:
     return frame is not None
 
 
-def _cache_of(layer: int, arguments: Sequence[Any]) -> tuple[Any, int]:
+def _cache_of(arguments: Sequence[Any]) -> tuple[Any, int]:
     """A block's cache, and how many tokens it has seen. The scores don't show that, since a window cuts the keys."""
     for value in arguments:
         if hasattr(value, "get_seq_length"):
-            return value, int(value.get_seq_length(layer))
+            return value, cached_length(value)
         if hasattr(value, "past_keys"):
             return value, value.past_keys.shape[1]
     return None, 0
@@ -210,7 +210,7 @@ class Passes(threading.local):
         if layer <= self.layer:  # A new pass begins.
             tokens, self.may_backpropagate = self.embedded
             self.embedded = None, True
-            cache, self.start = _cache_of(layer, [*args, *kwargs.values()])
+            cache, self.start = _cache_of([*args, *kwargs.values()])
             self.end = self.start + queries
             self.seen.reached = max(self.seen.reached, self.end)
             if self.row is None:

@@ -15,6 +15,7 @@ from instrlens.engine.hooks import Scope
 from instrlens.engine.probe import probe
 from instrlens.models import Adapter, adapt
 from instrlens.prompts import Encoded, PromptLike, SpanMask
+from instrlens.results import LayerKind
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -64,7 +65,7 @@ class Lens:
         self._tokenizer: Any = tokenizer
         self.name: str = adapter.name
         self.n_layers: int = adapter.n_layers
-        self.layer_kinds: tuple[str, ...] = adapter.kinds
+        self.layer_kinds: tuple[LayerKind, ...] = adapter.kinds
         self.attention_layers: list[int] = adapter.attention_layers
         self.n_heads: int = adapter.n_heads
         self.d_model: int = adapter.d_model

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TypedDict, TypeVar
 
 import torch
-from tqdm.auto import tqdm
 
 from instrlens.engine.cache import Cache
 from instrlens.engine.edits import Edits
@@ -104,11 +103,6 @@ class Engine:
                     raise out_of_memory() from error
             most = size // 2
             gc.collect()  # Only now has the error let go of the batch's tensors.
-
-
-def progress_bar(items: Iterable[T] | None, total: int, unit: str, shown: bool) -> "tqdm[T]":
-    """A bar that appears once a run has taken two seconds, and is gone when it ends."""
-    return tqdm(items, total=total, unit=unit, delay=2, leave=False, disable=not shown)
 
 
 def check_memory(memory_mb: float | None) -> None:

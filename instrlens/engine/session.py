@@ -16,6 +16,7 @@ from instrlens.engine.layout import Segment, Switch
 from instrlens.engine.logits import check_finite_logits
 from instrlens.engine.walk import Walker
 from instrlens.models import Adapter, Tokens
+from instrlens.results import stateful
 
 Logits = Float[Tensor, "kept vocab"]
 
@@ -60,9 +61,12 @@ class CachedSession:
         head = Cache(1)
         if prefix is not None and prefix.signature is not None and prefix.cache is not None:
             head = prefix.cache.prefix(min(shared, _common_length(prefix.signature, signatures[0])))
-        if len(prompts) > 1:
+            head.rewind_to_states()
+        # In a hybrid, branches and later batches go on from the states that this leaves.
+        if len(prompts) > 1 or stateful(self.walker.model.kinds):
             shared_start = CachedSession(self.walker, self.edits, head, self.prompts[:1])
             shared_start.feed([prompts[0][head.lengths[0] : shared]], [0])
+            head.share_states()
         self.cache = head.prefix(shared, len(prompts), self.cache.capacity)
         self.cache.origins = Constant(torch.tensor(record_from)) if record_from else None
         logits = self.feed([tokens[head.lengths[0] :] for tokens in prompts], keep)

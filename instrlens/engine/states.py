@@ -93,11 +93,12 @@ class LayerStates:
         """Put the state at each row's start in `resumed`."""
         starts = dict.fromkeys((row.cached, row.start) for row in rows)
         nearest = {start: self._nearest(*start) for start in starts if start not in self.resumed}
-        self.resumed |= {start: found.state for start, found in nearest.items() if found.position == start[1]}
-        behind = [start for start in nearest if start not in self.resumed]
-        between = [cached[row, nearest[row, position].position : position] for row, position in behind]
-        results = _run(mixer, between, [nearest[start].state for start in behind], tokens_at_once)
-        self.resumed |= {start: state for start, (_, state) in zip(behind, results, strict=True)}
+        while behind := [start for start, found in nearest.items() if found.position < start[1]]:
+            between = [cached[row, nearest[row, end].position : end][:tokens_at_once] for row, end in behind]
+            results = _run(mixer, between, [nearest[start].state for start in behind], tokens_at_once)
+            for start, (outputs, state) in zip(behind, results, strict=True):
+                nearest[start] = Snapshot(nearest[start].position + len(outputs), state)
+        self.resumed |= {start: found.state for start, found in nearest.items()}
 
     def _nearest(self, row: int, position: int) -> Snapshot:
         return next(found for found in (self.latest[row], self.shared, START) if found.position <= position)

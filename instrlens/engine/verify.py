@@ -75,6 +75,7 @@ def verified_stack(model: Adapter) -> tuple[Stack, CacheSize]:
 
 def _check(model: Adapter, stack: Stack) -> CacheSize:
     """Compare the paths as they will run. Half precision could hide a fault, so such a model runs in float32 too."""
+    stack.check_states(model.d_model, model.dtype)
     size = _compare(model, stack, model.dtype)
     if model.dtype in HALF and not quantisation(model.network):
         # Flash attention has no float32 kernel, and a full GPU no room for one widened weight.
@@ -104,6 +105,5 @@ def _compare(model: Adapter, stack: Stack, dtype: torch.dtype) -> CacheSize:
     expected = logits(PlainRuns(model, [pair], Edits(), [(0, 0)], None))
     tolerance = max(1e-4, 8 * rounding_step(dtype))
     if found.shape != expected.shape or (found - expected).norm() > tolerance * expected.norm():
-        resumed = " and resumed from their states" if steps else ""
-        raise UnsupportedError(f"its blocks, run apart{resumed}, don't reproduce its logits")
+        raise UnsupportedError("its blocks, run apart, don't reproduce its logits")
     return CacheSize(fast.session.cache.token_bytes, fast.session.cache.state_bytes)

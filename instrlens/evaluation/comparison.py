@@ -154,6 +154,9 @@ class Comparison(Result):
             )
         return searches[method].rebuild()
 
+    def _data_name(self) -> str:
+        return ", ".join(self.tasks)
+
     def _finding(self) -> str:
         frame = self.to_frame().assign(time=self.costs()["time"])
         lines = [f"Steering methods on {self.provenance.model}, with 95% intervals"]

@@ -11,7 +11,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from instrlens.engine import Lens, Model, adapter_of, as_lens, memory_limit, running
 from instrlens.errors import InputError
@@ -23,6 +23,7 @@ from instrlens.evaluation.settings import INSTRUCTED, Setting
 from instrlens.evaluation.trials import RAW, SOUND, Answer, Majority, ScoredReply, TaskRecord, Trial
 from instrlens.judges import Judge, Quality, identity_of, parse, quality
 from instrlens.prompts import Encoded, check_fits
+from instrlens.results import progress_bar
 from instrlens.steering import Question, flags_of, generate
 from instrlens.tasks import Example, Task, has_judge, instruction_of
 
@@ -263,7 +264,7 @@ def evaluators(
         raise InputError("Give a task or a list of them, such as il.tasks.get('privacy').")
     chosen = parse(judge) if isinstance(judge, str) else judge
     measures = cache(lambda chat: chosen if isinstance(chosen, Quality) else quality(chosen, lens, chat=chat))
-    with memory_limit(memory_mb), tqdm(unit=" settings", delay=2, leave=False, disable=not progress) as bar:
+    with memory_limit(memory_mb), progress_bar(None, None, " settings", progress) as bar:
         steps = Checkpoint(lens, checkpoint)
         prepared = [
             Evaluator(lens, task, measures(task.chat), options, steps, bar, questions) for task in listed

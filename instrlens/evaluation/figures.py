@@ -9,11 +9,12 @@ from plotly.subplots import make_subplots
 
 from instrlens.evaluation.search import Search
 from instrlens.evaluation.trials import MEASURES, TaskRecord
-from instrlens.results import add_band_line, colour, plain, styled
+from instrlens.results import INTERVAL, add_band_line, colour, named, plain, styled
 
 _FIXED = {"instaboost": 0, "pasta": 1, "best latent": 2, "spotlight": 3, "instruction": 5, "none": 6}
 _RATE = (-0.03, 1.03)
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross")
+_RING = {"symbol": "circle-open", "size": 17, "line_width": 2}
 COSTS = {
     "divergence": "divergence on neutral prompts<br>(nats a token)",
     "degenerate": "share of replies that loop or recite",
@@ -44,14 +45,17 @@ def success_figure(frame: pd.DataFrame, colours: Mapping[str, int]) -> go.Figure
                 "color": colour(colours[str(series)]),
                 "pattern_shape": ["" if ok else "/" for ok in rows["passed_floors"]],
             },
-            hovertext=[plain(f"{row.method} {row.setting}") for row in rows.itertuples()],
+            hovertext=[
+                f"{_hover(row)}<br>examples: {row.n}<br>setting: {plain(row.setting)}"
+                for row in rows.itertuples()
+            ],
+            hoverinfo="text",
         )
     for task, majority in frame.groupby("task")["majority"].first().dropna().items():
         at = tasks.index(task)
         ends = {"x0": at - 0.45, "x1": at + 0.45, "y0": majority, "y1": majority}
-        look = {"line": {"dash": "dot", "width": 1.5, "color": "black"}, "opacity": 1}
-        is_first = not figure.layout.shapes
-        figure.add_shape(type="line", name="majority answer", showlegend=is_first, **ends, **look)
+        dotted = {"dash": "dot", "width": 1.5, "color": "black"}
+        figure.add_shape(type="line", **named(figure, "majority answer", line=dotted), **ends)
     sizes = frame.groupby("task")["n"].first()
     ticks = [f"{plain(task)}<br>n = {sizes[task]}" for task in tasks]
     figure.update_xaxes(tickvals=list(range(len(tasks))), ticktext=ticks)
@@ -76,6 +80,8 @@ def cost_figure(frame: pd.DataFrame, colours: Mapping[str, int], cost: str) -> g
             error_y=_error_bars(point, width=0),
             mode="markers",
             marker={"color": colour(index), "size": 10, "symbol": _SYMBOLS[index % len(_SYMBOLS)]},
+            hovertext=[f"{_hover(row)}<br>{cost.replace('_', ' ')}: {row[cost]:.3g}"],
+            hoverinfo="text",
             name=plain(row["method"]),
             legendgroup=plain(row["method"]),
             showlegend=all(trace.name != plain(row["method"]) for trace in figure.data),
@@ -86,6 +92,14 @@ def cost_figure(frame: pd.DataFrame, colours: Mapping[str, int], cost: str) -> g
     figure.update_yaxes(title=_success_title(frame), col=1)
     return styled(
         figure, "Success against cost, with 95% intervals", height=200 + 300 * rows, legend_tracegroupgap=0
+    )
+
+
+def _hover(row: Any) -> str:
+    """One method's success on one task."""
+    return (
+        f"<b>{plain(row.method)}</b><br>task: {plain(row.task)}<br>success: {row.success:.2f}<br>"
+        f"{INTERVAL}: {row.success_low:.2f} to {row.success_high:.2f}"
     )
 
 
@@ -117,7 +131,7 @@ def strength_figure(
             )
             chosen = frame[frame["chosen"]]
             points = {"x": chosen["strength"].tolist(), "y": chosen[measure].tolist(), "mode": "markers"}
-            ring = {"symbol": "circle-open", "size": 13, "color": colour(index), "line_width": 2}
+            ring = _RING | {"color": colour(index)}
             group = {"legendgroup": plain(found.method), "showlegend": False, "hoverinfo": "skip"}
             figure.add_scatter(marker=ring, **points, **group, **place)
         figure.update_yaxes(
@@ -125,12 +139,18 @@ def strength_figure(
         )
         if measure in task.floors:
             dotted = {"dash": "dot", "width": 1, "color": "#555"}
-            figure.add_hline(task.floors[measure], line=dotted, opacity=1, row=row, col="all")
+            for column in range(1, len(axes) + 1):
+                figure.add_hline(
+                    task.floors[measure], **named(figure, "floor", line=dotted), row=row, col=column
+                )
+    figure.add_scatter(
+        x=[None], y=[None], mode="markers", marker=_RING | {"color": "#555"}, name="chosen setting"
+    )
     for column, axis in enumerate(axes, start=1):
         figure.update_xaxes(title=axis, row=len(shown), col=column)
     figure.update_yaxes(range=(-0.07, 1.07), row=1)
     sizes = " to ".join(map(str, sorted({whole["n"].min(), whole["n"].max()})))
-    title = f"{task.label}, validation (n = {sizes}); rings mark the chosen settings, dots the floors"
+    title = f"{task.label}, validation (n = {sizes})"
     return styled(figure, title, height=200 + 170 * len(shown))
 
 
@@ -164,4 +184,8 @@ def context_figure(frame: pd.DataFrame, colours: Mapping[str, int]) -> go.Figure
 def _add_curve(figure: go.Figure, frame: pd.DataFrame, x: str, measure: str, **look: Any) -> None:
     """A measure and its interval against the column `x`."""
     rows = frame.sort_values(x)
-    add_band_line(figure, rows[x], rows[measure], (rows[f"{measure}_low"], rows[f"{measure}_high"]), **look)
+    band = rows[f"{measure}_low"], rows[f"{measure}_high"]
+    notes = [f"examples: {count}" for count in rows["n"]]
+    add_band_line(
+        figure, rows[x], rows[measure], band, axes=(x.replace("_", " "), measure), notes=notes, **look
+    )

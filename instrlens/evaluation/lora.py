@@ -19,10 +19,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from instrlens.engine import Edits, Engine, Lens, Model, adapter_of, backward_bytes, progress_bar, running
+from instrlens.engine import Edits, Engine, Lens, Model, adapter_of, backward_bytes, running
 from instrlens.errors import InputError, ModelError, check_count, check_finite
 from instrlens.models import LoraWeights, check_takes_lora, with_lora
 from instrlens.prompts import PromptLike
+from instrlens.results import progress_bar
 from instrlens.steering import BATCH, Lesson, batches_of, reply_lessons, token_log_probs
 
 RANK = 8
@@ -133,6 +134,7 @@ def train_lora(
     _check_settings(seconds, steps, rank, learning_rate, seed)
     base = adapter_of(model)
     check_takes_lora(base)
+    base.check_gradients()
     lessons = reply_lessons(base, prompts, replies, None, chat, end_turn=True)
     network, matrices = with_lora(base, rank, ALPHA, seed)
     learnt = list(matrices.values())

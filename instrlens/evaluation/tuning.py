@@ -56,6 +56,9 @@ class Tuning(Result):
             )
         return self.search.rebuild()
 
+    def _data_name(self) -> str:
+        return self.task.label
+
     def _finding(self) -> str:
         trial = self.search.trials[self.search.chosen]
         is_sound = self.task.success_measure == SOUND

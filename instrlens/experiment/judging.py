@@ -9,7 +9,6 @@ import torch
 
 from instrlens.engine import ABSENT, Edits, Engine, Splice, Steering, bind
 from instrlens.errors import CheckError, check_count
-from instrlens.experiment.batch import Batch
 from instrlens.experiment.examples import Drop, Prepared
 from instrlens.experiment.screening import Screen
 from instrlens.experiment.spans import LAST
@@ -128,11 +127,13 @@ class RuleScreen(ReplyScreen):
         }
         return outcomes.get((self.checker.passes(base), self.checker.passes(source)))
 
-    def patched_replies(self, batch: Batch, layers: Sequence[int]) -> list[list[str]]:
-        """Each usable pair's greedy reply with its instruction patched at each layer. All are rows of one batch."""
+    def patched_replies(
+        self, engine: Engine, pairs: Sequence[Prepared], layers: Sequence[int]
+    ) -> list[list[str]]:
+        """Each pair's greedy reply with its instruction patched at each layer. All are rows of one batch."""
         prompts = []
         patches = []
-        for pair in (batch.examples[at] for at in batch.usable):
+        for pair in pairs:
             assert pair.opening is not None
             source_opening = pair.source.tokens[: pair.opening - len(pair.base.tokens)].cpu()
             prompts += [pair.base] * len(layers)
@@ -140,7 +141,6 @@ class RuleScreen(ReplyScreen):
                 PatchedFrom(Splice(layer, pair.opening, source_opening), pair.source.spans)
                 for layer in layers
             ]
-        engine = replace(batch.engine, budget=batch.engine.budget / 2)  # The clean runs have the rest.
         found = continue_prompts(
             engine, prompts, OnBothPrompts(self.steer), self.max_new_tokens, patches=patches
         )

@@ -27,7 +27,6 @@ from instrlens.engine import (
     Runs,
     Steering,
     bind,
-    progress_bar,
     running,
     sweep,
 )
@@ -49,6 +48,7 @@ from instrlens.experiment.scoring import warn_of_unspelled
 from instrlens.experiment.screening import SCORINGS, AnswerScreen, Screen
 from instrlens.experiment.spans import Span, check_span
 from instrlens.prompts import SpanMask, is_templated
+from instrlens.results import progress_bar
 from instrlens.steering import Check, Continuations
 
 Measure = Callable[[Batch], Iterable[Float[Tensor, "..."]]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -12,9 +13,18 @@ from instrlens.engine import Model, adapter_of, as_lens
 from instrlens.errors import InputError, check_count
 from instrlens.experiment import Align
 from instrlens.explorer.code import source_of
-from instrlens.explorer.scene import Scene
-from instrlens.prompts import PromptLike, check_fits
-from instrlens.steering import Method
+from instrlens.explorer.scene import Given, Scene
+from instrlens.prompts import (
+    INSTRUCTION,
+    SYSTEM_ROLES,
+    Chat,
+    Encoded,
+    PromptLike,
+    check_fits,
+    to_turns,
+    without_rule,
+)
+from instrlens.steering import Check, Checker, Method
 
 if TYPE_CHECKING:
     from instrlens.explorer.widget import Explorer
@@ -25,6 +35,7 @@ def explore(
     prompt: PromptLike | ContrastPair,
     *,
     steer: Method | str | os.PathLike[str] | None = None,
+    check: Check | None = None,
     max_new_tokens: int = 48,
     align: Align | None = None,
     chat: bool | None = None,
@@ -36,6 +47,8 @@ def explore(
         prompt: One prompt in any form, whose instruction need not be marked. For a contrast pair, the base
             is answered, and the pair's patch map is shown too.
         steer: The method to begin with, or the file that holds it. None is a boost of 2 on every head.
+        check: A function from a reply's text to whether it keeps the rule. The widget then also shows the reply with
+            the rule patched out at each layer. The prompt's rule must be in its system turn, or else give a pair.
         max_new_tokens: The longest reply.
         align: "pad" maps a pair whose instructions differ in length, as in `find_onset`.
         chat: Whether to use the chat template. None uses it if there is one.
@@ -44,8 +57,8 @@ def explore(
         The widget, which is already at work. It shows as the last line of a cell.
 
     Raises:
-        InputError: The prompt is malformed or too long, the pair can't be patched, or the extra `widget` is
-            not installed.
+        InputError: The prompt or the check is malformed, the prompt is too long, the pair can't be patched, or
+            the extra `widget` is not installed.
 
     Examples:
         >>> view = il.explore(model, "[INSTR]Answer in French.[/INSTR] What is a cat?")
@@ -59,16 +72,39 @@ def explore(
         raise InputError(f"steer must be a method, such as il.InstABoost(2.0), or its file, not {steer!r}.")
     lens = as_lens(model)
     encoder = adapter_of(lens).encoder(chat)
-    ready = None
-    if isinstance(prompt, ContrastPair):
-        ready = aligned(encoder, prompt, align)
-        encoded = encoder(prompt.base)
-    elif align is not None:
+    if check is not None:
+        Checker(check)
+        prompt = prompt if isinstance(prompt, ContrastPair) else _against_no_rule(prompt)
+    if align is not None and not isinstance(prompt, ContrastPair):
         raise InputError("align applies to a contrast pair. Leave it out for one prompt.")
-    else:
-        encoded = encoder(prompt)
+    encoded = encoder(prompt.base if isinstance(prompt, ContrastPair) else prompt)
+    ready = (
+        aligned(encoder, prompt, align, judged=check is not None)
+        if isinstance(prompt, ContrastPair)
+        else None
+    )
+    pair, rule = (ready, None) if check is None else (None, ready)
     check_fits(len(encoded.tokens), lens.n_ctx, new=max_new_tokens)
 
     from instrlens.explorer.widget import Explorer
 
-    return Explorer(Scene(lens, source_of(prompt), encoded, ready, max_new_tokens, align, chat), steer)
+    as_given = (
+        copy.deepcopy(prompt) if source_of(prompt) else prompt
+    )  # The user may go on with their messages.
+    given = Given(model, as_given, steer if isinstance(steer, Method) else None, check)
+    return Explorer(Scene(lens, given, encoded, pair, rule, max_new_tokens, align, chat), steer)
+
+
+def _against_no_rule(prompt: PromptLike) -> ContrastPair:
+    """A prompt, and the same with its instruction taken out."""
+    turns = [] if isinstance(prompt, Encoded) else to_turns(prompt)
+    rules = [(turn, mark) for turn in turns for mark in turn.marks if mark.name == INSTRUCTION]
+    if len(rules) != 1 or rules[0][0].role not in SYSTEM_ROLES:
+        raise InputError(
+            "With check=, the prompt must have one instruction, in its system turn. Or give a pair, such as "
+            "il.datasets.from_rule(rule, [request])[0]."
+        )
+    [(system, mark)] = rules
+    messages = [{"role": turn.role, "content": turn.text, **turn.extra} for turn in turns]
+    chat = Chat(messages, instruction=system.text[mark.start : mark.end])
+    return ContrastPair(chat, Chat(without_rule(chat), instruction=""))

@@ -1,11 +1,13 @@
 """What one widget is about, and what its user has chosen."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from instrlens.engine import Lens
+from instrlens.datasets import ContrastPair
+from instrlens.engine import Lens, Model
 from instrlens.experiment import Align, Prepared
-from instrlens.prompts import INSTRUCTION, Encoded, SpanMask
-from instrlens.steering import InstABoost
+from instrlens.prompts import INSTRUCTION, Encoded, PromptLike, SpanMask
+from instrlens.steering import Check, InstABoost, Method
 
 
 @dataclass(frozen=True)
@@ -13,18 +15,29 @@ class Scene:
     """The checked arguments of `explore`.
 
     Attributes:
-        source: Python for the prompt or pair as the user gave it, if it can be written out.
+        given: The arguments as they came, but for a prompt with a check, which is made a pair.
         prompt: The prompt that is answered.
-        pair: The aligned pair, if one was given.
+        pair: The aligned pair, if one with answers was given.
+        rule: The pair of a rule, if a check was given.
     """
 
     lens: Lens
-    source: str | None
+    given: "Given"
     prompt: Encoded
     pair: Prepared | None
+    rule: Prepared | None
     max_new_tokens: int
     align: Align | None
     chat: bool | None
+
+
+class Given(NamedTuple):
+    """Arguments of `explore`, which its code refers to."""
+
+    model: Model
+    prompt: PromptLike | ContrastPair
+    steer: Method | None
+    check: Check | None
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,7 @@ class Choices:
         file: The saved method that stands in for the boost, if any.
         uses_given: The method that was passed to `explore` stands in for it.
         cell: The `[layer, position]` of the patch map that was clicked.
+        layer: The layer at which the rule is patched, in the reply that is shown.
         revision: How many changes there have been.
         loads: How many times a file was asked for. The same file may have been saved again.
     """
@@ -47,6 +61,7 @@ class Choices:
     file: str = ""
     uses_given: bool = False
     cell: list[int] | None = None
+    layer: int = 0
     revision: int = 0
     loads: int = 0
 

@@ -1,12 +1,14 @@
 """The widget as plain HTML, which is what a saved notebook shows."""
 
+import json
 from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import groupby
 from typing import Any
 
+from instrlens.explorer.scene import Choices, Scene
 from instrlens.prompts import INSTRUCTION, Encoded
-from instrlens.results import as_text, colour, tinted
+from instrlens.results import as_text, colour, folded, text_table, tinted
 
 # The two colours of widget.js.
 RAISED = "0,114,178"
@@ -14,17 +16,25 @@ LOWERED = "213,94,0"
 MOST_ROWS = 40
 
 
-def still_view(name: str, prompt: Encoded, parts: Mapping[str, Any]) -> str:
-    """The prompt, both replies, any patch map and the code. A live widget hides the class `name`."""
+def still_view(name: str, scene: Scene, choices: Choices, parts: Mapping[str, Any]) -> str:
+    """All that the live widget shows. That hides the class `name`."""
     status = parts["status"]
-    sections = [_prompt(prompt)]
+    sections = [_prompt(choices.prompt(scene))]
     sections += [_paragraph(line) for line in (*status["warnings"], status["error"]) if line]
     sections.append(_replies(parts["replies"] or {}, status["method"]))
+    if parts["layers"]:
+        sections.append(_by_layer(parts["layers"], choices.layer))
+    if parts["heads"]:
+        sections.append(_heads(parts["heads"], choices))
     if parts["patches"]:
-        sections += [_paragraph(parts["patches"]["summary"]), _patch_table(parts["patches"])]
+        sections.append(_patches(parts["patches"], choices.cell))
+    if parts["top"]:
+        sections.append(_top(parts["top"]))
     sections.append(f"<details><summary>Code</summary><pre>{escape(status['code'])}</pre></details>")
     sections.append("<small>A still view of il.explore. Run the cell to use it.</small>")
-    return f'<div class="{name}">{as_text("".join(sections))}</div>'
+    # With no kernel, JupyterLab shows an error in the live widget's place, which is the output before this.
+    style = f".jp-OutputArea-child:has(+ * .{name}):not(:has(.instrlens-explorer)) {{ display: none; }}"
+    return f'<div class="{name}"><style>{style}</style>{as_text("".join(sections))}</div>'
 
 
 def _prompt(prompt: Encoded) -> str:
@@ -62,18 +72,71 @@ def _replies(replies: Mapping[str, Any], method: str) -> str:
     return f'<table style="width:100%"><tr>{"".join(heads)}</tr><tr>{"".join(cells)}</tr></table>'
 
 
-def _patch_table(patches: Mapping[str, Any]) -> str:
+def _by_layer(layers: Mapping[str, Any], chosen: int) -> str:
+    """The patched replies. Layers in a row that give the same one share a line."""
+    rows = [("with the rule", *layers["base"].values()), ("the source", *layers["source"].values())]
+    for reply, run in groupby(range(len(layers["patched"])), key=layers["patched"].__getitem__):
+        first, *rest = run
+        place = f"layers {first} to {rest[-1]}" if rest else f"layer {first}"
+        rows.append((tinted(place, colour(3)) if chosen in (first, *rest) else place, *reply.values()))
+    source = folded("The source's prompt", _paragraph(layers["source_prompt"]))
+    return (
+        _heading("The reply with the rule patched out")
+        + text_table(("", "reply", layers["check"]), rows)
+        + source
+    )
+
+
+def _heading(text: str) -> str:
+    return f"<p><b>{escape(text)}</b></p>"
+
+
+def _heads(mass: Sequence[Sequence[float]], choices: Choices) -> str:
+    top = max(map(max, mass)) or 1
+    rows = {f"head {head}": [value / top for value in values] for head, values in enumerate(mass)}
+    picked = [] if choices.file or choices.uses_given else [(head, layer) for layer, head in choices.heads]
+    note = f"The strongest is {top:.3f}." + (" The boosted heads have a frame." if picked else "")
+    return _heading("Heads: unsteered attention on the span") + _map(rows, picked) + _paragraph(note)
+
+
+def _patches(patches: Mapping[str, Any], cell: Sequence[int] | None) -> str:
     """A long map keeps the tokens with the largest effects, and says so."""
-    rows = list(range(len(patches["tokens"])))
     effect = patches["effect"]
-    shown = sorted(sorted(rows, key=lambda row: -max(abs(value or 0) for value in effect[row]))[:MOST_ROWS])
-    head = "".join(f'<th style="padding:0 2px">{layer}</th>' for layer in range(len(effect[0])))
-    lines = [f"<tr><th>token, by layer</th>{head}</tr>"]
-    for row in shown:
-        label = f"{patches['tokens'][row]} ({patches['first'] + row})".replace("\n", "↵")
-        cells = "".join(f'<td style="{_tint(value or 0)}"></td>' for value in effect[row])
-        lines.append(
-            f'<tr style="background:none"><th style="padding:0 .5em;white-space:pre">{escape(label)}</th>{cells}</tr>'
-        )
-    note = f"The {len(shown)} strongest tokens of {len(rows)}." if len(shown) < len(rows) else ""
-    return f"<table>{''.join(lines)}</table>{note}"
+    clicked = None if cell is None else cell[1] - patches["first"]
+    strongest = sorted(
+        range(len(effect)), key=lambda row: (row != clicked, -max(abs(one or 0) for one in effect[row]))
+    )
+    shown = sorted(strongest[:MOST_ROWS])
+    rows = {patches["labels"][row]: effect[row] for row in shown}
+    picked = [] if cell is None or clicked is None else [(shown.index(clicked), cell[0])]
+    prompts = text_table(list(patches["prompts"]), [list(map("".join, patches["prompts"].values()))])
+    note = f"The {len(shown)} strongest tokens of {len(effect)}." if len(shown) < len(effect) else ""
+    heading = _heading("Patching one token, unsteered: 0 is the base, and 1 (blue) the source")
+    return heading + prompts + _paragraph(patches["summary"]) + _map(rows, picked) + note
+
+
+def _map(rows: Mapping[str, Sequence[float | None]], picked: Sequence[tuple[int, int]]) -> str:
+    """Values from -1 to 1, with layers across. Each cell that is `picked`, by row and layer, has a frame."""
+    depth = len(next(iter(rows.values())))
+    lines = ["<th>layer</th>" + "".join(f'<th style="padding:0 2px">{layer}</th>' for layer in range(depth))]
+    for row, (label, values) in enumerate(rows.items()):
+        frames = [
+            f";border:3px solid {colour(3)}" if (row, layer) in picked else "" for layer in range(depth)
+        ]
+        cells = [
+            f'<td style="{_tint(value or 0)}{frame}"></td>'
+            for value, frame in zip(values, frames, strict=True)
+        ]
+        shown = escape(label.replace("\n", "↵"))
+        lines.append(f'<th style="padding:0 .5em;white-space:pre">{shown}</th>{"".join(cells)}')
+    body = "".join(f'<tr style="background:none">{line}</tr>' for line in lines)
+    return f'<div style="overflow-x:auto"><table style="margin-left:0">{body}</table></div>'
+
+
+def _top(top: Mapping[str, Any]) -> str:
+    columns = [
+        [f"{json.dumps(text, ensure_ascii=False)} {share:.3f}" for text, share in found]
+        for found in top["columns"].values()
+    ]
+    heading = _heading("The top tokens at layer {}, token {}".format(*top["cell"]))
+    return heading + text_table([top["titles"][name] for name in top["columns"]], zip(*columns, strict=True))

@@ -3,19 +3,12 @@
 
 const RAISED = "0,114,178";
 const LOWERED = "213,94,0";
-const TOP_TITLES = {
-  base: "Next token: base",
-  patched: "Next token: patched here",
-  source: "Next token: source",
-  lens: "Logit lens: the source's residual here",
-};
+const PATIENCE_MS = 5000;
 let ids = 0;
 
 function make(tag, attributes = {}, ...children) {
   const node = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  // Or JupyterLab takes the keys for its shortcuts, one of which deletes the cell.
-  if (node.tabIndex >= 0) node.setAttribute("data-lm-suppress-shortcuts", true);
   node.append(...children);
   return node;
 }
@@ -27,6 +20,8 @@ const visible = (text) => text.replaceAll("\n", "↵");
 const hint = (...children) => make("p", { class: "il-hint" }, ...children);
 const section = (title, ...children) =>
   make("section", {}, make("div", { class: "il-title", role: "heading", "aria-level": 3 }, title), ...children);
+const textBox = (title, attributes, ...children) =>
+  make("div", {}, make("div", { class: "il-title" }, title), make("div", { class: "il-reply", ...attributes }, ...children));
 
 /** The colour of a value from -1 to 1. It is translucent, so it suits any theme. */
 const tint = (value) => `rgba(${value < 0 ? LOWERED : RAISED},${0.65 * Math.min(Math.abs(value), 1)})`;
@@ -35,6 +30,12 @@ function button(label, action) {
   const node = make("button", { type: "button" }, label);
   node.addEventListener("click", action);
   return node;
+}
+
+/** Whether a key is one of the notebook's chords, such as Ctrl+S or Shift+Enter, and not one that edits text. */
+function isForNotebook({ key, ctrlKey, metaKey, altKey, shiftKey }) {
+  if (key === "Enter") return ctrlKey || metaKey || altKey || shiftKey;
+  return (ctrlKey || metaKey) && !altKey && !/^([acvxyz]|Arrow.*|Home|End|Backspace|Delete)$/i.test(key);
 }
 
 /** Make `item` the one that the keys act on, within a container that holds the focus. */
@@ -62,7 +63,23 @@ function promptPanel({ setup, choices, choose, watch, signal }) {
   let anchor = cursor;
   let kept = null; // During a drag, the tokens that stay marked besides it.
 
-  const between = () => range(Math.abs(cursor - anchor) + 1).map((step) => Math.min(cursor, anchor) + step);
+  /** The tokens from one to another. Those of one character, of which only the first has text, go together. */
+  function stretch(one, other) {
+    let first = Math.min(one, other);
+    let last = Math.max(one, other);
+    while (setup.joined.includes(first)) first--;
+    while (setup.joined.includes(last + 1)) last++;
+    return range(last - first + 1).map((step) => first + step);
+  }
+  const between = () => stretch(cursor, anchor);
+  /** The token under the pointer, or else the nearest on the nearest line. */
+  function tokenAt({ target, clientX, clientY }) {
+    if (box.contains(target) && target.dataset.at !== undefined) return Number(target.dataset.at);
+    const gap = (at, low, high) => Math.max(low - at, at - high, 0);
+    const distance = (rect) => gap(clientY, rect.top, rect.bottom) * 1e4 + gap(clientX, rect.left, rect.right);
+    const distances = chips.map((chip) => Math.min(...[...chip.getClientRects()].map(distance)));
+    return distances.indexOf(distances.reduce((a, b) => Math.min(a, b)));
+  }
   const mark = (positions) => choose({ marked: [...new Set(positions)].sort((a, b) => a - b) });
   function draw(positions) {
     const marked = new Set(positions);
@@ -70,20 +87,21 @@ function promptPanel({ setup, choices, choose, watch, signal }) {
     count.textContent = `${marked.size} of ${chips.length} tokens are marked. `;
   }
   function drag(event) {
-    if (kept === null || event.target.dataset.at === undefined) return;
-    cursor = Number(event.target.dataset.at);
+    if (kept === null) return;
+    cursor = tokenAt(event);
     point(box, chips[cursor], false);
     draw([...kept, ...between()]);
   }
 
   box.addEventListener("pointerdown", (event) => {
-    if (event.button !== 0 || event.target.dataset.at === undefined) return;
+    const isOnScrollbar = event.target === box && event.offsetX >= box.clientWidth;
+    if (event.button !== 0 || isOnScrollbar) return;
     event.target.releasePointerCapture(event.pointerId); // Or a finger's drag would stay on its first token.
     kept = event.ctrlKey || event.metaKey ? choices().marked : [];
-    if (!event.shiftKey) anchor = Number(event.target.dataset.at);
+    if (!event.shiftKey) anchor = tokenAt(event);
     drag(event);
   });
-  box.addEventListener("pointerover", drag);
+  document.addEventListener("pointermove", drag, { signal });
   document.addEventListener("pointerup", () => {
     if (kept !== null) mark([...kept, ...between()]);
     kept = null;
@@ -93,6 +111,7 @@ function promptPanel({ setup, choices, choose, watch, signal }) {
     draw(choices().marked);
   }, { signal });
   box.addEventListener("keydown", (event) => {
+    if (isForNotebook(event)) return;
     const steps = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -10, ArrowDown: 10, PageUp: -100, PageDown: 100 };
     const step = { ...steps, Home: -chips.length, End: chips.length }[event.key];
     const { marked } = choices();
@@ -102,7 +121,8 @@ function promptPanel({ setup, choices, choose, watch, signal }) {
       if (event.shiftKey) mark(between());
       else anchor = cursor;
     } else if (event.key === " " || event.key === "Enter") {
-      mark(marked.includes(cursor) ? marked.filter((at) => at !== cursor) : [...marked, cursor]);
+      const own = stretch(cursor, cursor);
+      mark(marked.includes(cursor) ? marked.filter((at) => !own.includes(at)) : [...marked, ...own]);
     } else if (event.key === "Delete" || event.key === "Backspace") {
       mark([]);
     } else return;
@@ -132,7 +152,7 @@ function controlsPanel({ choices, choose, watch }) {
   });
 
   slider.addEventListener("input", () => choose({ bias: slider.valueAsNumber }));
-  path.addEventListener("keydown", (event) => event.key === "Enter" && load());
+  path.addEventListener("keydown", (event) => event.key === "Enter" && !isForNotebook(event) && load());
   path.value = choices().file;
   watch(["_choices"], () => {
     const now = choices();
@@ -164,8 +184,9 @@ function repliesPanel({ model, watch }) {
     });
     const mean = reply?.mass && reply.mass.reduce((a, b) => a + b) / reply.mass.length;
     const notes = reply ? [...(reply.mass ? [`mean attention on the span ${mean.toFixed(3)}`] : []), ...reply.notes] : [otherwise];
-    const heading = make("div", { class: "il-title", title }, title);
-    return make("div", {}, heading, make("div", { class: "il-reply", "data-reply": name }, ...pieces), hint(notes.join(" · ")));
+    const node = textBox(title, { "data-reply": name }, ...pieces);
+    node.append(hint(notes.join(" · ")));
+    return node;
   }
 
   watch(["_replies", "_status"], () => {
@@ -195,6 +216,7 @@ function heatMap({ name, corner, labels, layers, describe, pick }) {
     range(layers + 1).map((column) => {
       const role = line === 0 ? "columnheader" : column === 0 ? "rowheader" : "gridcell";
       const cell = make("div", { role }, column === 0 ? label : line === 0 ? String(column - 1) : "");
+      if (column === 0) cell.title = label;
       places.set(cell, [line - 1, column - 1]);
       return cell;
     }),
@@ -219,6 +241,7 @@ function heatMap({ name, corner, labels, layers, describe, pick }) {
   });
   grid.addEventListener("focus", () => move(cursor, false));
   grid.addEventListener("keydown", (event) => {
+    if (isForNotebook(event)) return;
     const step = {
       ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1],
       PageUp: [-20, 0], PageDown: [20, 0], Home: [0, -layers], End: [0, layers],
@@ -290,10 +313,10 @@ function patchesPanel({ model, setup, choices, choose, watch }) {
 
   watch(["_patches"], () => {
     if (!model.get("_patches")) return;
-    const { effect, first, tokens, summary } = model.get("_patches");
+    const { effect, first, labels, prompts, summary } = model.get("_patches");
     map = heatMap({
       name: "Patch map", corner: "layer", layers: setup.layers,
-      labels: tokens.map((text, row) => `${visible(text)} (${first + row})`),
+      labels: labels.map(visible),
       describe: (row, layer) =>
         row < 0 || layer < 0 ? "\u00a0" : `layer ${layer}, token ${first + row}: ${effect[row][layer]?.toFixed(3) ?? "undefined"}`,
       pick: (row, layer) => row >= 0 && layer >= 0 && choose({ cell: [layer, first + row] }),
@@ -302,7 +325,9 @@ function patchesPanel({ model, setup, choices, choose, watch }) {
     effect.forEach((values, row) =>
       values.forEach((value, layer) => (map.cellAt(row, layer).style.backgroundColor = tint(value ?? 0))),
     );
-    holder.replaceChildren(hint(summary), map.node);
+    const piece = (text, at) => (prompts.Base[at] === prompts.Source[at] ? text : make("mark", {}, text));
+    const both = Object.entries(prompts).map(([name, pieces]) => textBox(name, { "data-prompt": name }, ...pieces.map(piece)));
+    holder.replaceChildren(make("div", { class: "il-replies" }, ...both), hint(summary), map.node);
     if (map.grid.scrollHeight > map.grid.clientHeight) holder.append(hint("Scroll the map for the later tokens."));
   });
   watch(["_patches", "_choices", "_top"], () => {
@@ -317,22 +342,72 @@ function patchesPanel({ model, setup, choices, choose, watch }) {
     }
     const row = ([text, share]) => make("tr", {}, make("td", {}, JSON.stringify(text)), make("td", {}, share.toFixed(3)));
     const table = ([name, title]) =>
-      make("table", { "data-top": name }, make("caption", {}, title), ...found.columns[name].map(row));
-    top.replaceChildren(...Object.entries(TOP_TITLES).map(table));
+      make("table", { "data-top": name }, make("tr", {}, make("th", { colspan: 2 }, title)), ...found.columns[name].map(row));
+    top.replaceChildren(...Object.entries(found.titles).map(table));
   });
   return section("Patching one token, unsteered: 0 is the base, and 1 (blue) the source", holder, top);
 }
 
-/** Whether work is under way, and any error or warning. */
-function statusPanel({ root, model, choices, watch }) {
+/** A slider through the layers, and the reply with the rule patched out at each. */
+function layersPanel({ model, setup, choices, choose, watch }) {
+  const slider = make("input", { type: "range", min: 0, max: setup.layers - 1, step: 1 });
+  const amount = make("output");
+  const strip = make("div", { class: "il-strip", "aria-hidden": true });
+  const columns = make("div", { class: "il-replies" }, hint("It follows the replies."));
+  const sign = ({ verdict }) => (verdict === "passes" ? "✓" : verdict === "fails" ? "✗" : "!");
+  const sourcePrompt = hint();
+
+  slider.addEventListener("input", () => choose({ layer: slider.valueAsNumber }));
+  strip.addEventListener("click", ({ target }) => target.dataset.layer && choose({ layer: Number(target.dataset.layer) }));
+  watch(["_layers", "_choices"], () => {
+    const { layer } = choices();
+    slider.value = layer;
+    amount.textContent = layer;
+    if (!model.get("_layers")) return;
+    const { base, source, patched, check, source_prompt } = model.get("_layers");
+    const mark = (reply, at) =>
+      make("span", { "data-layer": at, "data-verdict": reply.verdict, "aria-current": at === layer, title: `layer ${at}: ${reply.verdict}` }, sign(reply));
+    const box = (title, name, reply) => textBox(`${title}: ${sign(reply)} ${reply.verdict}`, { "data-reply": name }, reply.text);
+    strip.replaceChildren(...patched.map(mark));
+    columns.replaceChildren(box("With the rule", "base", base), box(`Patched at layer ${layer}`, "patched", patched[layer]), box("The source", "source", source));
+    const isUsable = base.verdict === "passes" && source.verdict === "fails";
+    sourcePrompt.textContent = `Judged by ${check}. ${isUsable ? "" : "An onset needs a reply that passes with the rule, and a source's that fails. "}`
+      + `The source's prompt: ${visible(source_prompt)}`;
+  });
+  const controls = make("div", { class: "il-controls" }, make("span", {}, make("label", {}, "Layer ", slider), amount), strip);
+  return section("The reply with the rule patched out, unsteered", controls, columns, sourcePrompt);
+}
+
+/** Whether work is under way or the kernel is gone, and any error or warning. */
+function statusPanel({ root, model, choices, watch, signal }) {
   const state = make("span", { role: "status", class: "il-hint" });
   const problems = make("div", { role: "alert" });
   let shown = "";
+  let isGone = false;
+  let waiting;
+
+  function noteGone() {
+    isGone = true;
+    root.dataset.state = "gone";
+    state.textContent = "The kernel is gone. Run the notebook's cells again to use this.";
+  }
+  // Only JupyterLab shows a widget its kernel. Elsewhere, the silence is noticed.
+  const kernel = model.widget_manager?.kernel;
+  const onStatus = (_, status) => ["restarting", "autorestarting", "terminating", "dead"].includes(status) && noteGone();
+  kernel?.statusChanged?.connect(onStatus);
+  kernel?.disposed?.connect(noteGone);
+  signal.addEventListener("abort", () => kernel?.statusChanged?.disconnect(onStatus));
+
   watch(["_status", "_choices"], () => {
+    clearTimeout(waiting);
+    if (isGone) return;
     const status = model.get("_status");
     const isCurrent = status?.revision === choices().revision;
     root.dataset.state = !isCurrent ? "stale" : status.is_done ? "done" : "busy";
     state.textContent = root.dataset.state === "done" ? "Up to date" : "Working…";
+    if (!isCurrent) {
+      waiting = setTimeout(() => isGone || (state.textContent = "The kernel doesn't answer. It is busy, or it is gone."), PATIENCE_MS);
+    }
     const lines = [...(status?.error ? [`Error: ${status.error}`] : []), ...(status?.warnings ?? []).map((text) => `Warning: ${text}`)];
     if (String(lines) !== shown) problems.replaceChildren(...lines.map((text) => make("p", { class: "il-problem" }, text)));
     shown = String(lines);
@@ -351,6 +426,28 @@ function codePanel({ model, watch }) {
   code.addEventListener("focus", () => code.select());
   watch(["_status"], () => (code.value = model.get("_status")?.code ?? ""));
   return make("section", {}, toggle, code);
+}
+
+/** Keep the notebook's still view the same as this one. After a reload, JupyterLab lets no kernel update an output. */
+function keepStill({ model, setup, watch }) {
+  watch(["_still_html"], () => {
+    const html = model.get("_still_html");
+    for (const { outputs } of (html && model.widget_manager?.context?.model?.cells) || []) {
+      for (const at of range(outputs?.length ?? 0)) {
+        const output = outputs.get(at).toJSON();
+        const old = [output.data?.["text/html"]].flat().join("");
+        if (old.includes(setup.still) && old !== html) outputs.set(at, { ...output, data: { ...output.data, "text/html": html } });
+      }
+    }
+  });
+}
+
+/** JupyterLab's single keys stay out of the widget, as one of them deletes the cell. Its chords get through. */
+function shareKeys({ root, signal }) {
+  window.addEventListener("keydown", (event) => {
+    if (root.contains(event.target)) event.target.toggleAttribute("data-lm-suppress-shortcuts", !isForNotebook(event));
+  }, { capture: true, signal });
+  root.addEventListener("keydown", (event) => event.defaultPrevented && event.stopPropagation());
 }
 
 function render({ model, el }) {
@@ -372,9 +469,10 @@ function render({ model, el }) {
       draw();
     },
   };
-  const panels = [promptPanel, controlsPanel, statusPanel, repliesPanel, headsPanel, ...(setup.has_pair ? [patchesPanel] : []), codePanel];
-  root.append(make("style", {}, `.${setup.still} { display: none; }`), ...panels.map((panel) => panel(page)));
-  root.addEventListener("keydown", (event) => event.defaultPrevented && event.stopPropagation());
+  const panels = [promptPanel, controlsPanel, statusPanel, repliesPanel, setup.has_rule && layersPanel, headsPanel, setup.has_pair && patchesPanel, codePanel];
+  root.append(make("style", {}, `.${setup.still} { display: none; }`), ...panels.filter(Boolean).map((panel) => panel(page)));
+  keepStill(page);
+  shareKeys(page);
   el.append(root);
   return () => closing.abort();
 }

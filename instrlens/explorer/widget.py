@@ -19,12 +19,13 @@ from instrlens.errors import InstrlensError
 from instrlens.explorer.code import code_for
 from instrlens.explorer.scene import Choices, Scene
 from instrlens.explorer.still import still_view
-from instrlens.explorer.work import Work, prompt_pieces
+from instrlens.explorer.work import Work
 from instrlens.prompts import INSTRUCTION, Encoded, MissingSpanError, SpanMask
 from instrlens.steering import Decoding, InstABoost, Method, load_method, steered_heads
 
 DEFAULT_BIAS = 2.0
-PARTS = ("status", "replies", "heads", "patches", "top")
+NO_MARKS = "Mark some tokens to steer toward."
+PARTS = ("status", "replies", "heads", "patches", "top", "layers")
 
 
 def _synced() -> Any:
@@ -42,14 +43,15 @@ class Explorer(anywidget.AnyWidget):
     _esm = (Path(__file__).parent / "widget.js").read_text(encoding="utf-8")
     _css = (Path(__file__).parent / "widget.css").read_text(encoding="utf-8")
     # The page writes `_choices`, and reads the rest.
-    _setup, _choices, _status, _replies, _heads, _patches, _top = (_synced() for _ in range(7))
+    _setup, _choices, _status, _replies, _heads, _patches, _top, _layers, _still_html = (
+        _synced() for _ in range(9)
+    )
 
     def __init__(self, scene: Scene, steer: Method | str | os.PathLike[str] | None) -> None:
         self._cancel = threading.Event()
         self._is_paused = False
-        self._shell: Any = None
+        self._shell: Any = get_ipython()
         self._scene = scene
-        self._given = steer if isinstance(steer, Method) else None
         self._chosen = _first_choices(scene, steer)
         self._method: Method | None = None
         self._name = f"instrlens-still-{uuid.uuid4().hex}"
@@ -59,17 +61,19 @@ class Explorer(anywidget.AnyWidget):
         self._thread = futures.ThreadPoolExecutor(max_workers=1)
         self._job: futures.Future[None]
         lens = scene.lens
+        pieces = scene.prompt.pieces
         setup = {
-            "tokens": prompt_pieces(scene.prompt),
+            "tokens": pieces,
+            # The tokens that go on with the character before them.
+            "joined": [at for at, text in enumerate(scene.prompt.str_tokens) if text and not pieces[at]],
             "layers": lens.n_layers,
             "attention_layers": lens.attention_layers,
             "heads": lens.n_heads,
         }
-        setup |= {"has_pair": scene.pair is not None, "still": self._name}
+        setup |= {"has_pair": scene.pair is not None, "has_rule": scene.rule is not None, "still": self._name}
         super().__init__(_setup=setup, _choices=asdict(self._chosen))
         self._start(self._chosen, is_new_method=True)
         self.observe(self._on_choices, "_choices")
-        self._shell = get_ipython()
         if self._shell is not None:
             self._shell.events.register("pre_run_cell", self._pause)
             self._shell.events.register("post_run_cell", self._resume)
@@ -91,8 +95,9 @@ class Explorer(anywidget.AnyWidget):
 
     @property
     def code(self) -> str:
-        """Python that gives the same replies."""
-        return code_for(self._scene, self._chosen, is_steered=self._method is not None)
+        """Python that gives the same replies. In a notebook, an argument that has no name there is given one."""
+        namespace = getattr(self._shell, "user_ns", None)
+        return code_for(self._scene, self._chosen, namespace, is_steered=self._method is not None)
 
     def wait(self) -> None:
         """Return once the widget has finished its work, as before a notebook is saved by a script.
@@ -132,37 +137,52 @@ class Explorer(anywidget.AnyWidget):
     def _on_choices(self, change: Any) -> None:
         old = self._chosen
         new = Choices(**change["new"])
-        self._start(new, is_new_method=replace(old, cell=new.cell, revision=new.revision) != new)
+        if new == old:
+            return
+        if new.loads != old.loads and (refusal := self._refusal(new)):
+            # The method in use stays, and so does its reply.
+            self._start(
+                replace(old, revision=new.revision, loads=new.loads), is_new_method=False, refusal=refusal
+            )
+            self._choices = asdict(self._chosen)
+            return
+        self._start(
+            new, is_new_method=replace(old, cell=new.cell, layer=new.layer, revision=new.revision) != new
+        )
 
-    def _start(self, choices: Choices, *, is_new_method: bool) -> None:
+    def _refusal(self, choices: Choices) -> str:
+        """Why the file that was just asked for can't be used. One that only lacks marked tokens can."""
+        _, error, _ = self._checked_method(choices)
+        return "" if error == NO_MARKS else error
+
+    def _start(self, choices: Choices, *, is_new_method: bool, refusal: str = "") -> None:
         """Cancel the work in hand, and queue that for new choices."""
         self._cancel.set()
         self._chosen = choices
         self._cancel = threading.Event()
         self._is_paused = False
         if is_new_method:
-            self._method, self._error, self._warnings = self._checked_method()
+            self._method, self._error, self._warnings = self._checked_method(choices)
         status = {"revision": choices.revision, "code": self.code, "warnings": self._warnings}
-        status |= {"method": repr(self._method) if self._method else "", "error": self._error}
+        status |= {"method": repr(self._method) if self._method else "", "error": refusal or self._error}
         self._job = self._thread.submit(
             self._run, self._cancel, status, self.prompt, self._method, choices.cell
         )
 
-    def _checked_method(self) -> tuple[Method | None, str, list[str]]:
+    def _checked_method(self, choices: Choices) -> tuple[Method | None, str, list[str]]:
         """The chosen method, or else why it can't be used, and what trying it warned of."""
-        choices = self._chosen
         lens = self._scene.lens
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             try:
-                method = self._given if choices.uses_given else None
+                method = self._scene.given.steer if choices.uses_given else None
                 if choices.file:
                     method = load_method(choices.file)
                 elif method is None and choices.marked:
                     method = choices.boost(lens)
-                bind(Decoding.of(method), adapter_of(lens), [self.prompt.spans])
+                bind(Decoding.of(method), adapter_of(lens), [choices.prompt(self._scene).spans])
             except MissingSpanError as error:
-                return None, str(error) if choices.marked else "Mark some tokens to steer toward.", []
+                return None, str(error) if choices.marked else NO_MARKS, []
             except Exception as error:
                 return None, _message(error), []
         return method, "", list(dict.fromkeys(str(one.message) for one in caught))
@@ -182,25 +202,29 @@ class Explorer(anywidget.AnyWidget):
                 self._work.update(prompt, method, cell)
             except Exception as error:  # No cell is running that could show it.
                 status = status | {"error": _message(error)}
-            self._status = status | {"is_done": True, "warnings": [*status["warnings"], *self._work.warnings]}
-            with self._displaying:
+            status = status | {"is_done": True, "warnings": [*status["warnings"], *self._work.warnings]}
+            with self._displaying, self.hold_sync():
+                self._status = status
+                self._draw_still()
                 if self._is_displayed:
-                    update_display(self._still(), display_id=self._name)
+                    update_display(HTML(self._still_html), display_id=self._name)
 
     def _show(self, part: str, contents: Any) -> None:
         setattr(self, f"_{part}", contents)
 
-    def _still(self) -> HTML:
+    def _draw_still(self) -> None:
+        """The page puts this into the notebook too, since after a reload the kernel can't reach the cell's outputs."""
         parts = {part: getattr(self, f"_{part}") for part in PARTS}
         parts["status"] = parts["status"] or {"code": self.code, "method": "", "error": "", "warnings": []}
-        return HTML(still_view(self._name, self.prompt, parts))
+        self._still_html = still_view(self._name, self._scene, self._chosen, parts)
 
     def _ipython_display_(self) -> None:
-        """The live widget, then the still view that it hides. A saved notebook has only the second."""
+        """The live widget, then the still view. Whichever can be shown hides the other."""
         data, metadata = self._repr_mimebundle_() or ({}, {})
-        display(data, metadata=metadata, raw=True)
+        display(data | {"text/plain": ""}, metadata=metadata, raw=True)
         with self._displaying:  # Or work that ends just now might leave the still view out of date.
-            display(self._still(), display_id=self._name)
+            self._draw_still()
+            display(HTML(self._still_html), display_id=self._name)
             self._is_displayed = True
 
     def __repr__(self) -> str:

@@ -10,14 +10,21 @@ from jaxtyping import Float
 
 from instrlens.analyses import PatchMap, cell_logits, map_of
 from instrlens.engine import running
+from instrlens.experiment import Prepared, RuleScreen
 from instrlens.explorer.scene import Scene
 from instrlens.models import hooks_state, weights_state
-from instrlens.prompts import INSTRUCTION, Encoded, decode_after
-from instrlens.steering import Decoding, Draft, Generation, Method, attention_mass, write
+from instrlens.prompts import INSTRUCTION, Encoded, reply_pieces
+from instrlens.steering import Decoding, Draft, Generation, Method, attention_mass, continue_prompts, write
 
 UNSTEERED = "unsteered"
 STEERED = "steered"
 TOP = 5
+TOP_TITLES = {
+    "base": "Next token: base",
+    "patched": "Next token: patched here",
+    "source": "Next token: source",
+    "lens": "Logit lens: the source's residual here",
+}
 
 Show = Callable[[str, Any], None]
 """Takes the name of a part of the widget, and its new contents."""
@@ -34,6 +41,7 @@ class Work:
     answers: dict[str, Generation] = field(default_factory=dict)
     masses: dict[str, Float[np.ndarray, "layer head token"]] = field(default_factory=dict)
     patches: PatchMap | None = None
+    has_layers: bool = False
     cell: Sequence[int] | None = None
     model_state: object = None
     warnings: list[str] = field(default_factory=list)
@@ -48,6 +56,9 @@ class Work:
         if self.scene.pair is not None and self.patches is None:
             self.patches = map_of(self.scene.lens, self.scene.pair, self._warn, progress=False)
             self.show("patches", _patch_view(self.patches))
+        if self.scene.rule is not None and not self.has_layers:
+            self.show("layers", _replies_by_layer(self.scene, self.scene.rule))
+            self.has_layers = True
 
     def _warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -61,6 +72,7 @@ class Work:
             return
         self.model_state = state
         self.patches = None
+        self.has_layers = False
         self.cell = None
         self.answers = {}
         self.masses = {}
@@ -118,7 +130,7 @@ class Work:
             mass = self.masses.get(name)
             tokens = answer.tokens.tolist() if answer else drafts[name].new if name in drafts else []
             replies[name] = {
-                "pieces": _pieces(self.prompt, tokens, is_whole=answer is not None),
+                "pieces": reply_pieces(self.prompt, tokens, is_whole=answer is not None),
                 "mass": None if mass is None else np.nanmean(mass, axis=(0, 1)).tolist(),
                 "notes": _notes(replace(answer, prompt=self.prompt)) if answer else [],
             }
@@ -136,29 +148,8 @@ class Work:
         for name, logits in readings.items():
             shares, ids = logits.float().softmax(dim=-1).topk(TOP)
             columns[name] = list(zip(tokenizer.batch_decode(ids[:, None]), shares.tolist(), strict=True))
-        self.show("top", {"cell": cell, "columns": columns})
+        self.show("top", {"cell": cell, "columns": columns, "titles": TOP_TITLES})
         self.cell = cell
-
-
-def prompt_pieces(prompt: Encoded) -> list[str]:
-    """Each token as text. One that is only some bytes of a character shows the whole character."""
-    return [
-        prompt.text[start:end] if "\ufffd" in text else text
-        for text, (start, end) in zip(prompt.str_tokens, prompt.offsets, strict=True)
-    ]
-
-
-def _pieces(prompt: Encoded, tokens: list[int], *, is_whole: bool) -> list[str]:
-    """The text that each token adds. A character that takes several tokens goes to the last of them."""
-    whole = decode_after(prompt, tokens)
-    pieces = []
-    done = 0
-    for count in range(1, len(tokens) + 1):
-        text = decode_after(prompt, tokens[:count])
-        end = len(text if is_whole and count == len(tokens) else text.rstrip("\ufffd"))
-        pieces.append(whole[done:end])
-        done = max(done, end)
-    return pieces
 
 
 def _notes(answer: Generation) -> list[str]:
@@ -176,6 +167,28 @@ def _patch_view(patches: PatchMap) -> dict[str, Any]:
     return {
         "effect": np.where(np.isfinite(effect), effect.round(4), None).tolist(),  # type: ignore[call-overload]
         "first": patches.first,
-        "tokens": patches.tokens[patches.first :],
+        "labels": patches.row_labels,
+        "prompts": {"Base": patches.tokens, "Source": patches.source_tokens},
         "summary": patches.summary(),
+    }
+
+
+def _replies_by_layer(scene: Scene, pair: Prepared) -> dict[str, Any]:
+    """The base's reply, the source's, and the base's with the source's instruction patched in at each layer."""
+    screen = RuleScreen.of({"check": scene.given.check, "max_new_tokens": scene.max_new_tokens})
+    checker = screen.checker
+    assert checker is not None
+    with running(scene.lens) as engine:
+        own = continue_prompts(engine, [pair.base, pair.source], None, scene.max_new_tokens)
+        [patched] = screen.patched_replies(engine, [pair], range(scene.lens.n_layers))
+    base, source, *layers = (
+        {"text": text, "verdict": checker.verdict(text)}
+        for text in (*(reply.text for reply in own), *patched)
+    )
+    return {
+        "base": base,
+        "source": source,
+        "patched": layers,
+        "check": checker.name,
+        "source_prompt": pair.source.text,
     }

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from instrlens.errors import InputError, ModelError, check_count
 from instrlens.judges.base import without_cached
+from instrlens.models import clearing_bars
 
 _BATCH = 16
 _SENTENCE_CONFIG = "sentence_bert_config.json"
@@ -101,7 +102,8 @@ class TextModel:
         import transformers
 
         try:
-            return getattr(transformers, auto).from_pretrained(os.path.expanduser(self.name), **options)
+            with clearing_bars():
+                return getattr(transformers, auto).from_pretrained(os.path.expanduser(self.name), **options)
         except (OSError, ValueError) as error:
             reason = str(error).strip().partition("\n")[0]
             raise ModelError(

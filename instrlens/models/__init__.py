@@ -16,6 +16,7 @@ from instrlens.models.interception import NoScoresError
 from instrlens.models.interface import Keys, Query, Term, attention_module, biased
 from instrlens.models.kinds import adapt
 from instrlens.models.load import DTYPES, Dtype, load, load_encoder, parse_device
+from instrlens.models.loading_bars import clearing_bars
 from instrlens.models.lora_copy import LoraWeights, check_takes_lora, with_lora
 from instrlens.models.mixers import CHUNK, mixer_modules
 from instrlens.models.peft_adapters import adapters_differ

@@ -20,6 +20,7 @@ from huggingface_hub.errors import (
 )
 
 from instrlens.errors import InputError, InstrlensError, ModelError
+from instrlens.models.loading_bars import clearing_bars
 from instrlens.models.quantised import note_unpacked
 
 if TYPE_CHECKING:
@@ -243,9 +244,10 @@ def summary(error: Exception) -> str:
 
 @contextmanager
 def load_errors(name: str) -> Iterator[None]:
-    """Turn a library's failure to load the model `name` into a `ModelError`."""
+    """Turn a library's failure to load the model `name` into a `ModelError`, and clear its bars."""
     try:
-        yield
+        with clearing_bars():
+            yield
     except InstrlensError:
         raise
     except Exception as error:  # The errors come from many libraries and share no base.

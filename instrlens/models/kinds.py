@@ -14,10 +14,10 @@ from instrlens.models.hooked_stack import HookedStack
 from instrlens.models.interception import intercept
 from instrlens.models.points import INSIDE_ATTENTION, Change, Point, Site, Wrap, attach
 from instrlens.models.stack import Stack, UnsupportedError
-from instrlens.models.tracing import trace_points
+from instrlens.models.tracing import Points, trace_points
 from instrlens.models.transformers_stack import TransformersStack
 
-_TRACED: WeakKeyDictionary[nn.Module, list[dict[Site, Point]]] = WeakKeyDictionary()
+_TRACED: WeakKeyDictionary[nn.Module, list[Points]] = WeakKeyDictionary()
 # TransformerLens's choices of BOS and context length, for a model that isn't in a bridge. They are repeated here
 # because it takes seconds to import. A test holds the two equal.
 _WITHOUT_BOS = (
@@ -113,14 +113,15 @@ class TransformersAdapter(Adapter):
     def point(self, site: Site, layer: int) -> Point:
         if site in ("resid_pre", "resid_post"):
             return Point("", before=site == "resid_pre")
-        if site not in self._traced[layer]:
+        point = self._traced[layer].get(site)
+        if point is None:
             raise ModelError(
                 f"{self.name} has no {site} in layer {layer}: no module of that block gives it. Use another site."
             )
-        return self._traced[layer][site]
+        return point
 
     @property
-    def _traced(self) -> list[dict[Site, Point]]:
+    def _traced(self) -> list[Points]:
         if self.model not in _TRACED:
             _TRACED[self.model] = trace_points(self)
         return _TRACED[self.model]
@@ -129,8 +130,10 @@ class TransformersAdapter(Adapter):
         layers = super().layers_with(site)
         if site not in ("attn_out", "mlp_out"):
             return layers
-        # A hybrid's block may have only one of the two. If none has it, `point` says so.
-        return [layer for layer in layers if site in self._traced[layer] or not self.hybrid_kinds] or layers
+        lacking = {layer for layer, points in enumerate(self._traced) if (site, None) in points.items()}
+        return [
+            layer for layer in layers if layer not in lacking
+        ] or layers  # If none has it, `point` says so.
 
     def hook(self, site: Site, layer: int, change: Change, wrap: Wrap) -> AbstractContextManager[object]:
         if site in INSIDE_ATTENTION:

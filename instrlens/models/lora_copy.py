@@ -13,6 +13,7 @@ from instrlens.errors import InputError, ModelError
 from instrlens.models.adapter import Adapter
 from instrlens.models.identity import are_alike, fingerprint
 from instrlens.models.kinds import TransformersAdapter
+from instrlens.models.mixers import mixer_modules
 from instrlens.models.peft_adapters import adapter_state
 from instrlens.models.points import unwrapped
 from instrlens.models.sharing import has_user_hooks
@@ -59,6 +60,9 @@ def with_lora(
 
     plain = _plain_copy(model)
     inside = set(nn.ModuleList(plain.blocks).modules())
+    # A fused kernel may read a mixer's last matrix directly, so peft refuses an adapter there.
+    mixers = [mixer for block in plain.blocks for mixer in mixer_modules(block)]
+    inside.difference_update(getattr(mixer, "out_proj", None) for mixer in mixers)
     maps = {
         name: module
         for name, module in plain.network.named_modules()

@@ -42,6 +42,16 @@ def as_mixer(module: Any) -> Mixer:
     return mixer
 
 
+def forgets_state(mixer: Mixer, inputs: Float[Tensor, "1 pos d_model"]) -> bool:
+    """Whether a mixer that reads several tokens ignores a part of its state. NaN in that part then does no harm."""
+    _, state = mixer(inputs, {})
+    for spoilt in state:
+        given = {name: part * (torch.nan if name == spoilt else 1) for name, part in state.items()}
+        if mixer(inputs, given)[0].isfinite().all():
+            return True
+    return False
+
+
 class _OneState:
     """Stands for transformers' cache in one call of one mixer."""
 

@@ -64,6 +64,9 @@ class Stack(ABC):
         `mix` if it has a state.
         """
 
+    def check_states(self, d_model: int, dtype: torch.dtype) -> None:  # noqa: B027
+        """Raise an `UnsupportedError` if some layer can't go on from its state."""
+
     @abstractmethod
     def unembed(self, resid: Resid) -> Float[Tensor, "token vocab"]:
         """Logits from the last block's output."""

@@ -1,10 +1,11 @@
 """Find `head`, `attn_out` and `mlp_out` in any transformers block, by watching a few tokens go through it."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import combinations, groupby
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,17 @@ from torch import Tensor, nn
 
 from instrlens.models.adapter import Adapter
 from instrlens.models.interception import intercept
+from instrlens.models.mixers import mixer_modules
 from instrlens.models.points import Point, Site, attach, unwrapped
+from instrlens.models.precision import HALF, InFloat32
+from instrlens.models.quantised import quantisation
 from instrlens.models.sharing import evaluating, user_hooks_paused
 from instrlens.results import LayerKind
 
 Flat = Float[Tensor, " value"]
+Points = dict[Site, Point | None]
+"""None is for a branch that a block doesn't have. A site that no one module gives is left out."""
+MOST_BRANCHES = 3
 _INPUT = "<input>"
 _SCORES = "<scores>"
 
@@ -29,8 +36,16 @@ class _Event(NamedTuple):
     output: Any
 
 
-def trace_points(model: Adapter) -> list[dict[Site, Point]]:
+def trace_points(model: Adapter) -> list[Points]:
     """For each layer, the sites that some module's input or output gives."""
+    if model.dtype in HALF and not quantisation(model.network):
+        # Half precision could hide a small branch. Flash attention has no float32 kernel, though.
+        with suppress(RuntimeError, ValueError), InFloat32():
+            return _trace(model, torch.float32)
+    return _trace(model, model.dtype)
+
+
+def _trace(model: Adapter, dtype: torch.dtype) -> list[Points]:
     logs: list[list[_Event]] = [[] for _ in model.blocks]
 
     def note(log: list[_Event], path: str, value: Any) -> Any:
@@ -47,7 +62,7 @@ def trace_points(model: Adapter) -> list[dict[Site, Point]]:
             for path in ["", *dict(_descendants(block))]:
                 hooks.enter_context(attach(block, Point(path), partial(note, log, path)))
         model.forward(model.probe_tokens(1, 4))
-    rounding = max(torch.finfo(model.dtype).eps, 1e-5)
+    rounding = max(torch.finfo(dtype).eps, 1e-5)
     return [_read(*layer, rounding) for layer in zip(model.blocks, model.kinds, logs, strict=True)]
 
 
@@ -57,18 +72,15 @@ def _descendants(module: nn.Module, start: str = "") -> Iterator[tuple[str, nn.M
         yield from _descendants(child, f"{start}{name}.")
 
 
-def _read(block: nn.Module, kind: LayerKind, log: list[_Event], rounding: float) -> dict[Site, Point]:
+def _read(block: nn.Module, kind: LayerKind, log: list[_Event], rounding: float) -> Points:
     paths = [event.path for event in log]
     modules = dict(_descendants(block))
-    points: dict[Site, Point] = {}
-    attention = None
-    later = paths
-    if _SCORES in paths:
-        later = paths[paths.index(_SCORES) + 1 :]
-        attention = next(path for path in later if "." not in path)
-        # The output map is the last matrix that attention applies.
-        if maps := [path for path in later[: later.index(attention)] if _is_matrix(modules[path])]:
-            points["head"] = Point(maps[-1], before=True)
+    # The modules that end after the scores. The first child of the block among them is its attention.
+    later = [path for path in paths[paths.index(_SCORES) + 1 :] if path] if _SCORES in paths else []
+    attention = next((path for path in later if "." not in path), None)
+    points: Points = {}
+    if output_map := _output_map(modules, later, attention):
+        points["head"] = Point(output_map, before=True)
 
     calls = Counter(paths)
     children = [
@@ -77,27 +89,26 @@ def _read(block: nn.Module, kind: LayerKind, log: list[_Event], rounding: float)
         if event.path in modules and "." not in event.path and calls[event.path] == 1
         if event.output is not None and event.output.shape == log[0].output.shape
     ]
-    # Attention is a branch, or else the first branch is its norm.
-    candidates = [
-        some
-        for count in ([1] if len(children) <= 2 else [])
-        + [2, 3]  # A block of one branch has only its norm beside it.
-        for some in combinations(children, count)
-        if any(event.path == attention for event in some) or some[0].path in later
-    ]
-    branches = _branches(candidates, log[0].output, log[-1].output, rounding)
+    branches = _branches(children, attention, later, log[0].output, log[-1].output, rounding)
     if not branches:
         return points
-    # What mixes tokens comes first, unless it is attention beside something else.
-    mixing = next((branch for branch in branches if branch.path == attention), branches[0])
-    rest = [branch for branch in branches if branch is not mixing]
-    if kind == "attention and state":
-        rest = rest[1:]
     if kind == "mlp":
-        rest = branches
-    else:
-        points["attn_out"] = mixing
-    return points | ({"mlp_out": rest[0]} if len(rest) == 1 else {})
+        return {"attn_out": None, "mlp_out": branches[0]} if len(branches) == 1 else {"attn_out": None}
+    # Where a norm follows attention or a mixer, the branch is that norm, and comes first.
+    mixing = next((branch for branch in branches if branch.path == attention), branches[0])
+    mlps = [one for one in branches if one is not mixing and modules[one.path] not in mixer_modules(block)]
+    points["attn_out"] = mixing
+    if len(mlps) < 2:
+        points["mlp_out"] = mlps[0] if mlps else None
+    return points
+
+
+def _output_map(modules: Mapping[str, nn.Module], later: Sequence[str], attention: str | None) -> str | None:
+    """The last matrix of the module that holds the first one after the scores. An adapter's own don't count."""
+    inside = [path for path in later if path.startswith(f"{attention}.") and _is_matrix(modules[path])]
+    maps = [path for path in inside if not any(path.startswith(f"{outer}.") for outer in inside)]
+    alike = [path for path in maps if path.rpartition(".")[0] == maps[0].rpartition(".")[0]]
+    return alike[-1] if alike else None
 
 
 def _is_matrix(module: nn.Module) -> bool:
@@ -105,33 +116,43 @@ def _is_matrix(module: nn.Module) -> bool:
 
 
 def _branches(
-    candidates: Sequence[Sequence[_Event]], before: Flat, after: Flat, rounding: float
+    children: Sequence[_Event],
+    attention: str | None,
+    later: Sequence[str],
+    before: Flat,
+    after: Flat,
+    rounding: float,
 ) -> list[Point]:
-    """The fewest children whose outputs add up to what the block adds. Of three, each may have its own scale."""
-    for count, alike in groupby(candidates, key=len):
-        fits = []
-        for some in alike:
-            outputs = torch.stack([event.output for event in some], dim=1).double()
-            fits.append(
-                (*_fit(outputs, before, after, scales_differ=count > 2), [event.path for event in some])
-            )
-        error, scales, paths = min(fits)
-        if error <= rounding and min(map(abs, scales)) > rounding:
-            scales = [1.0 if abs(scale - 1) < min(100 * rounding, 0.05) else scale for scale in scales]
-            return [Point(path, scale=scale) for path, scale in zip(paths, scales, strict=True)]
-    return []
+    """The children whose outputs add up to what the block adds. More of them must explain that clearly better."""
+    best = []
+    least = rounding
+    # A block of one branch has only its norm beside it.
+    for count in range(1 if len(children) <= 2 else 2, MOST_BRANCHES + 1):
+        fits = [
+            _fit(some, before, after)
+            for some in combinations(children, count)
+            if attention in (None, *(event.path for event in some)) or some[0].path in later
+        ]
+        error, points = min(fits, default=(math.inf, []))
+        if error <= least and all(abs(point.scale) > rounding for point in points):
+            best = points
+            least = error / 2
+    is_one = min(100 * rounding, 0.05)
+    return [point._replace(scale=1.0) if abs(point.scale - 1) < is_one else point for point in best]
 
 
-def _fit(
-    outputs: Float[Tensor, "value branch"], before: Flat, after: Flat, *, scales_differ: bool
-) -> tuple[float, list[float]]:
-    """The error that is left when some outputs are scaled to add up to what the block adds, and their scales.
+def _fit(some: Sequence[_Event], before: Flat, after: Flat) -> tuple[float, list[Point]]:
+    """The error that is left when a block's input and some outputs are scaled to add up to its own output.
 
-    Each value's error counts relative to its own size, since a few dimensions of a residual can dwarf the rest.
+    Two branches share their scale, and three have one each. Each value's error counts relative to its own size, since
+    a few dimensions of a residual can dwarf the rest.
     """
+    outputs = torch.stack([event.output for event in some], dim=1).double()
     size = (outputs.abs().sum(dim=1) + before.abs() + after.abs()).clamp(min=1e-30)
-    found = (outputs if scales_differ else outputs.sum(dim=1, keepdim=True)) / size[:, None]
-    wanted = (after - before) / size
-    scales = torch.linalg.pinv(found) @ wanted if found.any() else found.new_ones(1)
-    error = (wanted - (found * scales).sum(dim=1)).square().mean().sqrt()
-    return float(error), scales.expand(outputs.shape[1]).tolist()
+    terms = outputs if len(some) > 2 else outputs.sum(dim=1, keepdim=True)
+    found = torch.cat([before[:, None], terms], dim=1) / size[:, None]
+    wanted = after / size
+    scales = torch.linalg.pinv(found) @ wanted
+    error = float((wanted - (found * scales).sum(dim=1)).square().mean().sqrt())
+    own = scales[1:].expand(len(some)).tolist() if terms.any() else [1.0] * len(some)
+    return error, [Point(event.path, scale=scale) for event, scale in zip(some, own, strict=True)]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from instrlens.models.cpu_linear import cpu_linear
 from instrlens.models.interface import attention_module
-from instrlens.models.mixers import as_mixer, mixer_modules
+from instrlens.models.mixers import as_mixer, forgets_state, mixer_modules
 from instrlens.models.points import hidden_states, unwrapped
 from instrlens.models.stack import (
     Attend,
@@ -63,6 +63,7 @@ class TransformersStack(Stack):
             raise UnsupportedError("its attention is sparse, and chooses which keys to read")
         self._attend: list[Attend] = []
         self._mix: list[Mix] = []
+        self._mixers: dict[int, Mixer] = {}
         self._n_outputs = n_outputs
         self._attending = set(attending(kinds))
         self._copies: dict[int, Any] = {}
@@ -108,7 +109,13 @@ class TransformersStack(Stack):
         if len(found) != 1 or attention_module(found[0]) is not None:
             raise UnsupportedError(f"layer {layer} passes a state between tokens that we can't cache")
         [module] = found
-        vars(module)["forward"] = partial(_mixed, self._mix, as_mixer(module))
+        self._mixers[layer] = as_mixer(module)
+        vars(module)["forward"] = partial(_mixed, self._mix, self._mixers[layer])
+
+    def check_states(self, d_model: int, dtype: torch.dtype) -> None:
+        for layer, mixer in self._mixers.items():
+            if forgets_state(mixer, torch.ones(1, 2, d_model, dtype=dtype, device=self.devices[layer])):
+                raise UnsupportedError("its recurrence forgets its state when it reads several tokens")
 
     def _without_blocks(self, tokens: Tensor, positions: Tensor, stand_in: Callable[..., Tensor]) -> Any:
         for layer, block in enumerate(self.blocks):

@@ -14,6 +14,7 @@ from instrlens.prompts.continuations import (
     as_reply,
     decode_after,
     encode_after,
+    reply_pieces,
     turn_controls,
     without_controls,
 )

@@ -82,3 +82,16 @@ def encode_after(prompt: Encoded, text: str) -> list[int]:
 
 def _indent(text: str) -> int:
     return len(text) - len(text.lstrip())
+
+
+def reply_pieces(prompt: Encoded, tokens: Sequence[int], *, is_whole: bool = True) -> list[str]:
+    """The text that each new token adds. A character that takes several tokens goes to the last of them."""
+    whole = decode_after(prompt, tokens)
+    pieces = []
+    done = 0
+    for count in range(1, len(tokens) + 1):
+        text = decode_after(prompt, tokens[:count])
+        end = len(text if is_whole and count == len(tokens) else text.rstrip("\ufffd"))
+        pieces.append(whole[done:end])
+        done = max(done, end)
+    return pieces

@@ -84,6 +84,16 @@ class Encoded:
         )
 
     @property
+    def pieces(self) -> list[str]:
+        """Each token as text to show. A character that takes several tokens goes to the first, and the rest are ""."""
+        pieces = []
+        done = 0
+        for text, (start, end) in zip(self.str_tokens, self.offsets, strict=True):
+            pieces.append(self.text[max(start, done) : end] if "\ufffd" in text else text)
+            done = max(done, end)
+        return pieces
+
+    @property
     def str_tokens(self) -> list[str]:
         """Each token as text."""
         return [self._tokenizer.decode([token]) for token in self.tokens.tolist()]
@@ -182,7 +192,7 @@ class Encoded:
             return f'<span title="{html.escape(title)}" style="{style}">{html.escape(text)}</span>'
 
         chips = []
-        for position, text in enumerate(self.str_tokens):
+        for position, text in enumerate(self.pieces):
             names = [name for name in members if position in members[name]]
             tint = tints[names[0]] if names else "none"
             chips.append(chip(text.replace("\n", "↵\n"), tint, " ".join([str(position), *names])))

@@ -7,6 +7,7 @@ import functools
 import html
 import os
 import platform
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
@@ -19,13 +20,15 @@ from instrlens.errors import InputError
 from instrlens.results.display import as_text, folded, text_table
 from instrlens.results.files import write_atomic, write_json
 from instrlens.results.layer_kinds import LayerKind, describe_kinds
+from instrlens.results.page import figure_html, page_head
+from instrlens.results.style import short_name
 
 if TYPE_CHECKING:
     import pandas as pd
     from plotly.graph_objects import Figure
 
 R = TypeVar("R", bound="Result")
-SHOWN_ROWS = 40
+SHOWN_ROWS = 400  # Enough for each span at every layer of a deep model.
 SHOWN_DROPS = 5
 EXACT = {"float32", "float64"}
 # Read once: that is slow, and an upgrade on disk doesn't change the code that this process has imported.
@@ -71,14 +74,16 @@ class Result(ABC):
 
     def summary(self) -> str:
         """The finding, in a few lines of plain text. It names a hybrid's layers, and any precision below float32."""
-        lines = [self._finding()]
+        return "\n".join([self._finding(), *self._model_notes()])
+
+    def _model_notes(self) -> list[str]:
         hybrids = dict.fromkeys(found.layer_kinds for found in _provenances(self) if found.layer_kinds)
-        lines += map(describe_kinds, hybrids)
+        notes = list(map(describe_kinds, hybrids))
         if precisions := sorted({found.dtype for found in _provenances(self)} - EXACT):
-            lines.append(
+            notes.append(
                 f"Precision: {'; '.join(precisions)}. That is below float32, so rounding can move these numbers."
             )
-        return "\n".join(lines)
+        return notes
 
     @abstractmethod
     def _finding(self) -> str:
@@ -123,14 +128,27 @@ class Result(ABC):
         Examples:
             >>> result.save_html("onset.html")
         """
-        figure = self.plot().to_html(full_html=False, include_plotlyjs=True)
-        page = (
-            f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{self.format}</title>'
-            "<style>body{font-family:sans-serif;max-width:70em;margin:2em auto;padding:0 1em}"
-            "td,th{padding:.15em .7em;text-align:right}</style>"
-            f"{self._summary_html()}{self._details_html()}{figure}{self._drops_html(None)}{self._table_html(max_rows=None)}</html>"
+        parts = [page_head(self._page_title()), self._summary_html(), self._details_html()]
+        parts += [figure_html(self.plot(), "figure"), self._drops_html(None), self._table_html(max_rows=None)]
+        write_atomic(path, f"{''.join(parts)}</body></html>".encode(errors="backslashreplace"))
+
+    def _page_title(self) -> str:
+        """The kind of result, its models and its data, as in "Onset: SmolLM2-135M-Instruct on key_value"."""
+        kind = self.format.partition(".")[2].replace("_", " ").capitalize()
+        parts = list(_parts(self))
+        models = " and ".join(dict.fromkeys(short_name(found.model) for found in _provenances(self)))
+        data = " and ".join(
+            dict.fromkeys(filter(None, (part._data_name() for part in parts if isinstance(part, Result))))
         )
-        write_atomic(path, page.encode())
+        return kind + (f": {models}" if models else "") + (f" on {data}" if data else "")
+
+    def _data_name(self) -> str:
+        """What it was measured on, if that has a name."""
+        return getattr(self, "dataset", "") or getattr(self, "settings", {}).get("dataset", "")
+
+    def _measured_frame(self) -> pd.DataFrame:
+        """The rows of `to_frame` that hold a measurement."""
+        return self.to_frame()
 
     def _summary_html(self) -> str:
         return f'<pre style="white-space:pre-wrap">{html.escape(self.summary())}</pre>'
@@ -140,11 +158,19 @@ class Result(ABC):
         return ""
 
     def _table_html(self, max_rows: int | None) -> str:
-        frame = self.to_frame()
-        table = frame.to_html(index=False, border=0, max_rows=max_rows, float_format="{:.4g}".format)
-        if max_rows is not None and len(frame) > max_rows:
-            table += f"<small>{max_rows} of {len(frame)} rows. .to_frame() has all.</small>"
-        return f'<div style="overflow-x:auto;white-space:nowrap">{table}</div>'
+        frame = self._measured_frame().dropna(axis=1, how="all")
+        table = frame.to_html(
+            index=False, border=0, max_rows=max_rows, na_rep="", float_format="{:.4g}".format
+        )
+        table = re.sub(r">\s+<(?=/?t)", "><", table)  # Half of pandas's markup is indentation.
+        if max_rows is None:
+            return f'<div style="overflow:auto;white-space:nowrap">{table}</div>'
+        note = (
+            f"<small>{max_rows} of {len(frame)} rows. .to_frame() has all.</small>"
+            if len(frame) > max_rows
+            else ""
+        )
+        return f'<div style="overflow:auto;white-space:nowrap;max-height:40em">{table}</div>{note}'
 
     def _drops_html(self, most: int | None) -> str:
         """The pairs that were left out, each with its token diff or with what the model said."""
@@ -171,16 +197,19 @@ class Result(ABC):
         return self.summary()
 
 
-def _provenances(value: Any) -> Iterator[Provenance]:
-    """Those of a result, and of the results within it."""
-    if isinstance(value, Provenance):
+def _parts(value: Any) -> Iterator[Any]:
+    """A result, and each dataclass within it."""
+    if dataclasses.is_dataclass(value):
         yield value
-    elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
-            yield from _provenances(getattr(value, field.name))
+            yield from _parts(getattr(value, field.name))
     elif isinstance(value, list):
         for item in value:
-            yield from _provenances(item)
+            yield from _parts(item)
+
+
+def _provenances(result: Result) -> list[Provenance]:
+    return [part for part in _parts(result) if isinstance(part, Provenance)]
 
 
 def to_saved(result: Result) -> dict[str, Any]:

@@ -36,7 +36,8 @@ def text_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Html:
         texts = [cell if isinstance(cell, Html) else escape(str(cell)) for cell in cells]
         return "<tr>" + "".join(f'<{tag} style="{style}">{text}</{tag}>' for text in texts) + "</tr>"
 
-    return Html(f"<table>{line('th', heads)}{''.join(line('td', cells) for cells in rows)}</table>")
+    lines = line("th", heads) + "".join(line("td", cells) for cells in rows)
+    return Html(f'<div style="overflow-x:auto"><table style="margin-left:0">{lines}</table></div>')
 
 
 def folded(title: str, markup: str) -> Html:

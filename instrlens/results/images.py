@@ -13,6 +13,7 @@ from plotly.graph_objects import Figure
 
 from instrlens.errors import InputError, check_choice
 from instrlens.results.files import check_writable, write_atomic
+from instrlens.results.style import SOFT_BREAK, count_panels
 
 ImageFormat = Literal["pdf", "svg", "png"]
 WIDTHS = {"column": 312, "page": 648}  # 3.25 and 6.75 inches, at 96 pixels each.
@@ -48,8 +49,8 @@ def save_figure(
         raise InputError(f"save_figure takes a figure, such as result.plot(), not {type(figure).__name__}.")
     check_choice("size", size, WIDTHS)
     check_writable(path)
-    if size == "column" and _panels(figure)[0] > 1:
-        raise InputError(f"{_panels(figure)[0]} panels don't fit across a column. Pass size='page'.")
+    if size == "column" and count_panels(figure)[0] > 1:
+        raise InputError(f"{count_panels(figure)[0]} panels don't fit across a column. Pass size='page'.")
     write_images(
         {Path(path): _for_paper(figure, WIDTHS[size], title)}, Path(path).suffix[1:].lower(), scale=4
     )
@@ -95,7 +96,7 @@ def _draw(figures: Mapping[Path, Figure], format: str, scale: int) -> tuple[Exce
     for file, figure in figures.items():
         options = {
             "format": format,
-            "width": figure.layout.width or max(900, 330 * _panels(figure)[0]),
+            "width": figure.layout.width or max(900, 330 * count_panels(figure)[0]),
             "height": figure.layout.height or 500,
             "scale": scale if format == "png" else 1,
         }
@@ -126,19 +127,12 @@ def _check_drawn(name: str, data: bytes, format: str) -> None:
             ) from error
 
 
-def _panels(figure: Figure) -> tuple[int, int]:
-    """How many panels lie across, and how many down."""
-    across = {axis.domain for axis in figure.select_xaxes()}
-    down = {axis.domain for axis in figure.select_yaxes() if not axis.overlaying}
-    return max(len(across), 1), max(len(down), 1)
-
-
 def _for_paper(original: Figure, width: int, has_title: bool) -> Figure:
     """A copy with small text, a wrapped title and no spare margin."""
     figure = Figure(original)
-    (across, down) = _panels(original)
+    (across, down) = count_panels(original)
     titles = (figure.layout.title.text, figure.layout.title.subtitle.text) if has_title else ()
-    lines = [line for text in titles for line in _wrapped(text or "", width)]
+    lines = [line for text in titles for line in _wrapped((text or "").replace(SOFT_BREAK, " "), width)]
     figure.layout.title = None
     headings = [note for note in figure.layout.annotations if note.yref == "paper" and note.text]
     for note in headings:  # Those of panels.
@@ -171,7 +165,8 @@ def _for_paper(original: Figure, width: int, has_title: bool) -> Figure:
     bar = {"thickness": 8, "xpad": 2, "title": {"side": "right", "font_size": FONT}}
     figure.update_xaxes(axes).update_yaxes(axes).update_annotations(font_size=FONT)
     figure.update_traces(colorbar=bar, selector="heatmap").update_coloraxes(colorbar=bar)
-    figure.update_traces(marker_size=3, line_width=1.5, selector={"mode": "lines+markers"})
+    for trace in figure.select_traces({"mode": "lines+markers"}):
+        trace.update(marker_size=(trace.marker.size or 6) / 2, line_width=(trace.line.width or 2) * 0.6)
     return figure
 
 
@@ -184,6 +179,7 @@ def _wrapped(text: str, width: float) -> list[str]:
 def _legend_lines(figure: Figure, width: int) -> int:
     """Plotly lays a long legend out in columns as wide as its widest entry."""
     names = [trace.name for trace in figure.data if trace.name and trace.showlegend is not False]
+    names += [shape.name for shape in figure.layout.shapes if shape.showlegend]
     if not names or figure.layout.showlegend is False:
         return 0
     in_a_line = max(int(width // (45 + LETTER * max(map(len, names)))), 1)

@@ -1,6 +1,7 @@
 """Heatmaps with layers across, and tokens or heads down."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from numpy.typing import ArrayLike
 from plotly.subplots import make_subplots
 
 from instrlens.results.layer_kinds import LayerKind, mark_kinds
-from instrlens.results.style import plain, styled
+from instrlens.results.style import INTERVAL, hover_text, named, plain, styled
+
+_EXACT = "measured exactly"
 
 
 def token_labels(tokens: Sequence[str]) -> list[str]:
@@ -42,17 +45,44 @@ def map_figure(
     labels: Sequence[str] | None = None,
     limits: tuple[float, float] | None = None,
     signed: bool = False,
+    subtitle: str = "",
+    band: tuple[Float[np.ndarray, "layer row"], Float[np.ndarray, "layer row"]] | None = None,
+    count: str = "",
 ) -> go.Figure:
-    """One map, with a hybrid's `kinds` of layer. `signed` centres the colours on zero. NaN cells stay blank."""
+    """One map, with a hybrid's `kinds` of layer. `signed` centres the colours on zero. NaN cells stay blank.
+
+    Hovers give each cell's `band`, and a `count` such as "12 pairs".
+    """
     scale = {"colorscale": "RdBu", "zmid": 0} if signed else {"colorscale": "Blues"}
     bounds = {} if limits is None else {"zmin": limits[0], "zmax": limits[1]}
-    hover = f"layer %{{x:d}}, {rows} %{{y}}: %{{z:.3g}}<extra></extra>"
-    heatmap = go.Heatmap(z=values.T.tolist(), colorbar_title=measure, hovertemplate=hover, **scale, **bounds)
-    xaxis = {"title": "layer", "showgrid": False, "zeroline": False}
-    count = values.shape[1]
-    yaxis = _down(count, labels) | {"title": rows}
+    edges = None if band is None or not np.isfinite(band).any() else np.transpose(band).tolist()
+    hover = hover_text(
+        measure,
+        "layer: %{x:d}",
+        f"{rows}: %{{y}}",
+        f"{plain(measure)}: %{{z:.3~g}}",
+        "" if edges is None else f"{INTERVAL}: %{{customdata[0]:.3~g}} to %{{customdata[1]:.3~g}}",
+        count,
+    )
+    heatmap = go.Heatmap(
+        z=values.T.tolist(),
+        customdata=edges,
+        colorbar={"title": measure, "thickness": 14},
+        hovertemplate=hover,
+        hoverongaps=False,
+        **scale,
+        **bounds,
+    )
+    xaxis = {"title": "layer", "showgrid": False, "zeroline": False, "dtick": 1 if len(values) < 8 else None}
+    yaxis = _down(values.shape[1], labels) | {"title": rows}
     figure = styled(
-        go.Figure(heatmap), title, xaxis=xaxis, yaxis=yaxis, height=_height(count), plot_bgcolor="#ddd"
+        go.Figure(heatmap),
+        title,
+        subtitle,
+        xaxis=xaxis,
+        yaxis=yaxis,
+        height=_height(values.shape[1]),
+        plot_bgcolor="#ddd",
     )
     return mark_kinds(figure, kinds)
 
@@ -64,7 +94,17 @@ def add_rings(
     ring = {"symbol": "circle-open", "size": 9, "color": "#E69F00", "line_width": 2}
     x = np.asarray(layers).tolist()
     y = np.asarray(rows).tolist()
-    figure.add_scatter(x=x, y=y, mode="markers", marker=ring, hovertext=notes, name="", showlegend=False)
+    hover = hover_text(_EXACT, "layer: %{x:d}", "%{hovertext}")
+    figure.add_scatter(
+        x=x,
+        y=y,
+        mode="markers",
+        marker=ring,
+        hovertext=notes,
+        hovertemplate=hover,
+        name=_EXACT,
+        showlegend=True,
+    )
     return figure.update_xaxes(range=(-0.5, depth - 0.5))
 
 
@@ -78,12 +118,19 @@ def attention_figure(
     """Unsteered attention, then each method's change on one shared scale. Dashes bound the `marked` tokens."""
     titles = ["unsteered", *(f"Δ {plain(label)}" for label in changes)]
     figure = make_subplots(1, len(titles), shared_yaxes=True, subplot_titles=titles, horizontal_spacing=0.02)
-    for column, values in enumerate([base, *changes.values()], start=1):
+    for column, (name, values) in enumerate([("unsteered", base), *changes.items()], start=1):
+        measure = "attention" if column == 1 else "change in attention"
+        hover = hover_text(name, "layer: %{x}", "token: %{y}", f"{measure}: %{{z:.3~g}}")
         axis = "coloraxis" if column == 1 else "coloraxis2"
-        figure.add_trace(go.Heatmap(z=values.T.tolist(), x=list(layers), coloraxis=axis), row=1, col=column)
+        figure.add_trace(
+            go.Heatmap(z=values.T.tolist(), x=list(layers), coloraxis=axis, hovertemplate=hover),
+            row=1,
+            col=column,
+        )
     edges = {at - 0.5 for at in marked} ^ {at + 0.5 for at in marked}
-    for edge in sorted(edges):
-        figure.add_hline(edge, line={"dash": "dash", "width": 1, "color": "#333"}, opacity=1)
+    dashes = {"dash": "dash", "width": 1, "color": "#333"}
+    for edge, column in product(sorted(edges), range(1, len(titles) + 1)):
+        figure.add_hline(edge, **named(figure, "edge of the instruction", line=dashes), row=1, col=column)
     # A few sink tokens take most attention; scaling to them would leave every other cell white.
     top, reach = (
         max(float(np.quantile(np.abs(v), 0.95)), 1e-6) for v in (base, np.stack([*changes.values()]))
@@ -94,7 +141,8 @@ def attention_figure(
     )
     return styled(
         figure,
-        "The last token's attention, mean of heads (colours end at the 95th percentile)",
+        "The last token's attention, mean of heads",
+        "The colours end at the 95th percentile.",
         height=_height(len(labels)),
         coloraxis={
             "colorscale": "Greys",

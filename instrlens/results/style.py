@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 from plotly.colors import hex_to_rgb
 
@@ -20,6 +21,29 @@ COLOURS = (
     *("#662200", "#4433AA", "#9988FF", "#AA5533", "#552266", "#DDBBBB", "#774433", "#885588", "#BB9944"),
 )
 MARK = "#D55E00"
+# Curves that coincide can all be seen: the first is the widest, and the others' markers are hollow and differ.
+_SYMBOLS = (
+    "square-open",
+    "diamond-open",
+    "triangle-up-open",
+    "circle-open",
+    "triangle-down-open",
+    "star-open",
+)
+# Plotly wraps no title. Lines of so many letters fit a window of 400 pixels.
+TITLE_LETTERS = 44
+SUBTITLE_LETTERS = 56
+USUAL_MARGIN = 80
+SOFT_BREAK = " <br>"
+LEGEND_BELOW = {
+    "orientation": "h",
+    "x": 0,
+    "yref": "container",
+    "y": 0,
+    "yanchor": "bottom",
+    "traceorder": "normal",
+}
+INTERVAL = "95% interval"
 
 
 def colour(index: int) -> str:
@@ -39,10 +63,59 @@ def wrapped(text: str) -> str:
     return "<br>".join(map(plain, textwrap.wrap(shortened(text).replace("\n", "↵"), 60))) or "(nothing)"
 
 
-def styled(figure: go.Figure, title: str, **layout: Any) -> go.Figure:
-    """Give `figure` the common look. `title` is shown as typed."""
-    common = {"template": "plotly_white", "colorway": COLOURS, "title": {"text": plain(title)}}
-    return figure.update_layout(common).update_layout(**layout)
+def styled(figure: go.Figure, title: str, subtitle: str = "", **layout: Any) -> go.Figure:
+    """Give `figure` the common look. `title` and `subtitle` are shown as typed."""
+    common = {"template": "plotly_white", "colorway": COLOURS, "legend": LEGEND_BELOW, "height": 480}
+    figure.update_layout(common, margin={"l": 60, "r": 20}, modebar_remove=["sendChartToCloud"])
+    return add_title(figure.update_layout(**layout), title, subtitle)
+
+
+def add_title(figure: go.Figure, title: str | None, subtitle: str = "") -> go.Figure:
+    """Put a title and a subtitle over a styled figure, in short lines, and make room. None keeps the title."""
+    heading = figure.layout.title.text if title is None else _in_lines(title, TITLE_LETTERS)
+    letters = SUBTITLE_LETTERS * min(count_panels(figure)[0], 2)
+    below = "<br>".join(_in_lines(part, letters) for part in subtitle.split("\n")) if subtitle else None
+    headings = [note.text for note in figure.layout.annotations if note.yref == "paper"]  # Those of panels.
+    room = 32 + 20 * _count_lines(heading) + 16 * max(map(_count_lines, headings), default=0)
+    room += 12 + 16 * _count_lines(below) if below else 0
+    # A figure's height is given as for Plotly's own margin.
+    taken = figure.layout.margin.t or USUAL_MARGIN
+    # Plotly anchors one line by its top, and several by the first one's baseline.
+    place = {"x": 0, "y": 1, "yanchor": "top", "pad": {"l": 10, "t": 34 if "<br>" in heading else 22}}
+    return figure.update_layout(
+        title={"text": heading, "font_size": 15, "subtitle": {"text": below, "font_size": 12}, **place},
+        height=figure.layout.height + room - taken,
+        margin_t=room,
+    )
+
+
+def _in_lines(text: str, letters: int) -> str:
+    return SOFT_BREAK.join(
+        map(plain, textwrap.wrap(text.replace("\n", "↵"), letters, break_on_hyphens=False))
+    )
+
+
+def _count_lines(text: str | None) -> int:
+    return text.count("<br>") + 1 if text else 0
+
+
+def count_panels(figure: go.Figure) -> tuple[int, int]:
+    """How many panels lie across, and how many down."""
+    across = {axis.domain for axis in figure.select_xaxes()}
+    down = {axis.domain for axis in figure.select_yaxes() if not axis.overlaying}
+    return max(len(across), 1), max(len(down), 1)
+
+
+def named(figure: go.Figure, name: str, **look: Any) -> dict[str, Any]:
+    """The settings of a shape that is to be added. The first of each name stands in the legend for them all."""
+    figure.update_layout(showlegend=True)
+    is_first = all(shape.name != name for shape in figure.layout.shapes)
+    return {"name": name, "showlegend": is_first, "opacity": 1, **look}
+
+
+def hover_text(name: str, *lines: str) -> str:
+    """A hover of named values, under the `name` of their series."""
+    return "<br>".join([f"<b>{plain(name)}</b>", *filter(None, lines)]) + "<extra></extra>"
 
 
 def add_band_line(
@@ -53,24 +126,75 @@ def add_band_line(
     *,
     name: str,
     index: int,
+    axes: tuple[str, str],
+    count: str = "",
+    band_name: str = INTERVAL,
     legend: bool = True,
     dash: str = "solid",
-    hover: Sequence[str] | None = None,
+    notes: Sequence[str] | None = None,
     **place: Any,
 ) -> None:
-    """Add a line with its interval as a band. `hover` has HTML for each point, and `place` goes to `add_trace`."""
+    """Add a line with its interval as a band. `place` goes to `add_trace`.
+
+    A hover names the values by `axes`. It ends with `count`, such as "12 pairs", and with the point's HTML in `notes`.
+    """
     xs = np.asarray(x).tolist()
     label = plain(name)
-    common = {"name": label, "legendgroup": label}
-    if band is not None:
-        low, high = (np.asarray(edge, dtype=float).tolist() for edge in band)
-        outline = {"x": xs + xs[::-1], "y": high + low[::-1], "mode": "lines", "line": {"width": 0}}
-        fill = {"fill": "toself", "fillcolor": "rgba({},{},{},0.15)".format(*hex_to_rgb(colour(index)))}
-        figure.add_trace(go.Scatter(**outline, **fill, **common, hoverinfo="skip", showlegend=False), **place)
-    line = {"mode": "lines+markers", "line": {"color": colour(index), "dash": dash}, "marker": {"size": 5}}
-    ys = np.asarray(y, dtype=float).tolist()
-    notes = {} if hover is None else {"hovertext": list(hover), "hoverinfo": "text"}
-    figure.add_trace(go.Scatter(x=xs, y=ys, **line, **common, **notes, showlegend=legend), **place)
+    edges = None
+    if band is not None and np.isfinite(np.asarray(band, dtype=float)).any():
+        edges = np.asarray(band, dtype=float).T
+        _add_band(figure, xs, edges, f"band: {band_name}", label, colour(index), place)
+    hover = hover_text(
+        name,
+        f"{plain(axes[0])}: %{{x:.4~g}}",
+        f"{plain(axes[1])}: %{{y:.3~g}}",
+        "" if edges is None else f"{band_name}: %{{customdata[0]:.3~g}} to %{{customdata[1]:.3~g}}",
+        count,
+        "" if notes is None else "%{hovertext}",
+    )
+    marker = {"symbol": _SYMBOLS[(index - 1) % len(_SYMBOLS)], "size": 9} if index else {"size": 7}
+    line = go.Scatter(
+        x=xs,
+        y=np.asarray(y, dtype=float).tolist(),
+        mode="lines+markers",
+        line={"color": colour(index), "dash": dash, "width": 1.5 if index else 4},
+        marker=marker,
+        customdata=None if edges is None else edges.tolist(),
+        hovertext=None if notes is None else list(notes),
+        hovertemplate=hover,
+        showlegend=legend,
+        name=label,
+        legendgroup=label,
+    )
+    figure.add_trace(line, **place)
+
+
+def _add_band(
+    figure: go.Figure,
+    xs: list[Any],
+    edges: Float[np.ndarray, "point 2"],
+    name: str,
+    group: str,
+    tint: str,
+    place: dict[str, Any],
+) -> None:
+    """Fill between the edges, wherever they are known. The first band of a figure stands in its legend."""
+    for run in np.ma.clump_unmasked(np.ma.masked_invalid(edges.sum(axis=1))):
+        low, high = edges[run].T.tolist()
+        outline = go.Scatter(
+            x=xs[run] + xs[run][::-1],
+            y=high + low[::-1],
+            mode="lines",
+            line_width=0,
+            fill="toself",
+            fillcolor="rgba({},{},{},0.15)".format(*hex_to_rgb(tint)),
+            name=name,
+            legendgroup=group,
+            legendrank=2000,  # After the lines.
+            showlegend=all(trace.name != name for trace in figure.data),
+            hoverinfo="skip",
+        )
+        figure.add_trace(outline, **place)
 
 
 def short_name(model: str) -> str:

@@ -1,6 +1,7 @@
 """What a fit measures of its own table."""
 
 from dataclasses import dataclass
+from html import escape
 from itertools import cycle, islice
 from typing import ClassVar
 
@@ -8,14 +9,14 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from instrlens.results import MARK, Provenance, Result, colour, short_name, styled
+from instrlens.results import MARK, Provenance, Result, colour, short_name, styled, text_table
 from instrlens.stats import difference_interval, wilson
 
 LEAST_GAIN = 0.25  # The share of the unsteered failures that a table must remove, to count as a help.
 SEVERAL = 4
 FEWEST_RIGHT = 10  # With fewer right answers unsteered, a loss of them can't be told from chance.
 # The places of the strengths' labels, which differ since their points often coincide.
-CORNERS = ("top right", "bottom right", "top left", "bottom left")
+CORNERS = ("top left", "bottom left", "top center", "bottom center")
 
 
 @dataclass(frozen=True)
@@ -151,25 +152,36 @@ class FitReport(Result):
         columns = "scale chosen measure count n rate low high change change_low change_high"
         return pd.DataFrame(rows, columns=columns.split()).astype({"low": float, "high": float})
 
-    def _finding(self) -> str:
+    def _rates(self) -> pd.DataFrame:
+        """Each measure against each strength, as text."""
         frame = self.to_frame()
         cells = [f"{row.count}/{row.n} [{row.low:.0%}, {row.high:.0%}]" for row in frame.itertuples()]
         labels = [self._label(row.scale, row.chosen) for row in frame.itertuples()]
         shown = frame.assign(cell=cells, label=labels)
         table = shown.pivot_table("cell", "measure", "label", aggfunc="first", sort=False)
+        return table.rename_axis(index=None, columns=None)
+
+    def _opening(self) -> list[str]:
         sources = ", ".join(f"{count} {source}" for source, count in self.sources.items())
         judged = (
             f"The rule is judged by {self.check}."
             if self.check
             else "Pass check= to measure the rule itself."
         )
-        lines = [
+        return [
             f"A fit on {self.provenance.model}. Replies: {sources}. {judged}",
             "On requests that it didn't learn from, with 95% intervals:",
-            table.rename_axis(index=None, columns=None).to_string(col_space=21),
-            self._verdict(),
         ]
-        return "\n".join(lines)
+
+    def _finding(self) -> str:
+        return "\n".join([*self._opening(), self._rates().to_string(col_space=21), self._verdict()])
+
+    def _summary_html(self) -> str:
+        rates = self._rates()
+        table = text_table(["", *rates.columns], rates.itertuples())
+        opening = escape(" ".join(self._opening()))
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self._model_notes())
+        return f"<p>{opening}</p>{table}<p><b>{escape(self._verdict())}</b></p>{notes}"
 
     @staticmethod
     def _label(scale: float, is_chosen: bool) -> str:
@@ -226,21 +238,23 @@ class FitReport(Result):
             cliponaxis=False,
             mode="markers+text",
             marker={"color": colour(0), "size": 10},
-            name="a strength, with the 95% interval of right answers",
-            hovertemplate="%{text}: rule kept %{x:.0%}, right answers %{y:.0%}<extra></extra>",
+            name="a strength, with its 95% interval",
+            customdata=np.stack([low, high], axis=1).tolist(),
+            hovertemplate="<b>%{text}</b><br>rule kept: %{x:.0%}<br>right answers: %{y:.0%}<br>"
+            "95% interval: %{customdata[0]:.0%} to %{customdata[1]:.0%}<extra></extra>",
         )
         figure.add_scatter(
-            x=[-0.05, 1.25],
+            x=[-0.05, 1.15],
             y=[right[-1] * (1 - self.max_harm)] * 2,
             mode="lines",
             line={"color": MARK, "dash": "dash"},
             name=f"the budget, {self.max_harm:.0%} fewer right answers",
-            hoverinfo="name",
+            hovertemplate="fewest right answers within the budget: %{y:.0%}<extra></extra>",
         )
         ticks = {"tickformat": ".0%", "tickvals": np.linspace(0, 1, 6)}
         kept = "rule kept" if self.check else "follows your reply"
         note = " (not measured: no prompt was held out)" if self.unsteered.keeping is None else ""
-        figure.update_xaxes(ticks, title=kept + note, range=(-0.05, 1.25))
+        figure.update_xaxes(ticks, title=kept + note, range=(-0.05, 1.15))
         figure.update_yaxes(ticks, title="right answers", range=(-0.1, 1.1))
         title = f"{short_name(self.provenance.model)}: what the table gains and costs"
-        return styled(figure, title, legend={"orientation": "h", "y": -0.2})
+        return styled(figure, title)

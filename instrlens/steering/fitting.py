@@ -11,9 +11,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from instrlens.engine import Constant, Edits, Engine, KeyBias, SpanRows, backward_bytes, progress_bar
+from instrlens.engine import Constant, Edits, Engine, KeyBias, SpanRows, backward_bytes
 from instrlens.errors import InputError, Interrupted, ModelError, check_count, check_finite, warn
 from instrlens.prompts import Encoded
+from instrlens.results import progress_bar
 from instrlens.steering.lessons import Lesson
 from instrlens.steering.reading import divergence, token_log_probs
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
+from typing import get_args
 
 import numpy as np
 import torch
@@ -15,10 +16,10 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from instrlens.engine import Edits, Model, Scores, running
-from instrlens.errors import InputError
+from instrlens.errors import InputError, check_choice
 from instrlens.models import Adapter, adapters_differ, are_alike, fingerprint
 from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask, is_same_text, marked_text, marks_other_text
-from instrlens.results import LayerKind, as_text, attending, digest, map_figure
+from instrlens.results import LayerKind, as_text, attending, digest, map_figure, show
 from instrlens.steering.attention_method import Amount, AttentionMethod, AttentionSite
 from instrlens.steering.checks import Check, Checker
 from instrlens.steering.choosing import MAX_HARM
@@ -38,7 +39,8 @@ class HeadBoost(AttentionMethod):
     Attributes:
         bias: The table, [layer, head], with a row for each layer that has attention. A negative entry turns that head
             away from the span.
-        layer_kinds: What each layer does, if it was fitted on a hybrid.
+        layer_kinds: What each layer does, if it is for a hybrid. A fit fills this in. Give a table of your own
+            `il.Lens(model).layer_kinds`.
         model: The name of the model that it was fitted on.
         fingerprint: A few of that model's logits, by which other weights are noticed.
         losses: The held-out loss before the fit and at each check. The table is that of the lowest, times the
@@ -83,6 +85,8 @@ class HeadBoost(AttentionMethod):
         for name in ("fingerprint", "losses"):
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
         object.__setattr__(self, "layer_kinds", tuple(self.layer_kinds))
+        for kind in self.layer_kinds:
+            check_choice("Each of layer_kinds", kind, get_args(LayerKind))
         if len(self.attention_layers) != len(self.bias):
             raise InputError(f"bias needs a row for each of the attention layers, {self.attention_layers}.")
         if self.report is not None:
@@ -215,7 +219,7 @@ class HeadBoost(AttentionMethod):
             )
             boost = fit.run(prompts, replies, preserve, partial(replace, known))
         if progress and boost.report is not None:
-            print(boost.report)
+            show(boost.report)
         return boost
 
     def transferable(self) -> HeadBoost:
@@ -267,12 +271,10 @@ class HeadBoost(AttentionMethod):
                 f"{len(model.attention_layers)} of {model.n_heads}. Fit one on this model."
             )
         if self.attention_layers != model.attention_layers:
-            if self.layer_kinds or self.fingerprint:
-                raise InputError(
-                    f"This table is for attention in the layers {self.attention_layers}, and {model.name} has it in "
-                    f"{model.attention_layers}. Fit one on this model."
-                )
-            return replace(self, layer_kinds=model.hybrid_kinds)._edits(model, rows)  # It was made by hand.
+            raise InputError(
+                f"This table is for attention in the layers {self.attention_layers}, and {model.name} has it in "
+                f"{model.attention_layers}. Fit one on it, or give yours layer_kinds=il.Lens(model).layer_kinds."
+            )
         for span in (row[self.span] for row in rows):
             if self.instruction is not None and marks_other_text(span, model.tokenizer, self.instruction):
                 self._check_instruction(marked_text(span, model.tokenizer))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from instrlens.engine import Edits, Model, Place, Steering, adapter_of, attention_pattern, bind, running
 from instrlens.errors import InputError, check_choice
-from instrlens.prompts import INSTRUCTION, Encoded, PromptLike, SpanMask
+from instrlens.prompts import INSTRUCTION, Encoded, PromptLike, SpanMask, reply_pieces
 from instrlens.results import Provenance, Result, attention_figure, map_figure, token_labels
 from instrlens.steering.answers import UNSTEERED, Methods, name_methods
 from instrlens.steering.generation import generate
@@ -157,7 +157,7 @@ def attention_mass(
             )
     new = continuation_tokens(adapter.encoder(chat), encoded, continuation)
     mass = read_attention(model, encoded, new[:-1], steer, [mask])[..., 0].double().numpy()
-    tokens = [adapter.tokenizer.decode([token]) for token in new.tolist()]
+    tokens = reply_pieces(encoded, new.tolist())
     return AttentionMass(
         mass, tokens, mask.indices, None if steer is None else repr(steer), adapter.provenance()
     )
@@ -203,5 +203,5 @@ def plot_attention(
     base = pattern(None)
     changes = {label: pattern(method) - base for label, method in named.items()}
     marked = encoded.spans[INSTRUCTION].indices if INSTRUCTION in encoded.spans else []
-    figure = attention_figure(base, changes, shown, token_labels(encoded.str_tokens), marked)
+    figure = attention_figure(base, changes, shown, token_labels(encoded.pieces), marked)
     return figure.update_xaxes(type="category", title="attention layer") if adapter.hybrid_kinds else figure

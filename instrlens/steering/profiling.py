@@ -9,9 +9,9 @@ import pandas as pd
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 
-from instrlens.engine import Model, adapter_of, progress_bar
+from instrlens.engine import Model, adapter_of
 from instrlens.errors import InputError, check_count, check_finite
-from instrlens.results import Provenance, Result, map_figure
+from instrlens.results import Provenance, Result, map_figure, progress_bar
 from instrlens.steering.attention import PASTA
 
 Score = Callable[[PASTA], float]

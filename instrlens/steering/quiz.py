@@ -89,8 +89,9 @@ def in_layouts(
 ) -> list[Encoded]:
     """Each question as the request of one of the user's prompts: the longest for each of a few instructions."""
     longest = {}
-    for prompt in sorted(prompts, key=lambda prompt: len(encoder(prompt).tokens)):
-        longest[marked_text(encoder(prompt).spans[span], encoder.tokenizer)] = prompt
+    both = zip(map(encoder, prompts), prompts, strict=True)
+    for encoded, prompt in sorted(both, key=lambda pair: len(pair[0].tokens)):
+        longest[marked_text(encoded.spans[span], encoder.tokenizer)] = prompt
     layouts = list(longest.values())[:MOST_LAYOUTS]
     return [
         encoder(asking(encoder, layouts[at % len(layouts)], question.text, span))

@@ -18,12 +18,12 @@ from instrlens.engine import (
     RunBatch,
     Steering,
     bind,
-    progress_bar,
     running,
 )
 from instrlens.errors import InputError, check_not_table
 from instrlens.models import Adapter
 from instrlens.prompts import Encoded, Encoder, PromptLike, as_prompt_list, as_reply, check_fits, encode_after
+from instrlens.results import progress_bar
 
 U = TypeVar("U")
 Resid = Float[Tensor, "batch pos d_model"]

@@ -7,7 +7,7 @@ from plotly.graph_objects import Figure
 
 from instrlens.analyses import OnsetResult, RuleOnset, SiteEffects, own_count
 from instrlens.evaluation import Comparison
-from instrlens.results import plain
+from instrlens.results import add_title
 from instrlens.stats import MIN_PAIRS, Onset
 
 FOUND = "onset"
@@ -108,7 +108,7 @@ class ComparisonCell:
 
     def _plot(self) -> Figure:
         assert self.result is not None
-        return self.result.plot().update_layout(title_subtitle_text=plain(self._name))
+        return add_title(self.result.plot(), None, self._name)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from urllib.parse import quote
 import jinja2
 import pandas as pd
 from plotly.graph_objects import Figure
-from plotly.offline import get_plotlyjs
 
 from instrlens.analyses import (
     Grid,
@@ -27,7 +26,15 @@ from instrlens.analyses import (
 )
 from instrlens.errors import InputError, check_choice
 from instrlens.evaluation import Comparison
-from instrlens.results import ImageFormat, Result, check_images, write_atomic, write_images
+from instrlens.results import (
+    ImageFormat,
+    Result,
+    check_images,
+    figure_html,
+    page_head,
+    write_atomic,
+    write_images,
+)
 from instrlens.stats import MIN_PAIRS
 from instrlens.studies.outcomes import Cell, ComparisonCell, OnsetCell, SitesCell
 from instrlens.tables import as_path
@@ -249,16 +256,11 @@ class Study(Result):
         source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
         # The template escapes all text; only Plotly's own markup goes in as it is.
         template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-        figures = {
-            name: figure.to_html(
-                div_id=name, full_html=False, include_plotlyjs=False, config={"displaylogo": False}
-            )
-            for name, figure in self.figures().items()
-        }
+        figures = {name: figure_html(figure, name) for name, figure in self.figures().items()}
         onsets = self._compared()
-        plotly = get_plotlyjs() if figures else ""
+        head = page_head(self.name, has_figures=bool(figures))
         page = template.render(
-            vars(self), study=self, onsets=onsets, notes=_notes(onsets), figures=figures, plotly=plotly
+            vars(self), study=self, onsets=onsets, notes=_notes(onsets), figures=figures, head=head
         )
         write_atomic(path, page.encode(errors="backslashreplace"))
 

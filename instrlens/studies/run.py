@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from instrlens.analyses import OnsetMethod, Plan, check_rule_plan
 from instrlens.engine import check_memory
 from instrlens.errors import InputError, check_count
 from instrlens.experiment import Align, Direction, Scoring
 from instrlens.models import Dtype
-from instrlens.results import Store
+from instrlens.results import Store, progress_bar
 from instrlens.steering import Check
 from instrlens.studies import folder, inputs, jobs
 from instrlens.studies.cells import Sharding, onset_cell, single, sites_cell
@@ -170,7 +170,7 @@ def run_study(
             return found
 
         total = len(sources) * (len(data) + len(patched) + len(steered))
-        with tqdm(total=total, unit="cell", leave=False, disable=not progress) as bar:
+        with progress_bar(None, total, "cell", progress) as bar:
             cells = _run_models(sources, work, Schedule(workers, store, bar.refresh), bar)
         title = home.name if name is None else str(name)
         study = Study(title, cells[OnsetCell], cells[ComparisonCell], settings, cells[SitesCell])

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from instrlens.errors import InputError, check_choice
-from instrlens.prompts import SYSTEM_ROLES, Chat, to_turns
+from instrlens.errors import InputError
+from instrlens.prompts import SYSTEM_ROLES, Chat, check_roles, to_turns
 
 History = Sequence[Mapping[str, Any]]
 
@@ -97,10 +97,10 @@ def _checked_history(history: Any) -> History:
         )
     if not history:
         return ()
-    *turns, _ = to_turns(Chat([*history, {"role": "user", "content": "The request."}], instruction=""))
+    chat = Chat([*history, {"role": "user", "content": "The request."}], instruction="")
+    *turns, _ = to_turns(chat)
+    check_roles(chat)
     for at, turn in enumerate(turns):
-        # A chat template would write out "User", or drop its turn.
-        check_choice("A role in the history", turn.role, (*SYSTEM_ROLES, "user", "assistant", "tool"))
         if at and turn.role in SYSTEM_ROLES:
             raise InputError(
                 "A history has a system turn after its first message. Move its text to the start."

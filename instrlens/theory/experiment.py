@@ -4,10 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from instrlens.errors import InputError, check_count
-from instrlens.results import library_versions
+from instrlens.results import library_versions, progress_bar
 from instrlens.theory.attacks import ATTACKS, PREFIXES_PER_TARGET
 from instrlens.theory.checks import check_bias
 from instrlens.theory.curves import failure_curve, repetition_grid
@@ -69,7 +68,7 @@ def run_theory(
         curves = {}
         for failure, build in ATTACKS.items():
             scores = []
-            for size in tqdm(sizes, desc=failure, disable=not progress):
+            for size in progress_bar(sizes, len(sizes), "size", progress):
                 attack = build(rng, size, model.n)
                 scores.append(np.stack([attack.scores(model, bias, tried.tolist()) for bias in levels], 1))
             variance = failure == "state_coercion"

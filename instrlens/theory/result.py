@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from plotly.subplots import make_subplots
 
-from instrlens.results import MARK, Result, add_band_line, colour, styled
+from instrlens.results import MARK, Result, add_band_line, colour, hover_text, named, styled
 from instrlens.stats import wilson
 from instrlens.theory.curves import FailureCurve
 from instrlens.theory.over_focus import OverFocus
@@ -102,7 +102,14 @@ class TheoryResult(Result):
             f"Boosting a learned reasoner (n = {training.n}, width {training.width}), with 95% intervals",
             height=800,
             margin={"b": 160},
-            legend={"orientation": "h", "x": 0.5, "xanchor": "center", "y": 0.52, "yanchor": "top"},
+            legend={
+                "orientation": "h",
+                "x": 0.5,
+                "xanchor": "center",
+                "yref": "paper",
+                "y": 0.52,
+                "yanchor": "top",
+            },
             legend2={"x": 0, "y": -0.1, "yanchor": "top", "tracegroupgap": 0},
             legend3={"x": 0.72, "y": -0.1, "xanchor": "left", "yanchor": "top", "tracegroupgap": 0},
         )
@@ -155,19 +162,31 @@ class TheoryResult(Result):
 def _add_curves(figure: Figure, result: TheoryResult) -> None:
     ticks = 4 ** np.arange(10)
     for col, (failure, curve) in enumerate(result.curves.items(), start=1):
+        axes = "repetitions", "variance" if failure == "state_coercion" else "failure rate"
         for index, bias in enumerate(result.biases):
             band = (curve.low[index], curve.high[index])
             name = f"B = {bias:g}"
             values = curve.value[index]
             add_band_line(
-                figure, result.tried, values, band, name=name, index=index, legend=col == 1, row=1, col=col
+                figure,
+                result.tried,
+                values,
+                band,
+                name=name,
+                index=index,
+                axes=axes,
+                legend=col == 1,
+                row=1,
+                col=col,
             )
         figure.update_xaxes(title="Repetitions", type="log", tickvals=ticks.tolist(), row=1, col=col)
         if failure == "state_coercion":
             figure.update_yaxes(title="Variance of the output", rangemode="tozero", row=1, col=col)
         else:
             figure.update_yaxes(title="Failure rate", range=[-0.03, 1.03], row=1, col=col)
-            figure.add_hline(y=0.5, line={"dash": "dot", "width": 1}, row=1, col=col)
+            figure.add_hline(
+                y=0.5, **named(figure, "half fail", line={"dash": "dot", "width": 1}), row=1, col=col
+            )
 
 
 def _add_growth(figure: Figure, result: TheoryResult) -> None:
@@ -180,6 +199,7 @@ def _add_growth(figure: Figure, result: TheoryResult) -> None:
         above = np.nan_to_num(curve.repetitions_high, nan=result.tried[-1]) - curve.repetitions
         bars = {"array": above.tolist(), "arrayminus": (curve.repetitions - curve.repetitions_low).tolist()}
         common = {"x": x.tolist(), "name": name, "legendgroup": name, "legend": "legend2", "row": 2, "col": 1}
+        common["hovertemplate"] = hover_text(name, "e<sup>B</sup>: %{x:.3~g}", "repetitions: %{y:.3~g}")
         marker = {"color": colour(index), "symbol": ("circle", "square", "diamond")[index]}
         figure.add_scatter(
             y=curve.repetitions.tolist(), error_y=bars, mode="markers", marker=marker, **common
@@ -194,15 +214,31 @@ def _add_growth(figure: Figure, result: TheoryResult) -> None:
 def _add_costs(figure: Figure, result: TheoryResult) -> None:
     focus = result.over_focus
     for name, biases, rate, index, col in (
-        ("Clean accuracy", result.biases, result.clean_accuracy, 6, 2),
+        ("Clean accuracy", result.biases, result.clean_accuracy, 4, 2),
         ("Learned", focus.biases, focus.learned, 0, 3),
         ("Learned, this rule boosted too", focus.biases, focus.control, 6, 3),
-        ("Hand-built (dotted: its limit)", focus.biases, focus.hand_built, 5, 3),
+        ("Hand-built", focus.biases, focus.hand_built, 5, 3),
     ):
         band = wilson(np.rint(rate * result.samples), result.samples)
-        add_band_line(figure, biases, rate, band, name=name, index=index, legend=col == 3, row=2, col=col)
-    figure.update_traces(legend="legend3", row=2, col=3)
-    figure.add_vline(x=focus.limit, line={"dash": "dot", "width": 1, "color": MARK}, row=2, col=3)
+        add_band_line(
+            figure,
+            biases,
+            rate,
+            band,
+            name=name,
+            index=index,
+            axes=("B", "rate"),
+            row=2,
+            col=col,
+        )
+    for col in (2, 3):
+        figure.update_traces(legend="legend3", row=2, col=col)
+    figure.add_vline(
+        x=focus.limit,
+        **named(figure, "hand-built limit", line={"dash": "dot", "width": 1, "color": MARK}),
+        row=2,
+        col=3,
+    )
     for col, title in ((2, "All three states right"), (3, "A context rule fires")):
         figure.update_xaxes(title="B", row=2, col=col)
         figure.update_yaxes(title=title, range=[-0.03, 1.03], row=2, col=col)

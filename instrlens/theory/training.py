@@ -12,10 +12,9 @@ import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor
 from torch.nn import functional
-from tqdm import trange
 
 from instrlens.errors import InputError, ModelError, check_count, warn
-from instrlens.results import cache_folder, check_writable, write_atomic
+from instrlens.results import cache_folder, check_writable, progress_bar, write_atomic
 from instrlens.theory.checks import check_positive
 from instrlens.theory.learned import LearnedReasoner
 from instrlens.theory.problems import CLEAN_STATES, NAMES, sample_problems
@@ -112,7 +111,7 @@ def _fit(model: LearnedReasoner, training: Training, seed: int, progress: bool) 
     rng = np.random.default_rng([seed, 0])
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.01, fused=True)
     warm_up = WARM_UP * training.steps
-    bar = trange(training.steps, desc="Training the reasoner", disable=not progress, mininterval=1)
+    bar = progress_bar(range(training.steps), training.steps, "step", progress)
     for step in bar:
         share = min((step + 1) / warm_up, (training.steps - step) / (training.steps - warm_up), 1.0)
         optimiser.param_groups[0]["lr"] = share * training.learning_rate

@@ -47,7 +47,7 @@ def study_of(**results):
 
 
 def subtitle(figure):
-    return figure.layout.title.subtitle.text.replace("<br>", " ")
+    return figure.layout.title.subtitle.text.replace("<br>", "")
 
 
 def curves(figure):

@@ -1,0 +1,60 @@
+"""What a run shows as it goes. Its progress bars leave nothing behind, in a terminal or in a saved notebook.
+
+tqdm's own bar for notebooks is a widget, which shows as an error once its kernel is gone.
+"""
+
+import sys
+from collections.abc import Iterable
+from html import escape
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+
+def progress_bar(items: Iterable[T] | None, total: int | None, unit: str, shown: bool) -> "tqdm[T]":
+    """A bar that appears once a run has taken two seconds, and is gone when it ends."""
+    kind = _NotebookBar if in_notebook() else tqdm
+    return kind(items, total=total, unit=unit, delay=2, leave=False, disable=not shown)
+
+
+def show(value: object) -> None:
+    """Display a value in a notebook, and elsewhere print it."""
+    if in_notebook():
+        from IPython.display import display
+
+        display(value)
+    else:
+        print(value)
+
+
+def in_notebook() -> bool:
+    """Whether this process is a Jupyter kernel."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+class _NotebookBar(tqdm):
+    """One output of plain HTML, which is emptied at the end."""
+
+    output: Any = None
+
+    def display(self, *_: Any, **__: Any) -> bool:
+        from IPython.display import HTML, display
+
+        counts = escape(self.format_meter(**self.format_dict | {"ncols": 0}))
+        share = f'value="{self.n}" max="{self.total}"' if self.total else ""
+        shown = HTML(f"<progress {share}></progress> {counts}")
+        if self.output is None:
+            self.output = display(shown, display_id=True)
+        else:
+            self.output.update(shown)
+        return True
+
+    def close(self) -> None:
+        self.disable = True  # Or tqdm would draw it once more.
+        self._decr_instances(self)
+        if self.output is not None:
+            self.output.update({}, raw=True)
+            self.output = None
