@@ -26,7 +26,9 @@ def shrink(notebook: nbformat.NotebookNode) -> None:
     for cell in notebook.cells:
         if cell.cell_type != "code":
             continue
-        cell.outputs = [out for out in cell.outputs if WIDGET not in out.get("data", {})]
+        cell.outputs = [
+            out for out in cell.outputs if out.get("data") != {} and WIDGET not in out.get("data", {})
+        ]
         for out in cell.outputs:
             if PLOTLY in out.get("data", {}):
                 figure = {key: out.data[PLOTLY][key] for key in ("data", "layout")}

@@ -174,7 +174,7 @@ def test_a_pair_has_its_patch_map_and_a_dark_theme_stays_readable(notebook, mode
         assert (
             title in heading.text_content() and above["y"] < below["y"] and abs(above["x"] - below["x"]) < 3
         )
-    assert view.locator("[data-prompt]").all_text_contents() == [base.text, source.text]
+    assert view.locator("[data-prompt]").all_text_contents() == [f"<bos>{base.text}", f"<bos>{source.text}"]
 
     def contrast():
         looks = view.evaluate(
@@ -303,4 +303,4 @@ def test_it_says_when_the_kernel_is_gone(notebook):
     view = widget(notebook, 0)
     notebook.page.evaluate("async () => { await jupyterapp.shell.currentWidget.sessionContext.shutdown() }")
     view.get_by_role("slider").fill("1")
-    expect(view.get_by_role("status")).to_contain_text("The kernel is gone")
+    expect(view.locator(".il-status")).to_contain_text("The kernel is gone")

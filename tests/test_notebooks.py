@@ -1,11 +1,13 @@
 """Every notebook runs. INSTRLENS_SMALL makes each use a small model and few examples."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
+WIDGET = "application/vnd.jupyter.widget-view+json"
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "examples").glob("*.ipynb"))
 
 
@@ -27,6 +29,12 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
         for cell in notebook.cells
         for out in cell.get("outputs", ())
     )
+    if path.stem == "tutorial":
+        # With no kernel a widget shows nothing, so each must have its still view after it.
+        outputs = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
+        after_widgets = [after for data, after in pairwise([*outputs, {}]) if WIDGET in data]
+        assert after_widgets and all("instrlens-still" in data.get("text/html", "") for data in after_widgets)
+        assert not any("<progress" in data.get("text/html", "") for data in outputs)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

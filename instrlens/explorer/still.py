@@ -67,8 +67,11 @@ def _replies(replies: Mapping[str, Any], method: str) -> str:
             f'<span style="{_tint(mass / top)}">{escape(piece)}</span>'
             for piece, mass in zip(reply["pieces"], masses, strict=True)
         )
+        notes = [f"mean attention on the span {sum(masses) / len(masses):.3f}"] if reply["mass"] else []
         heads.append(f'<th style="{style}">{escape(title)}</th>')
-        cells.append(f'<td style="{style}">{text}\n<small>{escape("; ".join(reply["notes"]))}</small></td>')
+        cells.append(
+            f'<td style="{style}">{text}\n<small>{escape("; ".join(notes + reply["notes"]))}</small></td>'
+        )
     return f'<table style="width:100%"><tr>{"".join(heads)}</tr><tr>{"".join(cells)}</tr></table>'
 
 

@@ -1,5 +1,6 @@
 """Clear the progress bars that transformers and the hub show in a notebook while a model loads."""
 
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from instrlens.models.wrapping import wrapped
 from instrlens.results import in_notebook
 
-_OUTPUTS: list[Any] = []
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+_SHOWN: list[str] = []
 
 
 @contextmanager
@@ -16,15 +18,21 @@ def clearing_bars() -> Iterator[None]:
     if not in_notebook():
         yield
         return
-    import tqdm.notebook
+    from IPython.core.getipython import get_ipython
+    from IPython.display import update_display
 
+    shell: Any = get_ipython()
     try:
-        with wrapped(tqdm.notebook, "display", _display):
+        with wrapped(type(shell.display_pub), "publish", _publish):
             yield
     finally:
-        while _OUTPUTS:
-            _OUTPUTS.pop().update({}, raw=True)
+        while _SHOWN:
+            update_display({}, display_id=_SHOWN.pop(), raw=True)
 
 
-def _display(display: Callable[..., Any], bar: object) -> None:
-    _OUTPUTS.append(display(bar, display_id=True))
+def _publish(publish: Callable[..., Any], publisher: object, data: Any, *others: Any, **options: Any) -> None:
+    """Give each bar's output a name, by which it can be emptied."""
+    if _WIDGET in data and not options.get("transient"):
+        _SHOWN.append(uuid.uuid4().hex)
+        options["transient"] = {"display_id": _SHOWN[-1]}
+    publish(publisher, data, *others, **options)

@@ -11,16 +11,15 @@ Around = Callable[..., Any]
 """Takes the library's own method, and then the arguments of a call to it."""
 
 _LOCK = threading.Lock()
-_USERS = Counter[tuple[object, str]]()
-_WRAPPERS: dict[tuple[object, str], Any] = {}
+_USERS = Counter[tuple[type, str]]()
+_WRAPPERS: dict[tuple[type, str], Any] = {}
 
 
 @contextmanager
-def wrapped(owner: object, name: str, around: Around) -> Iterator[None]:
-    """Within a `with` block, calls of a class's method, or a module's function, go through `around`.
+def wrapped(owner: type, name: str, around: Around) -> Iterator[None]:
+    """Within a `with` block, calls of a class's method go through `around`. Blocks may end in any order.
 
-    Blocks may end in any order. That holds in every thread, so `around` must leave alone the calls that
-    aren't its business.
+    That holds in every thread, so `around` must leave alone the calls that aren't its business.
     """
     key = owner, name
     with _LOCK:

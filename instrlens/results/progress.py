@@ -13,10 +13,12 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 
-def progress_bar(items: Iterable[T] | None, total: int | None, unit: str, shown: bool) -> "tqdm[T]":
-    """A bar that appears once a run has taken two seconds, and is gone when it ends."""
+def progress_bar(
+    items: Iterable[T] | None, total: int | None, unit: str, shown: bool, delay: float = 2
+) -> "tqdm[T]":
+    """A bar that appears once a run has taken `delay` seconds, and is gone when it ends."""
     kind = _NotebookBar if in_notebook() else tqdm
-    return kind(items, total=total, unit=unit, delay=2, leave=False, disable=not shown)
+    return kind(items, total=total, unit=unit, delay=delay, leave=False, disable=not shown)
 
 
 def show(value: object) -> None:
@@ -40,21 +42,15 @@ class _NotebookBar(tqdm):
 
     output: Any = None
 
-    def display(self, *_: Any, **__: Any) -> bool:
-        from IPython.display import HTML, display
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        """Draw the bar or, if `msg` is empty, clear it. False tells tqdm to write nothing itself."""
+        from IPython.display import display
 
         counts = escape(self.format_meter(**self.format_dict | {"ncols": 0}))
         share = f'value="{self.n}" max="{self.total}"' if self.total else ""
-        shown = HTML(f"<progress {share}></progress> {counts}")
-        if self.output is None:
-            self.output = display(shown, display_id=True)
-        else:
-            self.output.update(shown)
-        return True
-
-    def close(self) -> None:
-        self.disable = True  # Or tqdm would draw it once more.
-        self._decr_instances(self)
+        shown = {} if msg == "" else {"text/html": f"<progress {share}></progress> {counts}"}
         if self.output is not None:
-            self.output.update({}, raw=True)
-            self.output = None
+            self.output.update(shown, raw=True)
+        elif shown:
+            self.output = display(shown, raw=True, display_id=True)
+        return False

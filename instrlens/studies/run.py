@@ -170,7 +170,7 @@ def run_study(
             return found
 
         total = len(sources) * (len(data) + len(patched) + len(steered))
-        with progress_bar(None, total, "cell", progress) as bar:
+        with progress_bar(None, total, "cell", progress, delay=0) as bar:
             cells = _run_models(sources, work, Schedule(workers, store, bar.refresh), bar)
         title = home.name if name is None else str(name)
         study = Study(title, cells[OnsetCell], cells[ComparisonCell], settings, cells[SitesCell])
