@@ -6,11 +6,13 @@ LEGACY := .venv/legacy
 QUANTISERS := .venv/quantisers
 # An environment of its own, with the lowest version that pyproject.toml allows of each direct dependency.
 LOWEST := .venv/lowest
+# An environment of its own, with vLLM's own wheel. That is built for CUDA, and its Python code runs without.
+VLLM := .venv/vllm
 # Compiling every installed file takes minutes, so Python compiles those that it imports, and keeps them.
 unexport PYTHONDONTWRITEBYTECODE
 export UV_HTTP_TIMEOUT ?= 180
 
-.PHONY: test test-current test-legacy test-quantised test-lowest lint docs browser demo bench
+.PHONY: test test-current test-legacy test-quantised test-lowest test-vllm lint docs browser demo bench
 
 # pip installs torch, so that its settings choose the build. uv is several times as fast for the rest.
 .venv/ready: pyproject.toml Makefile
@@ -37,6 +39,16 @@ $(LOWEST)/ready: pyproject.toml Makefile
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) pytest pytest-timeout pytest-xdist playwright ruptures
 	touch $@
 
+# Of vLLM's requirements, those that follow torch are for GPUs.
+$(VLLM)/ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(VLLM)
+	$(VLLM)/bin/pip install --quiet --no-compile --no-deps torch==2.13.0 uv
+	$(VLLM)/bin/uv pip install --quiet --python $(VLLM) --no-deps vllm==0.36.0
+	sed -n '/^Requires-Dist: torch==/q; s/^Requires-Dist: //p' $(VLLM)/lib/*/site-packages/vllm-*/METADATA >$(VLLM)/needs.txt
+	$(VLLM)/bin/uv pip install --quiet --python $(VLLM) --requirements $(VLLM)/needs.txt torch==2.13.0 triton \
+		pytest pytest-timeout --editable .
+	touch $@
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -57,7 +69,7 @@ test: .venv/ready
 	$(MAKE) --jobs 2 lint browser docs test-legacy test-quantised test-current
 
 test-current: lint browser
-	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/test_quantised.py
+	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/test_quantised.py --ignore tests/serving
 
 test-quantised: $(QUANTISERS)/ready
 	PYTHONPATH=$(abspath $(QUANTISERS)) $(BIN)/pytest -p no:cacheprovider tests/test_quantised.py
@@ -72,6 +84,10 @@ test-lowest: $(LOWEST)/ready browser
 	INSTRLENS_EXPECT_LOWEST=1 $(LOWEST)/bin/pytest -m "not real" -p no:cacheprovider tests/tasks tests/judges tests/studies \
 		$(patsubst %,tests/test_%.py,dependencies attach chats check checkpoints cli converters datasets engine explorer \
 		generate head_boost images latent method_files onset read read_workbooks results saved stats)
+
+# `make test` leaves this target out too.
+test-vllm: $(VLLM)/ready
+	$(VLLM)/bin/pytest -p no:cacheprovider --confcutdir tests/serving tests/serving
 
 demo: .venv/ready
 	$(BIN)/instrlens onset --model HuggingFaceTB/SmolLM2-360M-Instruct --dataset key_value \

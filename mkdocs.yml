@@ -50,6 +50,7 @@ nav:
       - steering.md
       - head_boost.md
       - attach.md
+      - serving.md
       - comparing.md
       - publishing.md
   - Explanation:

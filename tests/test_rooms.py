@@ -60,11 +60,14 @@ def test_imports_go_through_packages_with_no_circle_and_none_inside_a_function()
     assert len(found) > 500
     across = [(name, target) for name, target, _ in found if name.split(".")[1:2] != target.split(".")[1:2]]
     assert [one for one in across if one[1].count(".") > 1] == []
-    # The command starts at once, and the widget needs an extra.
+    # The command starts at once, the widget needs an extra, and the plugin vLLM.
     late = {
         (name, target) for name, target, inside in found if inside and not name.startswith("instrlens.cli")
     }
-    assert late == {("instrlens.explorer.opening", "instrlens.explorer.widget")}
+    assert late == {
+        ("instrlens.explorer.opening", "instrlens.explorer.widget"),
+        ("instrlens.serving", "instrlens.serving.plugin"),
+    }
     graph = graphlib.TopologicalSorter()
     for name, target, _ in found:
         graph.add(name, target)

@@ -146,7 +146,9 @@ class Diagnosis(Result):
         return [number for number, turn in enumerate(self.turns, 1) if turn.rules[rule].verdict != PASSES]
 
     def _finding(self) -> str:
-        lines = [f"{self.provenance.model}: {len(self.rules)} rules over {len(self.turns)} turns"]
+        sizes = {"rule": len(self.rules), "turn": len(self.turns)}
+        rules, turns = (f"{count} {noun}{'s' * (count != 1)}" for noun, count in sizes.items())
+        lines = [f"{self.provenance.model}: {rules} over {turns}"]
         if self.partial:
             lines.append(
                 "Partial result: the run was interrupted, and these are the turns measured until then."

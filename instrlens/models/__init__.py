@@ -23,6 +23,7 @@ from instrlens.models.peft_adapters import adapters_differ
 from instrlens.models.points import ATTENTION_INPUTS, INSIDE_ATTENTION, Site, attach
 from instrlens.models.precision import HALF, InFloat32, coarse_arithmetic, rounding_step
 from instrlens.models.quantised import quantisation
+from instrlens.models.shape import Shape
 from instrlens.models.sharing import (
     ScopedHook,
     evaluating,

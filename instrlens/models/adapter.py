@@ -1,8 +1,6 @@
 """What the package needs of a model, under the same names for every kind."""
 
-import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -17,14 +15,15 @@ from instrlens.models.points import Change, Point, Site, Wrap, attach
 from instrlens.models.precision import describe_precision
 from instrlens.models.quantised import check_gradients
 from instrlens.models.revision import find_revision
+from instrlens.models.shape import Shape
 from instrlens.models.stack import Stack
 from instrlens.prompts import Encoder, turn_marks
-from instrlens.results import LayerKind, Provenance, attending
+from instrlens.results import Provenance
 
 Tokens = Int[Tensor, " pos"]
 
 
-class Adapter(ABC):
+class Adapter(Shape, ABC):
     """One model, with its sizes, its tokenizer, and the places where it can be edited.
 
     Attributes:
@@ -44,16 +43,13 @@ class Adapter(ABC):
     network: nn.Module
     config: Any
     tokenizer: Any
-    name: str
     blocks: list[nn.Module]
     embedding: nn.Module
     unembedding: nn.Module
-    n_heads: int
     d_model: int
     n_ctx: int
     n_vocab: int
     prepend_bos: bool
-    kinds: tuple[LayerKind, ...]
     n_block_outputs: int | None = None
     has_side_channel = False
     scores_hook_runs = True
@@ -84,16 +80,6 @@ class Adapter(ABC):
     def n_layers(self) -> int:
         """How many blocks there are."""
         return len(self.blocks)
-
-    @property
-    def attention_layers(self) -> list[int]:
-        """The layers that have heads. In a hybrid, not all do."""
-        return attending(self.kinds)
-
-    @property
-    def hybrid_kinds(self) -> tuple[LayerKind, ...]:
-        """`kinds`, as results record them: empty if all layers are of attention alone."""
-        return () if set(self.kinds) == {"attention"} else self.kinds
 
     def layers_with(self, site: Site) -> list[int]:
         """The layers that have a site."""
@@ -172,28 +158,6 @@ class Adapter(ABC):
         """Fixed, arbitrary token ids, for checks of the model."""
         shape = (rows, min(length, self.n_ctx))
         return torch.randint(self.n_vocab, shape, generator=torch.Generator().manual_seed(0))
-
-    def checked_layers(self, layers: int | Iterable[int] | None) -> list[int]:
-        """A user's `layers` argument, in order. None is all."""
-        if layers is None:
-            return list(range(self.n_layers))
-        chosen = list(layers) if isinstance(layers, Iterable) else [layers]
-        if not chosen:
-            raise InputError("layers is empty. Name at least one, or pass None for all.")
-        for layer in chosen:
-            if not isinstance(layer, numbers.Integral) or not 0 <= int(layer) < self.n_layers:
-                raise InputError(f"{self.name} has no layer {layer!r}. Use 0 to {self.n_layers - 1}.")
-        return sorted(set(map(int, chosen)))
-
-    def checked_attention_layers(self, layers: int | Iterable[int] | None) -> list[int]:
-        """Those of a user's `layers` that have attention. There must be one."""
-        chosen = self.checked_layers(layers)
-        if found := sorted(set(chosen).intersection(self.attention_layers)):
-            return found
-        raise InputError(
-            f"{self.name} has no attention in layer {' or '.join(map(str, chosen))}. It is a hybrid, whose heads are "
-            f"in the layers {self.attention_layers}."
-        )
 
 
 NO_BLOCKS = "it is not a single stack of decoder blocks"

@@ -3,7 +3,13 @@
 from instrlens.steering.answers import SideBySide, side_by_side
 from instrlens.steering.attaching import attach
 from instrlens.steering.attention import PASTA, InstABoost, SpotLight
-from instrlens.steering.attention_method import AttentionMethod, AttentionSite, HeadMethod, steered_heads
+from instrlens.steering.attention_method import (
+    AttentionMethod,
+    AttentionSite,
+    HeadMethod,
+    bias_table,
+    steered_heads,
+)
 from instrlens.steering.bias import add_bias
 from instrlens.steering.checks import BROKEN, FAILS, LOOPS, PASSES, Check, Checker
 from instrlens.steering.decoding import Decoding, PatchedFrom

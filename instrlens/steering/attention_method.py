@@ -14,7 +14,7 @@ from torch import Tensor
 
 from instrlens.engine import ABSENT, Constant, Edit, Edits, KeyBias, Place, Scores, SpanRows
 from instrlens.errors import InputError, check_count
-from instrlens.models import Adapter, Site
+from instrlens.models import Adapter, Shape, Site
 from instrlens.prompts import INSTRUCTION, SpanMask
 from instrlens.steering.method import Method
 
@@ -91,7 +91,7 @@ class HeadMethod(Method):
         """The spans that a prompt must have."""
         return (self.span,)
 
-    def _heads_by_layer(self, model: Adapter) -> dict[int, tuple[bool, ...]]:
+    def _heads_by_layer(self, model: Shape) -> dict[int, tuple[bool, ...]]:
         """For each steered layer, whether each head is steered. One value stands for all heads."""
         layers = model.checked_attention_layers(self.layers)
         if self.heads is None:
@@ -164,7 +164,7 @@ class AttentionMethod(HeadMethod):
         heads = self._heads_by_layer(model)
         if not all(mask or mask is ABSENT for mask in masks):
             raise InputError(f"The span {self.span!r} marks no token, so there is nothing to steer toward.")
-        edits: dict[int, Edit]
+        edits: Mapping[int, Edit]
         if declared := [found for found in map(self._key_bias, masks) if found is not None]:
             other = SpanRows([keys for keys, _ in declared])
             edits = _biases(other, heads, declared[0][1])
@@ -206,7 +206,18 @@ def steered_heads(method: HeadMethod, model: Adapter) -> list[tuple[int, int]]:
     ]
 
 
-def _biases(keys: SpanRows, heads: Mapping[int, tuple[bool, ...]], amount: Amount) -> dict[int, Edit]:
+def bias_table(method: AttentionMethod, model: Shape) -> Float[Tensor, "layer head"]:
+    """What each head adds to the scores of the span, under an `InstABoost` or a `HeadBoost`."""
+    heads = method._heads_by_layer(model)
+    declared = method._key_bias(ABSENT)
+    assert declared is not None
+    table = torch.zeros(model.n_layers, model.n_heads)
+    for layer, bias in _biases(SpanRows([ABSENT]), heads, declared[1]).items():
+        table[layer] = bias.amounts.value
+    return table
+
+
+def _biases(keys: SpanRows, heads: Mapping[int, tuple[bool, ...]], amount: Amount) -> dict[int, KeyBias]:
     """Each steered layer's bias. Layers that add the same share one, and so share a mask."""
     if isinstance(amount, Mapping):
         return {

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from instrlens.engine import Edits, Model, Scores, running
 from instrlens.errors import InputError, check_choice
-from instrlens.models import Adapter, adapters_differ, are_alike, fingerprint
+from instrlens.models import Adapter, Shape, adapters_differ, are_alike, fingerprint
 from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask, is_same_text, marked_text, marks_other_text
 from instrlens.results import LayerKind, as_text, attending, digest, map_figure, show
 from instrlens.steering.attention_method import Amount, AttentionMethod, AttentionSite
@@ -263,7 +263,7 @@ class HeadBoost(AttentionMethod):
     def _key_bias(self, span: SpanMask) -> tuple[SpanMask, Amount] | None:
         return (span, self._rows) if type(self).edit is HeadBoost.edit else None
 
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _heads_by_layer(self, model: Shape) -> dict[int, tuple[bool, ...]]:
         layers, heads = self.bias.shape
         if (layers, heads) != (len(model.attention_layers), model.n_heads):
             raise InputError(
@@ -275,6 +275,10 @@ class HeadBoost(AttentionMethod):
                 f"This table is for attention in the layers {self.attention_layers}, and {model.name} has it in "
                 f"{model.attention_layers}. Fit one on it, or give yours layer_kinds=il.Lens(model).layer_kinds."
             )
+        return super()._heads_by_layer(model)
+
+    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+        edits = super()._edits(model, rows)
         for span in (row[self.span] for row in rows):
             if self.instruction is not None and marks_other_text(span, model.tokenizer, self.instruction):
                 self._check_instruction(marked_text(span, model.tokenizer))
@@ -288,7 +292,7 @@ class HeadBoost(AttentionMethod):
                 "it again.",
                 stacklevel=1,  # One place, so that Python shows it once and not for each prompt.
             )
-        return super()._edits(model, rows)
+        return edits
 
     def _repr_html_(self) -> str:
         report = "" if self.report is None else self.report._repr_html_()

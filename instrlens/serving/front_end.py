@@ -1,0 +1,110 @@
+"""The plugin where requests come in: find each one's span, refuse a bad one, and say which table was applied."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.output_processor import RequestState
+
+from instrlens.errors import InputError
+from instrlens.serving.tables import ARGUMENT, Steered, Table, cache_salt, steered_by
+from instrlens.serving.worker import STEERED
+from instrlens.serving.wrapping import around
+
+HEADER = b"x-instrlens-table"
+_APPLIED: ContextVar[set[str]] = ContextVar("applied")  # The tables of the HTTP request at hand.
+
+
+def install(tables: Mapping[str, Table]) -> None:
+    """Wrap vLLM's input and output processors and, in a server, its web application."""
+
+    def asked(params: Any, tokenizer: Any, ids: Any) -> Steered | None:
+        try:
+            return steered_by(tables, getattr(params, "extra_args", None), tokenizer, ids)
+        except InputError as error:
+            raise VLLMValidationError(str(error)) from error  # It becomes a 400.
+
+    @around(InputProcessor, "process_inputs")
+    def process_inputs(process: Callable[..., Any], processor: Any, *args: Any, **kwargs: Any) -> Any:
+        request = process(processor, *args, **kwargs)
+        is_whole = request.prompt_embeds is None and not request.resumable
+        steered = asked(request.params, processor.tokenizer, request.prompt_token_ids if is_whole else None)
+        request.cache_salt = cache_salt(tables, steered, request.cache_salt)
+        if steered is not None:
+            request.params.extra_args = {**request.params.extra_args, STEERED: list(steered)}
+        return request
+
+    @around(AsyncLLM, "generate")
+    def generate(start: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        """A stream has sent its status before it runs, so its request is checked here as well."""
+        given = inspect.signature(start).bind(engine, *args, **kwargs).arguments
+        prompt = given["prompt"]
+        if isinstance(prompt, dict) and prompt.get("type") == "token":
+            steered = asked(
+                given["sampling_params"], engine.input_processor.tokenizer, prompt["prompt_token_ids"]
+            )
+            if steered is not None:
+                _APPLIED.get(set()).add(steered.name)
+        return start(engine, *args, **kwargs)
+
+    around(RequestState, "from_new_request")(_remember_table)
+    around(RequestState, "_new_request_output")(_name_table)
+    around(AsyncLLM, "__init__")(_start_server)
+
+
+def _remember_table(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    request = inspect.signature(make).bind(*args, **kwargs).arguments["request"]
+    state = make(*args, **kwargs)
+    state.instrlens_table = (getattr(request.params, "extra_args", None) or {}).get(ARGUMENT)
+    return state
+
+
+def _name_table(make: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
+    output = make(state, *args, **kwargs)
+    output.instrlens_table = state.instrlens_table
+    return output
+
+
+def _start_server(make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Only a server needs these modules, which are still being imported when it loads its plugins."""
+    from vllm.entrypoints.launchers import app
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+    around(app, "init_entrypoints_middleware")(_add_header)
+    for request in (ChatCompletionRequest, CompletionRequest):
+        around(request, "to_beam_search_params")(_refuse_beams)
+    make(*args, **kwargs)
+
+
+def _refuse_beams(convert: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
+    if ARGUMENT in (request.vllm_xargs or {}):
+        raise VLLMValidationError("vLLM's beam search would drop the table. Leave out use_beam_search.")
+    return convert(request, *args, **kwargs)
+
+
+def _add_header(add_others: Callable[..., None], options: Any, app: Any, *args: Any) -> None:
+    add_others(options, app, *args)
+    app.add_middleware(_NamingTables)
+
+
+class _NamingTables:
+    """Middleware that names the table of a response in a header."""
+
+    def __init__(self, app: Callable[..., Any]) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Any, receive: Any, send: Callable[..., Any]) -> None:
+        applied = set[str]()
+        _APPLIED.set(applied)
+
+        async def send_named(message: dict[str, Any]) -> None:
+            if message["type"] == "http.response.start" and message["status"] == 200:
+                message["headers"] = [*message["headers"], *((HEADER, name.encode()) for name in applied)]
+            await send(message)
+
+        await self.app(scope, receive, send_named)

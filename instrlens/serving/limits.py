@@ -1,0 +1,76 @@
+"""What is refused when a server starts: all that would be wrong, or that has not been tested."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from instrlens.errors import ModelError
+
+
+def check_config(config: Any, *, may_use_rust: bool) -> None:
+    """Refuse a `VllmConfig`."""
+    model = config.model_config
+    parallel = config.parallel_config
+    other_parallelism = [
+        parallel.pipeline_parallel_size,
+        parallel.data_parallel_size,
+        parallel.decode_context_parallel_size,
+        parallel.prefill_context_parallel_size,
+    ]
+    _refuse_any(
+        {
+            "the Rust front end, which goes around the plugin (set VLLM_USE_RUST_FRONTEND=0)": may_use_rust,
+            "latent attention": model.use_mla,
+            "a hybrid model": model.is_hybrid or model.is_attention_free,
+            "a multimodal model": model.is_multimodal_model or model.is_encoder_decoder,
+            "a model that doesn't generate text": model.runner_type != "generate",
+            "quantised weights": model.quantization,
+            "a server without transformers' tokenizer": model.skip_tokenizer_init
+            or model.tokenizer_mode not in ("auto", "hf"),
+            "a quantised cache, such as fp8": config.cache_config.cache_dtype != "auto",
+            "speculative decoding or a draft model": config.speculative_config,
+            "LoRA adapters": config.lora_config,
+            "a cache that is sent elsewhere": config.kv_transfer_config,
+            "another decode_backend": "decode_backend" in config.additional_config,
+            "other parallelism than tensor parallelism": max(other_parallelism) > 1 or parallel.use_ubatching,
+            "workers that Ray starts, or that are on other machines": parallel.nnodes > 1
+            or parallel.distributed_executor_backend not in ("uni", "mp"),
+        }
+    )
+
+
+def check_layer(settings: Mapping[str, Any]) -> None:
+    """Refuse the arguments of one of vLLM's attention layers."""
+    _refuse_any(
+        {
+            "a soft cap on attention scores, which would cap the bias too": settings["logits_soft_cap"],
+            "ALiBi": settings["alibi_slopes"] is not None,
+            "attention sinks": settings["extra_impl_args"].get("sinks") is not None,
+            "attention that isn't causal": settings["attn_type"] != "decoder",
+            "layers that share their keys": settings["kv_sharing_target_layer_name"],
+            "values of another width than keys": settings["head_size_v"] not in (None, settings["head_size"]),
+            "a model that brings its own attention back end": settings["attn_backend"],
+        }
+    )
+
+
+def check_backend(layer: Any) -> None:
+    """Refuse a layer that has been made, if its cache or its back end can't take the wider heads."""
+    backend = f"the back end {layer.attn_backend.get_name()}, which takes no heads {layer.head_size} wide"
+    _refuse_any(
+        {
+            "a quantised cache, such as fp8": layer.kv_cache_dtype != "auto",
+            f"{backend} (pass --attention-backend TRITON_ATTN)": not layer.attn_backend.supports_head_size(
+                layer.head_size
+            ),
+        }
+    )
+
+
+def refusal(what: str) -> ModelError:
+    """The error that stops a server."""
+    return ModelError(f"instrlens can't serve tables with {what}. Change that, or unset INSTRLENS_TABLES.")
+
+
+def _refuse_any(cases: Mapping[str, object]) -> None:
+    if found := [what for what, holds in cases.items() if holds]:
+        raise refusal(", or with ".join(found))
