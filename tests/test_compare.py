@@ -133,7 +133,8 @@ def test_a_comparison_saves_and_plots(comparison, tmp_path):
         and bars["none"] == comparison.to_frame()["success"][0]
     )
     assert len(again.plot(every_latent=True).data) == 13
-    assert {trace.name for trace in again.plot_strength().data} - {None} == set(ALL[2:]) - {"repeated"}
+    keys = {None, "band: 95% interval", "chosen setting"}
+    assert {trace.name for trace in again.plot_strength().data} - keys == set(ALL[2:]) - {"repeated"}
     with pytest.raises(il.InputError, match="filler"):
         again.plot_context()
 

@@ -186,6 +186,22 @@ def test_the_work_pauses_while_a_cell_runs(llama, monkeypatch):
     assert not events.callbacks["pre_run_cell"]
 
 
+def test_the_code_follows_a_name_that_is_given_to_another_method(llama, monkeypatch):
+    method = il.InstABoost(3.0) + il.InstABoost(1.0)
+    names = {"model": llama, "mine": method}
+    shell = SimpleNamespace(events=EventManager(None, available_events), user_ns=names)
+    monkeypatch.setattr("instrlens.explorer.widget.get_ipython", lambda: shell)
+    view = il.explore(llama, TEXT, steer=method, max_new_tokens=2)
+    view.wait()
+    assert "steer = mine" in view._status["code"]
+    names["mine"] = il.InstABoost(0.0)
+    shell.events.trigger("post_run_cell", None)
+    view.wait()
+    exec(view._status["code"], names)
+    assert names["steer"] is method
+    view.close()
+
+
 def test_a_pairs_doubts_are_shown(llama, opened):
     pair = il.ContrastPair("[INSTR]red[/INSTR] say", "[INSTR]red and blue[/INSTR] say", "Zebra", "Quux")
     padded, unspelled = opened(llama, pair, align="pad")._status["warnings"]

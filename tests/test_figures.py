@@ -53,12 +53,17 @@ def test_every_figure_has_named_hovers_a_full_legend_and_a_title_that_fits(
         entries = {trace.name for trace in figure.data if trace.showlegend is not False}
         entries |= {shape.name for shape in figure.layout.shapes if shape.showlegend}
         assert {shape.name for shape in figure.layout.shapes} <= entries - {None}, name
+        groups = {
+            trace.legendgroup
+            for trace in figure.data
+            if trace.name in entries and "band" not in str(trace.name)
+        }
         for trace in filter(has_points, figure.data):
             assert (
                 len(figure.data) == 1
                 or trace.type == "heatmap"
                 or trace.name in entries
-                or (trace.legendgroup in entries and trace.fill is None)
+                or (trace.legendgroup in groups - {None} and trace.fill is None)
             ), name
             if trace.hoverinfo == "skip":  # It lies on a point that has a hover.
                 continue
@@ -79,6 +84,11 @@ def test_a_character_of_several_tokens_stands_once_in_labels(llama):
     mass = il.attention_mass(llama, TEXT, continuation="猫", chat=False)
     assert labels.count("猫") == 1 and "\ufffd" not in labels
     assert len(mass.tokens) > 1 and "".join(mass.tokens).strip() == "猫"
+
+
+def test_a_label_is_no_template_of_a_hover(planted_result):
+    hovers = [trace.hovertemplate or "" for trace in il.plot_overlay({"at %{y}": planted_result}).data]
+    assert "<b>at &#37;{y}</b>" in "".join(hovers)
 
 
 def test_a_patch_map_shows_both_prompts(llama):

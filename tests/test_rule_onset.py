@@ -238,10 +238,12 @@ def test_a_later_fall_into_loops_is_no_step(llama):
 
 def test_figures_of_several_models_mark_every_step(llama):
     results = {"a": staircase(llama)}
-    on_curve, *beside = (trace for trace in il.plot_checkpoints(results).data if trace.mode == "markers")
+    on_curve, _key, *beside = (
+        trace for trace in il.plot_checkpoints(results).data if trace.mode == "markers"
+    )
     assert (on_curve.x, on_curve.y) == ((15, 22), (1, 0.3))
     assert [(trace.y, trace.marker.symbol) for trace in beside] == [((15,), "diamond"), ((22,), "diamond")]
-    [marks] = (trace for trace in il.plot_overlay(results).data if trace.mode == "markers")
+    marks, _key = (trace for trace in il.plot_overlay(results).data if trace.mode == "markers")
     assert marks.x == (15 / 32, 22 / 32)
 
 

@@ -41,9 +41,9 @@ def tables(files):
     return read_tables(json.dumps({"table": "table", "other": "other", "constant": constant}))
 
 
-def ids_of(system, user="owl"):
+def ids_of(system, user="owl", tokenizer=TOKENIZER):
     messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
-    return TOKENIZER.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
 def test_with_no_table_the_entry_point_imports_nothing_heavy():
@@ -91,10 +91,29 @@ def test_the_span_is_the_system_turns_copy(tables, user):
     assert steered_by(tables, None, TOKENIZER, ids) is None is steered_by(tables, {"x": 1}, TOKENIZER, ids)
 
 
+def test_a_prompt_that_is_no_chat_may_hold_the_instruction_anywhere(tables):
+    ids = TOKENIZER.encode(f"the cat {RULE} owl")
+    assert steered_by(tables, ASKED, TOKENIZER, ids) == ("table", 2, 5)
+
+
+def test_a_template_that_puts_the_system_message_in_the_users_turn(tables):
+    tokenizer = tiny.tokenizer(
+        "{% for m in messages if m.role != 'system' %}<|start|>{{ m.role }}\n"
+        "{% if loop.first and messages[0].role == 'system' %}{{ messages[0].content }}\n\n{% endif %}"
+        "{{ m.content }}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+    )
+    ids = ids_of(RULE, tokenizer=tokenizer)
+    _, start, stop = steered_by(tables, ASKED, tokenizer, ids)
+    assert tokenizer.decode(ids[start:stop]) == RULE
+    with pytest.raises(il.InputError, match="system turn"):
+        steered_by(tables, ASKED, tokenizer, ids_of("say red", RULE, tokenizer))
+
+
 @pytest.mark.parametrize(
     ("arguments", "ids", "message"),
     [
         (ASKED, ids_of("say red"), "doesn't hold the instruction of 'table'"),
+        (ASKED, ids_of("say red", RULE), "The system turn doesn't hold"),
         (ASKED, ids_of(f"{RULE} and {RULE}"), "several times"),
         (ASKED, None, "the whole prompt at once"),
         ({"instrlens_table": "./table"}, ids_of(RULE), r"no table './table'. Name one of \['table'"),
@@ -177,6 +196,7 @@ def config():
         ("model_config.use_mla", True, "latent attention"),
         ("model_config.is_hybrid", True, "a hybrid"),
         ("model_config.is_multimodal_model", True, "a multimodal"),
+        ("model_config.is_diffusion", True, "a diffusion model"),
         ("model_config.quantization", "awq", "quantised weights"),
         ("model_config.tokenizer_mode", "mistral", "transformers' tokenizer"),
         ("cache_config.cache_dtype", "fp8", "fp8"),

@@ -151,7 +151,14 @@ class RuleOnset(OnsetResult):
             row=1,
         )
         band = frame["change_low"], frame["change_high"]
-        line(frame["log_prob_change"], band, name="graded", index=1, axes=("layer", "change in nats"), row=2)
+        line(
+            frame["log_prob_change"],
+            band,
+            name="log-probability",
+            index=1,
+            axes=("layer", "change in nats"),
+            row=2,
+        )
         if (unsound := frame[LOOPS] + frame[BROKEN]).any():
             notes = [f"loops: {row.loops:.2f}<br>is broken: {row.broken:.2f}" for row in frame.itertuples()]
             line(

@@ -35,7 +35,8 @@ function button(label, action) {
 /** Whether a key is one of the notebook's chords, such as Ctrl+S or Shift+Enter, and not one that edits text. */
 function isForNotebook({ key, ctrlKey, metaKey, altKey, shiftKey }) {
   if (key === "Enter") return ctrlKey || metaKey || altKey || shiftKey;
-  return (ctrlKey || metaKey) && !altKey && !/^([acvxyz]|Arrow.*|Home|End|Backspace|Delete)$/i.test(key);
+  const edits = shiftKey ? /^([vz]|Arrow.*|Home|End)$/i : /^([acvxyz]|Arrow.*|Home|End|Backspace|Delete)$/i;
+  return (ctrlKey || metaKey) && !altKey && !edits.test(key);
 }
 
 /** Make `item` the one that the keys act on, within a container that holds the focus. */

@@ -131,7 +131,9 @@ class Explorer(anywidget.AnyWidget):
             futures.wait([self._job])
 
     def _resume(self, _result: object = None) -> None:
-        if self._is_paused:
+        if (
+            self._is_paused or self.code != self._shown_code
+        ):  # The cell may have given a name to something else.
             self._start(self._chosen, is_new_method=False)
 
     def _on_choices(self, change: Any) -> None:
@@ -163,7 +165,8 @@ class Explorer(anywidget.AnyWidget):
         self._is_paused = False
         if is_new_method:
             self._method, self._error, self._warnings = self._checked_method(choices)
-        status = {"revision": choices.revision, "code": self.code, "warnings": self._warnings}
+        self._shown_code = self.code
+        status = {"revision": choices.revision, "code": self._shown_code, "warnings": self._warnings}
         status |= {"method": repr(self._method) if self._method else "", "error": refusal or self._error}
         self._job = self._thread.submit(
             self._run, self._cancel, status, self.prompt, self._method, choices.cell

@@ -28,7 +28,7 @@ from instrlens.prompts.encoded import (
     pad_batch,
 )
 from instrlens.prompts.encoder import Encoder, check_fits, template_date
-from instrlens.prompts.locating import locate
+from instrlens.prompts.locating import is_in_another_turn, locate
 from instrlens.prompts.markup import (
     INSTRUCTION,
     JOIN,

@@ -59,6 +59,16 @@ def locate(
     return SpanMask.from_indices(range(end - size, end), len(ids))
 
 
+def is_in_another_turn(tokenizer: Any, ids: Sequence[int], span: SpanMask) -> bool:
+    """Whether `ids` are a chat that has a place for a system message, and `span` begins elsewhere."""
+    marks = turn_marks(tokenizer)
+    whole = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    if marks.system_place is None or not marks.user_opening or marks.user_opening not in whole:
+        return False
+    through_first = tokenizer.decode(ids[: span.indices[0] + 1], clean_up_tokenization_spaces=False)
+    return len(through_first) - 1 not in system_turn(tokenizer, whole)
+
+
 def _normalised(tokenizer: Any, text: str) -> str:
     """The text as its tokens give it back.
 

@@ -52,8 +52,8 @@ def colour(index: int) -> str:
 
 
 def plain(text: str) -> str:
-    """Make `text` show as typed: Plotly reads HTML tags, and TeX between dollar signs."""
-    escaped = html.escape(text, quote=False).replace("$", "&#36;").replace("\n", "↵")
+    """Make `text` show as typed: Plotly reads HTML tags, TeX between dollar signs, and `%{x}` in a hover."""
+    escaped = html.escape(text, quote=False).replace("$", "&#36;").replace("%{", "&#37;{").replace("\n", "↵")
     # No SVG or PDF can hold a control character, so its code stands for it.
     return re.sub(r"[\x00-\x08\x0b-\x1f]", lambda match: f"\\x{ord(match[0]):02x}", escaped)
 

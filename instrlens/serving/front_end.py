@@ -38,22 +38,26 @@ def install(tables: Mapping[str, Table]) -> None:
             request.params.extra_args = {**request.params.extra_args, STEERED: list(steered)}
         return request
 
-    @around(AsyncLLM, "generate")
-    def generate(start: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-        """A stream has sent its status before it runs, so its request is checked here as well."""
-        given = inspect.signature(start).bind(engine, *args, **kwargs).arguments
-        prompt = given["prompt"]
+    def announce(engine: Any, prompt: Any, params: Any) -> None:
+        """A stream sends its status and headers before it runs, so its request is checked beforehand."""
         if isinstance(prompt, dict) and prompt.get("type") == "token":
-            steered = asked(
-                given["sampling_params"], engine.input_processor.tokenizer, prompt["prompt_token_ids"]
-            )
+            steered = asked(params, engine.input_processor.tokenizer, prompt["prompt_token_ids"])
             if steered is not None:
                 _APPLIED.get(set()).add(steered.name)
+
+    @around(AsyncLLM, "generate")
+    def generate(start: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(start).bind(engine, *args, **kwargs).arguments
+        announce(engine, given["prompt"], given["sampling_params"])
         return start(engine, *args, **kwargs)
+
+    @around(AsyncLLM, "__init__")
+    def start_server(make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        _wrap_routes(announce)
+        make(*args, **kwargs)
 
     around(RequestState, "from_new_request")(_remember_table)
     around(RequestState, "_new_request_output")(_name_table)
-    around(AsyncLLM, "__init__")(_start_server)
 
 
 def _remember_table(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -69,16 +73,21 @@ def _name_table(make: Callable[..., Any], state: Any, *args: Any, **kwargs: Any)
     return output
 
 
-def _start_server(make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _wrap_routes(announce: Callable[[Any, Any, Any], None]) -> None:
     """Only a server needs these modules, which are still being imported when it loads its plugins."""
     from vllm.entrypoints.launchers import app
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+    from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
     around(app, "init_entrypoints_middleware")(_add_header)
     for request in (ChatCompletionRequest, CompletionRequest):
         around(request, "to_beam_search_params")(_refuse_beams)
-    make(*args, **kwargs)
+
+    @around(OpenAIServingResponses, "_generate_with_builtin_tools")
+    def respond(start: Callable[..., Any], route: Any, **given: Any) -> Any:
+        announce(route.engine_client, given["engine_input"], given["sampling_params"])
+        return start(route, **given)
 
 
 def _refuse_beams(convert: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:

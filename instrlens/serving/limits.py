@@ -22,6 +22,7 @@ def check_config(config: Any, *, may_use_rust: bool) -> None:
             "latent attention": model.use_mla,
             "a hybrid model": model.is_hybrid or model.is_attention_free,
             "a multimodal model": model.is_multimodal_model or model.is_encoder_decoder,
+            "a diffusion model": model.is_diffusion,
             "a model that doesn't generate text": model.runner_type != "generate",
             "quantised weights": model.quantization,
             "a server without transformers' tokenizer": model.skip_tokenizer_init
@@ -59,7 +60,7 @@ def check_backend(layer: Any) -> None:
     _refuse_any(
         {
             "a quantised cache, such as fp8": layer.kv_cache_dtype != "auto",
-            f"{backend} (pass --attention-backend TRITON_ATTN)": not layer.attn_backend.supports_head_size(
+            f"{backend} (on a GPU, pass --attention-backend TRITON_ATTN)": not layer.attn_backend.supports_head_size(
                 layer.head_size
             ),
         }

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from instrlens.errors import InputError
-from instrlens.prompts import is_same_text, locate
+from instrlens.prompts import is_in_another_turn, is_same_text, locate
 from instrlens.results import digest
 from instrlens.steering import HeadBoost, InstABoost, load_method, to_recipe
 
@@ -112,10 +112,10 @@ def steered_by(
         raise InputError(
             f"The prompt holds the instruction of {name!r} several times. Keep one, in the system turn."
         ) from error
-    if span is None:
+    if span is None or is_in_another_turn(tokenizer, ids, span):
         # The text is left out, since a client may not be meant to read it.
         raise InputError(
-            f"The prompt doesn't hold the instruction of {name!r}. Put it in the system turn, word for word."
+            f"The system turn doesn't hold the instruction of {name!r}. Put it there, word for word."
         )
     return Steered(name, span.indices[0], span.indices[-1] + 1)
 

@@ -91,8 +91,8 @@ def _give_biases(runner: Any, biases: Float[Tensor, "table layer head"]) -> None
 def _attend(
     attend: Callable[..., Flat], layer: Any, query: Flat, key: Flat, value: Flat, *others: Any, **options: Any
 ) -> Flat:
-    if others or options:
-        raise refusal("a model that shapes its attention's output itself")  # The first, dummy run finds that.
+    if others or options or key is None:  # The first, dummy run finds that.
+        raise refusal("a model that writes its cache or shapes its attention's output itself")
     return layer.instrlens.narrow(attend(layer, *layer.instrlens.widen(query, key, value)))
 
 

@@ -36,6 +36,7 @@ OPTIONS = {
     "max_num_batched_tokens": 24,  # So prompts are read in chunks.
     "kv_cache_memory_bytes": 2**25,
     "gpu_memory_utilization": 0.1,
+    "kernel_config": {"enable_jit_warmup": False},
 }
 
 
@@ -146,7 +147,7 @@ def test_mixed_batches_the_prefix_cache_and_bad_requests(environment, windowed, 
         [request(LONG, "table", salt="mine")],
     ]
     batches += [[request(chat("owl", "no rule"), "table")], [request(LONG, tables["table"]["file"])]]
-    batches += [[request(*one) for one in MIXED], [request(LONG, "table", n=2, temperature=1.0, top_k=1)]]
+    batches += [[request(*one) for one in MIXED], [request(LONG, "table", n=2, temperature=0.01, seed=0)]]
     found = offline(environment(tables), tmp_path, model, batches)
     [steered], [unsteered], [again], [salted], no_rule, by_file, mixed, [both] = found["batches"]
     for reply, (messages, name) in zip(mixed, MIXED, strict=True):
@@ -260,12 +261,25 @@ def test_a_bad_request_gets_a_400_that_says_why(server, stream):
         ask(client, chat("Hello"), "table", {"use_beam_search": True})
 
 
+def test_a_streamed_response_is_checked_and_names_its_table(server):
+    respond = server[0].responses.with_raw_response.create
+    options = {"model": SMOL, "input": "Hello", "max_output_tokens": 1, "stream": True, "temperature": 0}
+    options["extra_body"] = {"vllm_xargs": {"instrlens_table": "table"}}
+    with pytest.raises(openai.BadRequestError, match="hold the instruction"):
+        respond(instructions="Be kind.", **options)
+    response = respond(instructions=RULE, **options)
+    assert response.headers["x-instrlens-table"] == "table"
+    assert list(response.parse())[-1].response.usage.output_tokens == 1
+
+
 def test_the_server_goes_on_and_equals_attach(server):
     client, methods = server
     messages = chat("What color is the sky on a clear day?")
     streamed = ask(client, messages, "table", stream=True)
     assert streamed.headers["x-instrlens-table"] == "table"
-    first = [token for chunk in streamed.parse() for token in chunk.choices[0].token_ids or ()]
+    first = [
+        token for chunk in streamed.parse() for token in getattr(chunk.choices[0], "token_ids", None) or ()
+    ]
 
     names = [None, "table", "constant"]
     with ThreadPoolExecutor() as pool:
