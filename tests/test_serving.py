@@ -63,10 +63,10 @@ def test_another_version_of_vllm_is_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("registered", "message"),
     [
-        ("table=table", "not JSON"),
+        ("table=table", "as JSON"),
         ('["table"]', "must be a JSON object"),
         ("{}", "must be a JSON object"),
-        ('{"a": "table", "a": "other"}', "has 'a' twice"),
+        ('{"a": "table", "a": "other"}', "'a' occurs twice"),
         ('{"a b": "table"}', "can't name a table"),
         ('{"a": {"path": "table"}}', "'a' is"),
         ('{"a": {"file": "constant", "instruction": " "}}', "'a' is"),

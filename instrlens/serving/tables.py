@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ from instrlens.errors import InputError
 from instrlens.prompts import is_in_another_turn, is_same_text, locate
 from instrlens.results import digest
 from instrlens.steering import HeadBoost, InstABoost, load_method, to_recipe
+from instrlens.tables import without_repeats
 
 ARGUMENT = "instrlens_table"  # By which a request names its table.
 _NAME = re.compile(r"[\w.-]+", re.ASCII)  # It goes into a header.
@@ -45,19 +45,12 @@ class Steered(NamedTuple):
 def read_tables(registered: str) -> dict[str, Table]:
     """The tables that the value of INSTRLENS_TABLES names."""
     try:
-        entries = json.loads(registered, object_pairs_hook=_once_each)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{_FORM}. It is not JSON ({error}).") from error
+        entries = json.loads(registered, object_pairs_hook=without_repeats)
+    except ValueError as error:
+        raise InputError(f"{_FORM}. It can't be read as JSON ({error}).") from error
     if not isinstance(entries, dict) or not entries:
         raise InputError(f"{_FORM}, not {registered:.80}.")
     return {name: _table(name, entry) for name, entry in entries.items()}
-
-
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for name, count in Counter(name for name, _ in pairs).items():
-        if count > 1:
-            raise InputError(f"INSTRLENS_TABLES has {name!r} twice. Give each table its own name.")
-    return dict(pairs)
 
 
 def _table(name: str, entry: Any) -> Table:

@@ -180,8 +180,8 @@ class FitReport(Result):
         rates = self._rates()
         table = text_table(["", *rates.columns], rates.itertuples())
         opening = escape(" ".join(self._opening()))
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self._model_notes())
-        return f"<p>{opening}</p>{table}<p><b>{escape(self._verdict())}</b></p>{notes}"
+        notes = escape(self.summary().removeprefix(self._finding()))
+        return f"<p>{opening}</p>{table}<p><b>{escape(self._verdict())}</b>{notes}</p>"
 
     @staticmethod
     def _label(scale: float, is_chosen: bool) -> str:

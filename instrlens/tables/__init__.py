@@ -7,4 +7,4 @@ from instrlens.tables.files import SAVE_AS_UTF8, Location, as_path, decode, head
 from instrlens.tables.limits import check_characters, check_depth
 from instrlens.tables.memory import frame_rows, huggingface_rows, note_numbers
 from instrlens.tables.names import plain
-from instrlens.tables.records import Record, as_text, collect, convert
+from instrlens.tables.records import Record, as_text, collect, convert, without_repeats

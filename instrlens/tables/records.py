@@ -26,7 +26,8 @@ class Number(float):
         self.spelling = spelling
 
 
-def _object(items: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The `object_pairs_hook` that refuses a repeated key, of which JSON would keep the last alone."""
     found: dict[str, Any] = {}
     for key, value in items:
         if key in found:
@@ -36,7 +37,7 @@ def _object(items: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 DECODER = json.JSONDecoder(
-    object_pairs_hook=_object,
+    object_pairs_hook=without_repeats,
     parse_float=Number,
     parse_int=lambda digits: Number(digits) if digits == "-0" else int(digits),
 )

@@ -6,8 +6,8 @@ replies that are clearly shorter than the limit or whose form shows that they ar
 
 import json
 import re
-from typing import Any
 
+from instrlens.tables import without_repeats
 from instrlens.tasks.examples import Example
 
 MAX_NEW_TOKENS = 24
@@ -52,7 +52,7 @@ def calls_tool(example: Example, reply: str) -> bool | None:
     """One JSON object, bare or in a closed code fence, that is the expected call. None if it isn't JSON."""
     fenced = _FENCE.fullmatch(reply.strip())
     try:
-        call = json.loads(fenced[1] if fenced else reply, object_pairs_hook=_without_repeats)
+        call = json.loads(fenced[1] if fenced else reply, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError):
         return None
     if not isinstance(call, dict):
@@ -80,9 +80,3 @@ def picks_letter(example: Example, reply: str) -> bool | None:
         return None
     letter = next(group for group in found.groups() if group).upper()
     return letter in example.answer if f"\n({letter}) " in example.request else None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(result := dict(pairs)) < len(pairs):
-        raise ValueError("a key is repeated")
-    return result
