@@ -147,14 +147,18 @@ def test_mixed_batches_the_prefix_cache_and_bad_requests(environment, windowed, 
         [request(LONG, "table", salt="mine")],
     ]
     batches += [[request(chat("owl", "no rule"), "table")], [request(LONG, tables["table"]["file"])]]
-    batches += [[request(*one) for one in MIXED], [request(LONG, "table", n=2, temperature=0.01, seed=0)]]
+    batches += [
+        [request(*one) for one in MIXED],
+        [request(LONG, "table", count=2, n=2, temperature=0.01, seed=0)],
+    ]
     found = offline(environment(tables), tmp_path, model, batches)
     [steered], [unsteered], [again], [salted], no_rule, by_file, mixed, [both] = found["batches"]
     for reply, (messages, name) in zip(mixed, MIXED, strict=True):
         assert_equals_attach(reply, model, messages, methods.get(name))
         assert reply["table"] == name
     assert len({tuple(reply["tokens"]) for reply in mixed}) == len(MIXED)
-    assert steered["tokens"] == again["tokens"] == salted["tokens"] == mixed[0]["tokens"] == both["others"][0]
+    assert steered["tokens"] == again["tokens"] == salted["tokens"] == mixed[0]["tokens"]
+    assert both["tokens"] == both["others"][0] == steered["tokens"][:2]
     assert unsteered["cached"] == salted["cached"] == 0 < again["cached"]
     assert "doesn't hold the instruction" in no_rule and "There is no table" in by_file
 
