@@ -236,7 +236,7 @@ def test_a_change_cancels_stale_work_within_a_layer(llama, opened, monkeypatch):
 
     monkeypatch.setattr(Stuck, "fails", True)
     choose(view, uses_given=True)
-    assert view._status["error"] == "ZeroDivisionError: <b>mine</b>" and "<b>" not in view._still_html
+    assert view._status["error"] == "ZeroDivisionError: <b>mine</b>" and "<b>mine" not in view._still_html
     choose(view, uses_given=False)
     assert not view._status["error"] and view._replies["steered"]["mass"]
 

@@ -348,8 +348,8 @@ def test_with_nothing_held_out_a_measured_reply_has_room_for_the_longest_given_o
         mock.patch.object(choosing, "continue_prompts", side_effect=ZeroDivisionError) as spy,
         pytest.raises(ZeroDivisionError),
     ):
-        fit(student, "red", " ".join(40 * ["cat"]), held_out=0)
-    assert spy.call_args.args[3] == 41
+        fit(student, "red", " ".join(70 * ["cat"]), held_out=0)
+    assert spy.call_args.args[3] == 71
 
 
 @pytest.mark.parametrize("answer", [" café ", "cafe\u0301"])

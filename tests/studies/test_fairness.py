@@ -55,7 +55,9 @@ def curves(figure):
 
 
 def legend(figure):
-    return [trace.name for trace in figure.data if trace.showlegend is not False]
+    """The entries of the models."""
+    names = [trace.name for trace in figure.data if trace.showlegend is not False]
+    return [name for name in names if name not in ("onset", "band: 95% interval")]
 
 
 EASY = dict.fromkeys(range(6), 5)
@@ -190,7 +192,7 @@ def test_a_searched_result_is_fitted_again_on_its_measured_layers(planted_model,
     many, few = (il.find_onset(planted_model, planted_pairs[:n], layers="search", chat=False) for n in (8, 6))
     results = {"many": many, "few": few}
     same_numbers(on_pairs(results, "shared")["many"], few)
-    assert list(curves(il.plot_overlay(results))["many"].customdata) == [0, 2, 3, 4, 5, 6]
+    assert [round(7 * depth) for depth in curves(il.plot_overlay(results))["many"].x] == [0, 2, 3, 4, 5, 6]
 
 
 def test_the_same_weights_under_other_prompts_say_so(models, data, tmp_path):
@@ -244,7 +246,7 @@ def test_checkpoints_of_different_depths_are_drawn_by_relative_depth():
     assert legend(figure) == ["&lt;b&gt;wide", "deep"]
     assert legend(overlay) == ["&lt;b&gt;wide: onset 5 [5, 5]", "deep: onset 9 [9, 9]"]
     for drawn in (figure, overlay):
-        assert all(trace.hovertemplate.startswith(name) for name, trace in curves(drawn).items())
+        assert all(trace.hovertemplate.startswith(f"<b>{name}<") for name, trace in curves(drawn).items())
         assert "<b>wide" not in str(drawn.to_dict())
 
 

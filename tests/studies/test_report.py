@@ -56,7 +56,8 @@ def test_the_report_draws_offline_and_keeps_text_as_text(marked_up, chromium, tm
         assert page.locator("#curves .scatterlayer .point").count() >= 2 * 3 * 7
         assert f"{DATASET}, {MODEL}" in page.locator("#curves .annotation-text").first.text_content()
         assert f"{DATASET}, {MODEL}" in page.locator("#heatmap-keyword .ytick").first.text_content()
-        assert page.locator("#overlay .legendtext").all_text_contents() == [MODEL, "late", "absent"]
+        legend = page.locator("#overlay .legendtext").all_text_contents()
+        assert legend == [MODEL, "late", "absent", "onset", "band: 95% interval"]
         assert f"On {DATASET}" in page.inner_text("#fairness")
         versions = marked_up.onsets[0].result.provenance.versions
         assert f"torch {versions['torch']}" in page.inner_text("#provenance")
