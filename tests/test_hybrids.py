@@ -416,16 +416,31 @@ def test_attach_counts_the_tokens_of_a_cache_whose_first_layer_holds_none(tmp_pa
     folder = families.save("minimax", tmp_path, num_hidden_layers=4, layer_types=kinds)
     model = il.Lens(families.plain(folder), tokenizer=tiny.tokenizer())
     tokens, span = encoded(model, TEXTS[0])
-    with il.attach(model.model, model.tokenizer, il.InstABoost(4.0), instruction="say red"):
-        found = model.model.generate(
-            tokens[None],
-            attention_mask=tokens[None] != 0,
-            max_new_tokens=4,
-            do_sample=False,
-            eos_token_id=None,
+
+    def logits(network):
+        options = {
+            "max_new_tokens": 4,
+            "min_new_tokens": 4,
+            "output_logits": True,
+            "return_dict_in_generate": True,
+        }
+        return network.generate(tokens[None], attention_mask=tokens[None] != 0, **options).logits
+
+    def boost(attention, args, kwargs):
+        keys = (
+            kwargs["past_key_values"].get_seq_length(attention.layer_idx) + kwargs["hidden_states"].shape[1]
         )
+        mask = kwargs["attention_mask"].expand(-1, -1, -1, keys).clone()
+        mask[..., span] += 4.0
+        return args, kwargs | {"attention_mask": mask}
+
+    # transformers' own cached steps differ from whole passes in this family, so the reference is cached too.
     eager = families.plain(folder, attn_implementation="eager")
-    assert torch.equal(found[0, -4:], plain_reference.greedy(eager, tokens, span, 4.0, 4))
+    for block in eager.model.layers[1::2]:
+        block.self_attn.register_forward_pre_hook(boost, with_kwargs=True)
+    with il.attach(model.model, model.tokenizer, il.InstABoost(4.0), instruction="say red"):
+        found = logits(model.model)
+    torch.testing.assert_close(found, logits(eager), atol=1e-4, rtol=0)
 
 
 def test_a_head_is_found_in_attention_that_lies_deeper_in_its_block(tmp_path):
