@@ -209,7 +209,7 @@ def test_the_onset_of_a_planted_layer(planted_model):
     assert (result.layer, result.interval) == (4, (4, 4))
     assert [step.layer for step in result.steps] == [step.layer for step in result.graded_steps] == [4]
     below, above = (result.replies().query(f"layer == {layer}")["reply"] for layer in (4, 5))
-    [note] = next(trace for trace in result.plot().data if trace.name.startswith("step")).hovertext
+    [note] = next(trace for trace in result.plot().data if trace.hoverinfo == "text").hovertext
     assert any(one.strip() in note and other.strip() in note for one, other in zip(below, above, strict=True))
     assert "onset 4" in il.plot_grid([result]).to_json()
 
@@ -271,7 +271,7 @@ def test_a_knockout_of_the_rule_is_of_the_same_span_as_its_patch(llama):
 def test_loops_and_broken_text_are_counted_apart(llama, monkeypatch, reply, verdict):
     monkeypatch.setattr(
         "instrlens.experiment.RuleScreen.patched_replies",
-        lambda self, batch, layers: [[reply] * len(layers) for _ in batch.usable],
+        lambda self, engine, pairs, layers: [[reply] * len(layers) for _ in pairs],
     )
     result = onset(llama, check=lambda text: "Bonjour" in text if text == reply else coin(text))
     assert set(result.replies()["verdict"]) == {verdict}

@@ -19,7 +19,8 @@ _LOADED_NAMES = """
 """.split()
 # The start of a result, a page and a method that instrlens wrote.
 _OUR_FILE = re.compile(
-    rb'\{"format": "instrlens\.|<!doctype html>.{0,80}<title>instrlens\.|.{8}\{"__metadata__":.*"format":"instrlens\.',
+    rb'\{"format": "instrlens\.|<!doctype html>.{0,80}(<title>instrlens\.|"generator" content="instrlens")'
+    rb'|.{8}\{"__metadata__":.*"format":"instrlens\.',
     re.DOTALL,
 )
 
