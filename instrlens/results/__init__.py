@@ -1,6 +1,6 @@
 """What every result shares: provenance, versioned JSON, a notebook display, intervals and figure style."""
 
-from instrlens.results.base import Provenance, Result, from_saved, library_versions, to_saved
+from instrlens.results.base import Result, from_saved, to_saved
 from instrlens.results.display import Html, as_text, folded, preview, shortened, text_table, tinted
 from instrlens.results.files import cache_folder, check_writable, read_json, write_atomic
 from instrlens.results.images import ImageFormat, check_images, save_figure, write_images
@@ -8,6 +8,7 @@ from instrlens.results.layer_kinds import LayerKind, attending, mark_kinds, stat
 from instrlens.results.maps import add_rings, attention_figure, map_figure, token_labels
 from instrlens.results.page import figure_html, page_head
 from instrlens.results.progress import in_notebook, progress_bar, show
+from instrlens.results.provenance import Provenance, library_versions
 from instrlens.results.store import Store, digest
 from instrlens.results.style import (
     INTERVAL,

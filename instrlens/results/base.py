@@ -1,17 +1,14 @@
-"""The base class of results, and the record of what produced one."""
+"""The base class of results."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import html
 import os
-import platform
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from importlib import metadata
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import pydantic
@@ -19,8 +16,9 @@ import pydantic
 from instrlens.errors import InputError
 from instrlens.results.display import as_text, folded, text_table
 from instrlens.results.files import write_atomic, write_json
-from instrlens.results.layer_kinds import LayerKind, describe_kinds
+from instrlens.results.layer_kinds import describe_kinds
 from instrlens.results.page import figure_html, page_head
+from instrlens.results.provenance import Provenance
 from instrlens.results.style import short_name
 
 if TYPE_CHECKING:
@@ -31,34 +29,6 @@ R = TypeVar("R", bound="Result")
 SHOWN_ROWS = 400  # Enough for each span at every layer of a deep model.
 SHOWN_DROPS = 5
 EXACT = {"float32", "float64"}
-# Read once: that is slow, and an upgrade on disk doesn't change the code that this process has imported.
-_version = functools.cache(metadata.version)
-
-
-def library_versions() -> dict[str, str]:
-    """Versions of Python and of the libraries that can change a number."""
-    names = ("instrlens", "transformer-lens", "transformers", "torch", "numpy", "scipy")
-    return {"python": platform.python_version()} | {name: _version(name) for name in names}
-
-
-@dataclasses.dataclass(frozen=True)
-class Provenance:
-    """The model and libraries behind a result.
-
-    Attributes:
-        model: Its name, and the state of any adapter that isn't merged.
-        revision: Its hub commit. None if it has none, or its weights are not those of a downloaded one.
-        dtype: The weights' dtype, then any quantisation, autocast or coarse matrix products.
-        layer_kinds: What each layer of a hybrid does. For any other model it is empty, and is not saved.
-    """
-
-    model: str
-    revision: str | None
-    dtype: str
-    device: str
-    model_class: str
-    versions: dict[str, str] = dataclasses.field(default_factory=library_versions)
-    layer_kinds: tuple[LayerKind, ...] = ()
 
 
 class Result(ABC):
