@@ -73,15 +73,15 @@ class ModelError(InstrlensError, RuntimeError):
 
 
 class FitError(InstrlensError):
-    """No table both helps and stays within the budget of harm. The message shows the trade-off.
+    """The fit learnt nothing, or no table both helps and stays within the budget of harm.
 
     Args:
-        report: What the fit measured.
+        report: What the fit measured. It is None with `max_harm=None`.
         result: The table at full strength, if one was learnt.
 
     Attributes:
-        report: That `FitReport`. Its `plot()` draws the trade-off.
-        result: That table, or None.
+        report: That `FitReport`, or None. Its `plot()` draws the trade-off.
+        result: That table, or None. To accept it without fitting again, use it as any other table.
 
     Examples:
         >>> try:
@@ -90,13 +90,18 @@ class FitError(InstrlensError):
         ...     error.report.plot()
     """
 
+    NOTHING_LEARNT = "No step lowered the loss. Give more replies, or lower sparsity or learning_rate."
+
     def __init__(self, report: Any, result: Any) -> None:
         super().__init__(report, result)
         self.report = report
         self.result = result
 
     def __str__(self) -> str:
-        return self.report.summary()
+        if self.report is None:
+            return self.NOTHING_LEARNT
+        accept = "\nTo accept the table at full strength without fitting again, take this error's .result."
+        return self.report.summary() + ("" if self.result is None else accept)
 
 
 class Interrupted(KeyboardInterrupt):

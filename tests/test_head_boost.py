@@ -11,6 +11,7 @@ import torch
 from test_compare import quality
 
 import instrlens as il
+from instrlens.steering import fitting
 
 PROMPTS = [f"[INSTR]say red[/INSTR] {word}" + " now" * (at % 3) for at, word in enumerate(tiny.WORDS[:8])]
 REPLIES = ["red gold" if at % 2 else "red" for at in range(8)]
@@ -139,11 +140,52 @@ def test_it_stops_on_held_out_replies_and_keeps_the_best_table(llama, eager):
     assert pytest.approx([boost.losses[0], min(boost.losses)], abs=1e-3) in ends
 
 
-def test_sparsity_keeps_few_heads_and_says_when_it_keeps_none(llama):
+def test_sparsity_keeps_few_heads(llama):
     dense, sparse = (fit(llama, steps=16, sparsity=value).bias for value in (0.0, 0.05))
     assert 0 < sparse.count_nonzero() < dense.count_nonzero() == dense.numel()
-    with pytest.warns(UserWarning, match="all 0"):
-        assert not fit(llama, steps=8, sparsity=100.0, held_out=0.25).bias.any()
+
+
+@pytest.mark.parametrize("held_out", [0, 0.25])
+@pytest.mark.parametrize("max_harm", [None, 0.1])
+def test_a_fit_that_learns_nothing_fails(llama, held_out, max_harm):
+    options = {"questions": {"cat": "dog"}, "max_new_tokens": 2, "max_harm": max_harm}
+    with pytest.raises(il.FitError, match="No step lowered the loss") as caught:
+        fit(llama, sparsity=100.0, held_out=held_out, **options)
+    assert caught.value.result is None and (caught.value.report is None) == (max_harm is None)
+    assert ".result" not in str(caught.value)
+
+
+@pytest.mark.parametrize("error", [il.ModelError, ZeroDivisionError])
+def test_any_error_in_a_fit_keeps_the_steps_before_it(llama, error):
+    expected = fit(llama, steps=2).bias  # Both steps are at the full learning rate.
+    steps = [fitting._loss, fitting._loss, mock.Mock(side_effect=error)]
+    with (
+        mock.patch.object(fitting, "_loss", lambda *given: steps.pop(0)(*given)),
+        pytest.raises(error) as caught,
+    ):
+        fit(llama, steps=8)
+    assert torch.equal(caught.value.result.bias, expected) and caught.value.result.instruction == "say red"
+
+
+def test_a_stop_before_anything_is_learnt_gives_no_table(llama):
+    with (
+        mock.patch.object(fitting, "_shrink", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt) as caught,
+    ):
+        fit(llama)
+    assert not isinstance(caught.value, il.Interrupted)
+
+
+def test_a_comparison_names_a_fit_that_learnt_nothing_and_keeps_the_rest(llama):
+    solved = [il.tasks.Example(word, reply="red") for word in tiny.WORDS[:4]]
+    splits = {"train": solved[:2], "validation": solved[2:3], "test": solved[3:]}
+    task = il.Task("toy", "say red", lambda _, text: "red" in text, **splits, max_new_tokens=1)
+    with mock.patch("instrlens.steering.safe_fit.fit_table"):
+        result = il.compare(llama, task, methods=["headboost"], judge=quality(), n_questions=0)
+        with pytest.raises(il.FitError, match="No step lowered"):
+            il.tune(llama, task, "headboost", judge=quality())
+    assert "headboost learnt nothing" in result.summary()
+    assert list(result.to_frame()["method"]) == ["instruction"]
 
 
 def test_preserving_keeps_other_answers_nearer_to_what_they_were(llama, eager):

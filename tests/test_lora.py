@@ -185,7 +185,6 @@ def test_compare_trains_on_the_tables_replies_for_the_tables_time(llama, folder,
         again.best("lora")
 
 
-@pytest.mark.filterwarnings("ignore:No step lowered the loss")
 def test_compare_runs_it_alone_and_tunes_its_scale(llama, monkeypatch):
     monkeypatch.setattr(fitted_grids, "QUICK_STEPS", 1)
     given = task(train=SOLVED, validation=EXAMPLES[:1], test=EXAMPLES[1:2], max_new_tokens=1)

@@ -128,6 +128,7 @@ def test_a_table_over_the_budget_is_refused_until_the_budget_is_raised(student):
     with pytest.raises(il.FitError, match=r"(?s)table × 0\.5.*examples in the prompt.*max_harm=") as caught:
         fit(student, "blue", **options)
     assert caught.value.report.chosen is None and caught.value.report.plot().data
+    assert "without fitting again, take this error's .result" in str(caught.value)
     named = float(re.search(r"max_harm=([\d.]+)", str(caught.value))[1])
     accepted = fit(student, "blue", **options, max_harm=named)
     assert 0.5 < accepted.report.harm <= named
@@ -337,7 +338,13 @@ def test_a_rule_that_leaves_the_questions_alone_is_not_judged_on_them(student, h
 
 def test_a_stop_as_the_second_round_begins_keeps_the_first_table(student, monkeypatch):
     table = torch.full((2, 6), 6.0)
-    monkeypatch.setattr(safe_fit, "fit_table", mock.Mock(side_effect=[(table, [1.0]), KeyboardInterrupt]))
+
+    def learn(*_, best, **__):
+        if best.bias.any():
+            raise KeyboardInterrupt
+        best.bias = table
+
+    monkeypatch.setattr(safe_fit, "fit_table", learn)
     with pytest.raises(il.Interrupted) as caught:
         fit(student, "red", whole_replies("red"))
     assert torch.equal(caught.value.result.bias, table)

@@ -2,11 +2,12 @@
 
 import pytest
 import scripted
-import torch
 from test_compare import quality
 
 import instrlens as il
+from instrlens.engine import adapter_of
 from instrlens.prompts.locating import locate
+from instrlens.steering.lessons import reply_lessons
 
 
 def template(user, assistant, prompt, system="{{ raise_exception('no system turn') }}", always=False):
@@ -113,11 +114,8 @@ def test_without_a_template_texts_are_joined_as_a_person_would(llama, prompt, te
 
 def test_without_a_template_a_space_parts_a_prompt_from_the_reply_that_is_fitted(llama):
     prompts = [il.Prompt(instruction="say red", context=word) for word in ("now", "please")]
-    fitted = il.HeadBoost.fit(
-        llama, prompts, "red", max_harm=None, steps=1, held_out=[1], end_turn=False, chat=False
-    )
-    [spaced] = il.log_prob(llama, prompts[1], torch.tensor(llama.tokenizer.encode(" red")[-1:]), chat=False)
-    assert fitted.losses[0] == pytest.approx(-spaced.total, abs=1e-3)
+    [lesson, _] = reply_lessons(adapter_of(llama), prompts, "red", None, False, end_turn=False)
+    assert llama.tokenizer.decode(lesson.reply) == " red"
 
 
 def test_without_a_template_a_reply_after_solved_examples_ends_before_the_next():
@@ -140,13 +138,8 @@ def test_a_reply_that_thinks_keeps_the_marks_of_its_channels():
 def test_a_fitted_reply_gets_the_space_that_its_template_gives_it():
     model = scripted.model([":", " red"], template=WORDS)
     prompts = [f"[INSTR]say[/INSTR] {word}" for word in ("now", "please")]
-    with pytest.warns(UserWarning, match="No step lowered"):
-        assert (
-            il.HeadBoost.fit(
-                model, prompts, "red", max_harm=None, steps=1, end_turn=False, sparsity=9.0
-            ).losses[0]
-            < 0.01
-        )
+    [lesson, _] = reply_lessons(adapter_of(model), prompts, "red", None, None, end_turn=False)
+    assert model.tokenizer.decode(lesson.reply) == " red"
 
 
 DEFAULT = "{{ '<|system|>be brief' if messages[0].role != 'system' }}" + ROLES

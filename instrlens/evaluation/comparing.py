@@ -8,7 +8,7 @@ from itertools import product
 from typing_extensions import Unpack
 
 from instrlens.engine import Model, adapter_of
-from instrlens.errors import InputError, check_options
+from instrlens.errors import FitError, InputError, check_options
 from instrlens.evaluation.comparison import Comparison, Outcome
 from instrlens.evaluation.evaluator import evaluators
 from instrlens.evaluation.grids import Grid, UnsuitedError
@@ -86,7 +86,11 @@ def compare(
                 one.record.skipped[name] = str(error)
         outcomes: dict[str, dict[str, Outcome]] = {one.record.label: {} for one in prepared}
         for grid in grids:
-            found, setting = (None, grid.settings()[0]) if grid.kind in UNTUNED else search(grid)
+            try:
+                found, setting = (None, grid.settings()[0]) if grid.kind in UNTUNED else search(grid)
+            except FitError as error:
+                grid.evaluator.record.skipped[grid.name] = f"{grid.name} learnt nothing. {error}"
+                continue
             test = grid.evaluator.test(grid.name, setting)
             outcomes[test.task][grid.name] = Outcome(test, found)
         records = {one.record.label: replace(one.record, majority=one.majority()) for one in prepared}

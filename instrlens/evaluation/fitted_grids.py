@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Float
 
 from instrlens.engine import adapter_of, running
-from instrlens.errors import InputError, check_count, check_finite
+from instrlens.errors import FitError, InputError, check_count, check_finite
 from instrlens.evaluation.checkpoint import prompt_keys
 from instrlens.evaluation.grids import Grid, UnsuitedError
 from instrlens.evaluation.lora import ALPHA, LEARNING_RATE, RANK, Lora, train_lora
@@ -161,7 +161,7 @@ class HeadBoostGrid(Grid):
 
     @cached_property
     def timed_fit(self) -> list[Any]:
-        """The table's recipe, and the seconds that its fit took."""
+        """The table's recipe, or None if the fit learnt nothing, and the seconds that the fit took."""
         evaluator = self.evaluator
         replies = [example.reply for example in self.solved]
         prompts = [evaluator.prompt(example) for example in self.solved]
@@ -172,7 +172,10 @@ class HeadBoostGrid(Grid):
         def fit() -> list[Any]:
             with running(evaluator.lens):  # The checks of a model's first use are not timed.
                 start = time.perf_counter()
-                boost = HeadBoost.fit(evaluator.lens, prompts, replies, progress=False, **options)
+                try:
+                    boost = HeadBoost.fit(evaluator.lens, prompts, replies, progress=False, **options)
+                except FitError:  # A LoRA still needs the time.
+                    return [None, time.perf_counter() - start]
                 return [to_recipe(boost), time.perf_counter() - start]
 
         return evaluator.checkpoint.step(["timed headboost", prompt_keys(prompts), replies, options], fit)
@@ -182,7 +185,9 @@ class HeadBoostGrid(Grid):
         """The table."""
         evaluator = self.evaluator
         recipe, _ = self.timed_fit
-        fitted = from_recipe(recipe or [])
+        if recipe is None:
+            raise FitError(None, None)
+        fitted = from_recipe(recipe)
         assert isinstance(fitted, HeadBoost)
         # A task may have more instructions than the examples that were fitted on.
         asked = [*self.solved, *evaluator.examples["validation"], *evaluator.examples["test"]]

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
+from instrlens.errors import FitError
 from instrlens.results import MARK, Provenance, Result, colour, short_name, styled, text_table
 from instrlens.stats import difference_interval, wilson
 
@@ -197,6 +198,8 @@ class FitReport(Result):
                 f"Right answers change by {100 * row.change:+.0f} points ({100 * row.change_low:+.0f} to "
                 f"{100 * row.change_high:+.0f}). The harm is {max(self.harm or 0, 0):.0%}, of a budget of {budget}."
             )
+        if not self.tried and self.unsteered.keeping != 1:
+            return FitError.NOTHING_LEARNT
         if not self.tried:
             return "The unsteered model keeps the rule every time. Give prompts on which it fails, and hold out more."
         harms = [tried.harm(self.unsteered) for tried in self.tried if self.helps(tried)]

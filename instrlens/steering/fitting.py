@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from instrlens.engine import Constant, Edits, Engine, KeyBias, SpanRows, backward_bytes
-from instrlens.errors import InputError, Interrupted, ModelError, check_count, check_finite, warn
+from instrlens.errors import InputError, ModelError, check_count, check_finite
 from instrlens.prompts import Encoded
 from instrlens.results import progress_bar
 from instrlens.steering.lessons import Lesson
@@ -60,17 +60,13 @@ class FitPlan:
 
 @dataclass(frozen=True)
 class Course:
-    """The lessons to learn and those to preserve, each with some that are held out to tell when to stop.
-
-    Learning begins at zero, or goes on from the table `start` with steps of half the size.
-    """
+    """The lessons to learn and those to preserve, each with some that are held out to tell when to stop."""
 
     taught: list[Lesson]
     taught_out: list[Lesson]
     kept: list[Lesson]
     kept_out: list[Lesson]
     steps: int = STEPS
-    start: Table | None = None
 
     def with_practice(self, practice: list[Lesson], practice_out: list[Lesson]) -> "Course":
         """The course with more lessons, which come round at least half as often as the others."""
@@ -80,17 +76,24 @@ class Course:
         return replace(self, taught=taught, taught_out=self.taught_out + practice_out, steps=PRACTISED_STEPS)
 
 
+@dataclass
+class Best:
+    """The best table so far, and the held-out loss at each check. It outlives an error in the fit."""
+
+    bias: Table
+    losses: list[float] = field(default_factory=list)
+
+
 def fit_table(
-    engine: Engine, course: Course, span: str, plan: FitPlan, rng: random.Random, progress: bool
-) -> tuple[Table, list[float]]:
-    """The best table by held-out loss, and that loss at each check. On Ctrl-C they are `Interrupted`'s result."""
+    engine: Engine, course: Course, span: str, plan: FitPlan, rng: random.Random, progress: bool, best: Best
+) -> None:
+    """Improve `best` by held-out loss. From a table that is not all 0, the steps are of half the size."""
     taught_out = course.taught_out
     steps = plan.steps or course.steps
-    zeros = torch.zeros(len(engine.model.attention_layers), engine.model.n_heads)
-    bias = (zeros if course.start is None else course.start).clone().requires_grad_()
-    rate = plan.learning_rate if course.start is None else plan.learning_rate / 2
+    bias = best.bias.clone().requires_grad_()
+    rate = plan.learning_rate / 2 if best.bias.any() else plan.learning_rate
     adam = torch.optim.Adam([bias], lr=rate)
-    best = bias.detach().clone()
+    earlier = best.losses
     losses = list[float]()
 
     def check() -> bool:
@@ -98,7 +101,8 @@ def fit_table(
         weighted = [*_weigh(taught_out, 1.0), *_weigh(course.kept_out, plan.preserve_weight)]
         losses.append(_loss(engine, weighted, bias, span)[0] + plan.sparsity * float(bias.abs().sum()))
         if losses[-1] == min(losses):
-            best.copy_(bias)
+            best.bias = bias.detach().clone()
+        best.losses = earlier + losses[1:] if earlier else losses
         return len(losses) - 1 - losses.index(min(losses)) >= PATIENCE
 
     if taught_out:
@@ -118,7 +122,9 @@ def fit_table(
                 _shrink(bias, adam, plan.sparsity)
                 unchecked += 1
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-                if taught_out and (step % CHECK_EVERY == 0 or step == steps):
+                if not taught_out:
+                    best.bias = bias.detach().clone()
+                elif step % CHECK_EVERY == 0 or step == steps:
                     has_stalled = check()
                     unchecked = 0
                     if has_stalled:
@@ -126,13 +132,7 @@ def fit_table(
     except KeyboardInterrupt:
         if taught_out and unchecked:
             check()
-        raise Interrupted((best if taught_out else bias.detach(), losses), "The fit was cut short") from None
-    best = best if taught_out else bias.detach()
-    if not best.any():
-        warn(
-            "No step lowered the loss, so the table is all 0. Give more replies, or lower sparsity or learning_rate."
-        )
-    return best, losses
+        raise
 
 
 def held_out_places(

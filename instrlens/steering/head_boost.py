@@ -174,14 +174,15 @@ class HeadBoost(AttentionMethod):
             progress: Whether to print the report, and show a progress bar once a stage has taken two seconds.
 
         Returns:
-            The fitted method. If no step helped, it warns, and the table is all 0.
+            The fitted method.
 
         Raises:
-            FitError: No table both helps and stays within the budget.
+            FitError: The fit learnt nothing, or no table both helps and stays within the budget.
             InputError: An option, a prompt or a reply is malformed, a prompt lacks the span, there are too few
                 prompts to hold one out, or too few replies pass. It is refused within `torch.inference_mode()` too.
             ModelError: The model's attention can't be steered, memory runs out, or the loss is not finite.
-            Interrupted: On Ctrl-C, once learning has begun. Its `.result` is the best table so far, not measured.
+            Interrupted: On Ctrl-C, once something is learnt. Its `.result` is the best table so far, not measured.
+                Any other error from then on has that `.result` too.
 
         Examples:
             >>> prompts = [il.Prompt(instruction="Answer in brackets.", context=q) for q in questions]

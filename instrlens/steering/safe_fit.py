@@ -9,18 +9,21 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
+
 from instrlens.engine import Engine, Model, Steering
-from instrlens.errors import CheckError, FitError, InputError, Interrupted, check_count, check_finite, warn
+from instrlens.errors import FitError, InputError, Interrupted, check_count, check_finite, warn
 from instrlens.prompts import Encoded, PromptLike, as_prompt_list, without_history
 from instrlens.steering.checks import Checker
 from instrlens.steering.choosing import SCALES, Examination
 from instrlens.steering.fit_report import FitReport
-from instrlens.steering.fitting import Course, FitPlan, Table, fit_table, held_out_places, split
+from instrlens.steering.fitting import Best, Course, FitPlan, fit_table, held_out_places, split
 from instrlens.steering.gathering import Gathered, Gatherer
 from instrlens.steering.lessons import Lesson, preserving_lessons, reply_lessons, shared_instruction
 from instrlens.steering.practice import Form, answers_in_form, shared_form, stressed
@@ -77,9 +80,16 @@ class Fit:
         kept, kept_out = split(self._preserved(prompts, preserve), share, rng)
         course = Course(taught, taught_out, kept, kept_out)
         build = partial(make, instruction=instruction)
+        best = Best(torch.zeros(len(self.engine.model.attention_layers), self.engine.model.n_heads))
+        learn = partial(
+            fit_table, self.engine, span=self.span, plan=self.plan, rng=rng, progress=self.progress, best=best
+        )
         if self.max_harm is None:
-            bias, losses = self._learn(course, rng, build)
-            return build(bias=bias, losses=losses)
+            with _keeping(best, build):
+                learn(course)
+            if not best.bias.any():
+                raise FitError(None, None)
+            return build(bias=best.bias, losses=best.losses)
 
         texts = [lesson.text(self.engine.model) for lesson in lessons.values()]
         form = shared_form(texts, are_whole=self.end_turn) if instruction is not None else None
@@ -97,57 +107,8 @@ class Fit:
             course = course.with_practice(*split(practice, share, rng))
             report = replace(report, sources=sources | {"for practice": len(practice)})
         may_go_on = bool(practice) and self.plan.steps is None
-        return self._within_budget(course, rng, build, examination, report, may_go_on)
-
-    def _within_budget(
-        self,
-        course: Course,
-        rng: random.Random,
-        build: Callable[..., T],
-        examination: Examination,
-        unsteered: FitReport,
-        may_go_on: bool,
-    ) -> T:
-        """Steps 4 and 5."""
-        bias, losses = self._learn(course, rng, build)
-        if not bias.any():
-            return build(bias=bias, losses=losses)
-
-        def measure(report: FitReport, scales: Sequence[float]) -> FitReport:
-            try:
-                return examination.weaken(report, lambda scale: build(bias=scale * bias), scales)
-            except KeyboardInterrupt:
-                raise _cut_short(build(bias=bias, losses=losses)) from None
-            except CheckError as error:
-                error.result = build(bias=bias, losses=losses)
-                raise
-
-        report = measure(unsteered, SCALES[:1])
-        if may_go_on and not report.is_within_budget:
-            better, further = self._learn(replace(course, start=bias), rng, build)
-            if not better.equal(bias):
-                bias = better
-                losses = losses + further[1:]
-                report = measure(unsteered, SCALES[:1])
-        report = measure(report, SCALES[1:])
-        if report.chosen is None:
-            raise FitError(report, build(bias=bias, losses=losses))
-        if not report.sees_losses:
-            warn(report.blind_spot)
-        return build(bias=report.tried[report.chosen].scale * bias, losses=losses, report=report)
-
-    def _learn(
-        self, course: Course, rng: random.Random, build: Callable[..., T]
-    ) -> tuple[Table, list[float]]:
-        try:
-            return fit_table(self.engine, course, self.span, self.plan, rng, self.progress)
-        except Interrupted as stopped:
-            bias, losses = stopped.result
-            raise _cut_short(build(bias=bias, losses=losses)) from None
-        except KeyboardInterrupt:
-            if course.start is None:
-                raise
-            raise _cut_short(build(bias=course.start)) from None
+        with _keeping(best, build):
+            return _within_budget(partial(learn, course), best, build, examination, report, may_go_on)
 
     def _lessons(
         self, prompts: Sequence[PromptLike], replies: Any
@@ -245,5 +206,46 @@ class Fit:
         )
 
 
-def _cut_short(table: Steering) -> Interrupted:
-    return Interrupted(table, "The fit was cut short, so the harm of its table is not measured")
+def _within_budget(
+    learn: Callable[[], None],
+    best: Best,
+    build: Callable[..., T],
+    examination: Examination,
+    unsteered: FitReport,
+    may_go_on: bool,
+) -> T:
+    """Learn a table, and give the strongest multiple of it that helps and is within the budget."""
+
+    def measure(report: FitReport, scales: Sequence[float]) -> FitReport:
+        return examination.weaken(report, lambda scale: build(bias=scale * best.bias), scales)
+
+    learn()
+    if not best.bias.any():
+        raise FitError(unsteered, None)
+    report = measure(unsteered, SCALES[:1])
+    if may_go_on and not report.is_within_budget:
+        first = best.bias
+        learn()
+        if not best.bias.equal(first):
+            report = measure(unsteered, SCALES[:1])
+    report = measure(report, SCALES[1:])
+    if report.chosen is None:
+        raise FitError(report, build(bias=best.bias, losses=best.losses))
+    if not report.sees_losses:
+        warn(report.blind_spot)
+    return build(bias=report.tried[report.chosen].scale * best.bias, losses=best.losses, report=report)
+
+
+@contextmanager
+def _keeping(best: Best, build: Callable[..., Steering]) -> Iterator[None]:
+    """Give whatever stops a fit the best table so far, as its `result`. A table of zeros is not kept."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not best.bias.any():
+            raise
+        table = build(bias=best.bias, losses=best.losses)
+        raise Interrupted(table, "The fit was cut short, so the harm of its table is not measured") from None
+    except Exception as error:
+        vars(error)["result"] = build(bias=best.bias, losses=best.losses) if best.bias.any() else None
+        raise
