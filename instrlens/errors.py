@@ -7,19 +7,32 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from typing import Any
+
+_KEPT = "The finished work is this error's .result."
 
 
 class InstrlensError(Exception):
     """Base of every error that instrlens raises on purpose.
 
+    Attributes:
+        result: The work that was finished before the error, marked as `partial`. None if there is none.
+
     Examples:
         >>> try:
         ...     result = il.find_onset(model, dataset)
         ... except il.InstrlensError as error:
-        ...     print(error)
+        ...     result = error.result
     """
+
+    result: Any = None
+
+    def __str__(self) -> str:
+        return self._message() if self.result is None else f"{self._message()} {_KEPT}"
+
+    def _message(self) -> str:
+        return super().__str__()
 
 
 class InputError(InstrlensError, ValueError):
@@ -54,11 +67,11 @@ class CheckError(InputError):
     def __init__(self, problem: str, reply: str) -> None:
         super().__init__(problem, reply)
         self.reply = reply
-        self.result: Any = None
 
-    def __str__(self) -> str:
-        kept = "" if self.result is None else " The finished work is this error's .result."
-        return f"On the reply {self.reply!r}, the check {self.args[0]}. Make it give True or False for any text.{kept}"
+    def _message(self) -> str:
+        return (
+            f"On the reply {self.reply!r}, the check {self.args[0]}. Make it give True or False for any text."
+        )
 
 
 class ModelError(InstrlensError, RuntimeError):
@@ -127,6 +140,32 @@ class Interrupted(KeyboardInterrupt):
 
     def __str__(self) -> str:
         return f"{self.args[1]}. The result is this error's .result; in a notebook, sys.last_value.result."
+
+
+@contextlib.contextmanager
+def keeping_work(finished: Sized, units: str, partial_result: Callable[[], Any]) -> Iterator[None]:
+    """Give the finished work to whatever ends a `with` block early, as its `.result`.
+
+    Ctrl-C becomes `Interrupted`. An error keeps its own type, and its `.result` is None if nothing was finished.
+
+    Args:
+        finished: The pieces of work that are done. The block adds to it.
+        units: What those pieces are, such as "turns".
+        partial_result: Makes a result of them. If it gives None, Ctrl-C stays a plain `KeyboardInterrupt`.
+    """
+    try:
+        yield
+    except KeyboardInterrupt:
+        if (result := partial_result()) is None:
+            raise KeyboardInterrupt from None
+        raise Interrupted(result, f"{len(finished)} {units} were measured") from None
+    except Exception as error:
+        attributes = vars(error)
+        attributes["result"] = partial_result() if len(finished) else None
+        if not isinstance(error, InstrlensError):  # Python prints an error's notes below its message.
+            notes = [note for note in attributes.get("__notes__", []) if note != _KEPT]
+            attributes["__notes__"] = notes if attributes["result"] is None else [*notes, _KEPT]
+        raise
 
 
 def warn(message: str) -> None:

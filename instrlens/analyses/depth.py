@@ -165,7 +165,7 @@ def boost_by_depth(
     Raises:
         InputError: An option, an example or an answer is malformed, a prompt lacks the span, or no example can be used.
         ModelError: The model's attention can't be edited, memory runs out, or its logits are not finite.
-        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far. So does any error.
 
     Examples:
         >>> il.boost_by_depth(model, dataset, bias=3.0, modes=["up_to", "after"]).plot()

@@ -5,6 +5,7 @@
 3. Where a rule is first dropped, ask the same request with no history. That tells a chat's fault from a request's.
 """
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -14,7 +15,7 @@ from typing_extensions import Unpack
 
 from instrlens.analyses.diagnosis import DiagnosedTurn, Diagnosis, RuleAtTurn
 from instrlens.engine import EngineOptions, Model, adapter_of, memory_limit
-from instrlens.errors import CheckError, InputError, Interrupted, check_count, check_options
+from instrlens.errors import InputError, check_count, check_options, keeping_work
 from instrlens.prompts import INSTRUCTION, SYSTEM_ROLES, Chat, check_fits, check_roles, to_turns, without_rule
 from instrlens.results import progress_bar
 from instrlens.steering import PASSES, Check, Checker, generate, log_prob, read_attention
@@ -32,7 +33,8 @@ def diagnose(
     """Find, for each rule of a system prompt and each turn of a chat, whether the model keeps it and how it acts.
 
     The model writes its own greedy reply at every turn. The chat's own replies are the history of later turns, and
-    are checked too. Where a user's message has none, the model's goes into the history.
+    are checked too. Where a user's message has none, the model's goes into the history. From the first turn whose
+    reply has no room in the context, turns are left out, and counted in `n_too_long`.
 
     Args:
         model: The model that answers.
@@ -49,8 +51,8 @@ def diagnose(
     Raises:
         InputError: A rule is not in the system turn exactly once, the chat is malformed, or it is too long.
         ModelError: The model is unsupported, its attention can't be read, or memory runs out.
-        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the turns so far.
-        CheckError: A check raised an error or gave no verdict. It names the reply, and holds the turns so far.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the turns so far. So does any error.
+        CheckError: A check raised an error or gave no verdict. It names the reply.
 
     Examples:
         >>> il.diagnose(model, messages, rules={"Always answer in French.": is_french}).plot()
@@ -71,11 +73,12 @@ def diagnose(
     places = _places_to_reply(whole)
     for rule in rules:
         _check_rule(whole, rule, places[0])
-    check_fits(
-        len(encoder(replace(whole, messages=whole.messages[: places[-1]])).tokens),
-        adapter.n_ctx,
-        new=max_new_tokens,
-    )
+
+    def length_of(history: Sequence[Mapping[str, Any]]) -> int:
+        return len(replace(encoder, n_ctx=sys.maxsize)(replace(whole, messages=history)).tokens)
+
+    check_fits(length_of(whole.messages[: places[-1]]), adapter.n_ctx)
+    check_fits(length_of(whole.messages[: places[0]]), adapter.n_ctx, new=max_new_tokens)
     how: dict[str, Any] = {"fast": options.get("fast", True)}
 
     def reply_to(history: Sequence[Mapping[str, Any]]) -> Any:
@@ -117,20 +120,16 @@ def diagnose(
 
     turns: list[DiagnosedTurn] = []
 
-    def result(partial: bool) -> Diagnosis:
-        return Diagnosis(list(rules), turns, max_new_tokens, adapter.provenance(), partial)
+    def result(**ending: Any) -> Diagnosis:
+        return Diagnosis(list(rules), turns, max_new_tokens, adapter.provenance(), **ending)
 
-    try:
-        with memory_limit(options.get("memory_mb")):
-            histories = _histories(whole, places, turns)
-            for history, given in progress_bar(histories, len(places), "turn", options.get("progress", True)):
-                turns.append(measure(history, given, turns))
-    except KeyboardInterrupt:
-        raise Interrupted(result(True), f"{len(turns)} turns were measured") from None
-    except CheckError as error:
-        error.result = result(True) if turns else None
-        raise
-    return result(False)
+    with memory_limit(options.get("memory_mb")), keeping_work(turns, "turns", lambda: result(partial=True)):
+        histories = _histories(whole, places, turns)
+        for history, given in progress_bar(histories, len(places), "turn", options.get("progress", True)):
+            if length_of(history) + max_new_tokens > adapter.n_ctx:
+                break
+            turns.append(measure(history, given, turns))
+    return result(n_too_long=len(places) - len(turns))
 
 
 def _check_rule(chat: Chat, rule: str, first_reply: int) -> None:

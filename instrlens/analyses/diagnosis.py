@@ -73,7 +73,8 @@ class Diagnosis(Result):
         turns: Each turn's `request` and `reply`, and in `rules` each rule's `verdict`, `attention` and `pull`.
         max_new_tokens: The most tokens in a reply.
         provenance: The model and the library versions behind it.
-        partial: The run was interrupted, and this holds only the first turns.
+        partial: Ctrl-C or an error ended the run, and this holds only the first turns.
+        n_too_long: How many of the chat's last turns were left out, as the context had no room for their replies.
 
     Examples:
         >>> diagnosis = il.diagnose(model, messages, rules={"Always answer in French.": is_french})
@@ -81,12 +82,14 @@ class Diagnosis(Result):
     """
 
     format: ClassVar[str] = "instrlens.diagnosis"
+    format_version: ClassVar[int] = 2
 
     rules: list[str]
     turns: list[DiagnosedTurn]
     max_new_tokens: int
     provenance: Provenance
     partial: bool = False
+    n_too_long: int = 0
 
     @property
     def dropped(self) -> dict[str, int]:
@@ -150,8 +153,12 @@ class Diagnosis(Result):
         rules, turns = (f"{count} {noun}{'s' * (count != 1)}" for noun, count in sizes.items())
         lines = [f"{self.provenance.model}: {rules} over {turns}"]
         if self.partial:
+            lines.append("Partial result: the run ended early, and these are the turns measured until then.")
+        if self.n_too_long:
             lines.append(
-                "Partial result: the run was interrupted, and these are the turns measured until then."
+                f"Left out: {self.n_too_long} of {len(self.turns) + self.n_too_long} turns. From turn "
+                f"{len(self.turns) + 1} on, the context has no room for a reply of {self.max_new_tokens} tokens. "
+                "Lower max_new_tokens, or shorten the chat."
             )
         lines += [self._describe(rule) for rule in self.rules if self.turns]
         if any(self.turns[number - 1].is_cut_off for number in self.dropped.values()):

@@ -141,7 +141,7 @@ def faithfulness(
     Raises:
         InputError: An option or a pair is malformed, or `heads` is empty, repeats a head or names a missing one.
         ModelError: The model is unsupported, memory runs out, or its logits are not finite.
-        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far. So does any error.
 
     Examples:
         >>> il.faithfulness(model, il.datasets.key_value(seed=1), sites.top(16)).plot()

@@ -151,7 +151,7 @@ def knockout_sweep(
     Raises:
         InputError: An argument is malformed, the span is missing from a prompt, or no example can be used.
         ModelError: The model's attention can't be edited, memory runs out, or its logits are not finite.
-        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far. So does any error.
 
     Examples:
         >>> il.knockout_sweep(model, "[INSTR]Answer in French.[/INSTR] Say hello.", "Bonjour").plot()

@@ -143,7 +143,7 @@ def logit_lens(
     Raises:
         InputError: An option or a pair is malformed.
         ModelError: The model is unsupported, memory runs out, or its logits are not finite.
-        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far. So does any error.
 
     Examples:
         >>> il.logit_lens(model, dataset).plot(il.find_onset(model, dataset))

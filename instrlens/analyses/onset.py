@@ -89,8 +89,8 @@ def find_onset(
     Raises:
         InputError: An option or a pair is malformed, or the dataset is empty.
         ModelError: The model is unsupported, memory runs out, or its logits are not finite.
-        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far.
-        CheckError: The check raised an error or gave no verdict. It names the reply, and holds the result so far.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far. So does any error.
+        CheckError: The check raised an error or gave no verdict. It names the reply.
 
     Examples:
         >>> result = il.find_onset(model, il.datasets.key_value(), max_pairs=32)

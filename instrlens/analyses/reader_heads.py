@@ -207,7 +207,7 @@ def reader_heads(
         InputError: An argument is malformed, the span is missing from a prompt, or no example can be used.
             The call is refused within `torch.inference_mode()` too.
         ModelError: The model's attention can't be edited, memory runs out, or its logits are not finite.
-        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far. So does any error.
 
     Examples:
         >>> il.reader_heads(model, "[INSTR]Answer in French.[/INSTR] Say hello.", "Bonjour", confirm=4).plot()

@@ -91,7 +91,7 @@ def screen(
     Raises:
         InputError: An option or a pair is malformed.
         ModelError: The model is unsupported, memory runs out, or its logits are not finite.
-        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far. So does any error.
 
     Examples:
         >>> il.screen(model, il.datasets.key_value(shots=6, wording="plain"), chat=False)

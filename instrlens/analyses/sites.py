@@ -82,7 +82,7 @@ def patch_sites(
     Raises:
         InputError: An option or a pair is malformed.
         ModelError: The model is unsupported or has no such site, memory runs out, or its logits are not finite.
-        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far. So does any error.
 
     Examples:
         >>> sites = il.patch_sites(model, il.datasets.key_value(), max_pairs=8)

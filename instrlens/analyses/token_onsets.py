@@ -120,7 +120,7 @@ class _WholeAnswers(ReplyScreen):
         ways = []
         wrong = []
         for side, reply in enumerate(replies):
-            said = reply.tokens[: self.reply_length(pair)].tolist()  # No pair depends on its batch.
+            said = reply.tokens.tolist()
             ways.append(_spelling(self.tokenizer, pair.pair, side, said))
             if not ways[side]:
                 text = decode_after(reply.prompt, said)
@@ -191,7 +191,7 @@ def find_token_onsets(
     Raises:
         InputError: An option or a pair is malformed, or the dataset is empty.
         ModelError: The model is unsupported, memory runs out, or its logits are not finite.
-        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far. So does any error.
 
     Examples:
         >>> il.find_token_onsets(model, dataset, max_pairs=16).plot()

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import product
+from typing import Any
 
 from typing_extensions import Unpack
 
 from instrlens.engine import Model, adapter_of
-from instrlens.errors import FitError, InputError, check_options
+from instrlens.errors import FitError, InputError, check_options, keeping_work
 from instrlens.evaluation.comparison import Comparison, Outcome
 from instrlens.evaluation.evaluator import evaluators
 from instrlens.evaluation.grids import Grid, UnsuitedError
@@ -58,6 +59,7 @@ def compare(
         InputError: An option is malformed, a task can't run a method that you named, two tasks can't be told apart,
             or a prompt and its reply don't fit the context.
         ModelError: The model isn't supported or runs out of memory, or a judge can't be loaded or reached.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the methods so far. So does any error.
 
     Examples:
         >>> il.compare(model, il.tasks.get("privacy"), methods=["instaboost", "diffmean"], quick=True)
@@ -84,17 +86,33 @@ def compare(
                 if methods is not None or name in tried:
                     raise
                 one.record.skipped[name] = str(error)
-        outcomes: dict[str, dict[str, Outcome]] = {one.record.label: {} for one in prepared}
-        for grid in grids:
-            try:
-                found, setting = (None, grid.settings()[0]) if grid.kind in UNTUNED else search(grid)
-            except FitError as error:
-                grid.evaluator.record.skipped[grid.name] = f"{grid.name} learnt nothing. {error}"
-                continue
-            test = grid.evaluator.test(grid.name, setting)
-            outcomes[test.task][grid.name] = Outcome(test, found)
-        records = {one.record.label: replace(one.record, majority=one.majority()) for one in prepared}
-    return Comparison(records, outcomes, asdict(prepared[0].options), adapter_of(model).provenance())
+        for one in prepared:
+            one.record = replace(one.record, majority=one.majority())
+        records = {one.record.label: one.record for one in prepared}
+        finished: dict[tuple[str, str], Outcome] = {}  # By task and method.
+
+        def result(**marks: Any) -> Comparison:
+            measured = {
+                label: record for label, record in records.items() if (label, "instruction") in finished
+            }
+            outcomes = {
+                label: {name: finished[label, name] for name in labelled if (label, name) in finished}
+                for label in measured
+            }
+            settings = asdict(prepared[0].options) | marks
+            return Comparison(measured, outcomes, settings, adapter_of(model).provenance())
+
+        with keeping_work(finished, "methods", lambda: result(partial=True) if finished else None):
+            # Differences are taken from "instruction", so it goes first.
+            for grid in sorted(grids, key=lambda grid: grid.name != "instruction"):
+                try:
+                    found, setting = (None, grid.settings()[0]) if grid.kind in UNTUNED else search(grid, [])
+                except FitError as error:
+                    grid.evaluator.record.skipped[grid.name] = f"{grid.name} learnt nothing. {error}"
+                    continue
+                test = grid.evaluator.test(grid.name, setting)
+                finished[test.task, grid.name] = Outcome(test, found)
+    return result()
 
 
 def _labels(tasks: Sequence[TaskRecord]) -> list[str]:

@@ -10,7 +10,7 @@ from plotly.graph_objects import Figure
 from instrlens.errors import InputError, check_choice
 from instrlens.evaluation import figures
 from instrlens.evaluation.search import Search
-from instrlens.evaluation.summary import describe_task, describe_unparsed, footnotes
+from instrlens.evaluation.summary import PARTIAL, describe_task, describe_unparsed, footnotes
 from instrlens.evaluation.trials import TaskRecord, Trial, reply_frame, without_nan
 from instrlens.results import Provenance, Result
 from instrlens.stats import difference_interval, holm, paired_p
@@ -49,6 +49,11 @@ class Comparison(Result):
     outcomes: dict[str, dict[str, Outcome]]
     settings: dict[str, Any]
     provenance: Provenance
+
+    @property
+    def partial(self) -> bool:
+        """Whether Ctrl-C or an error ended the run, so that this holds only the methods measured until then."""
+        return self.settings.get("partial", False)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each task and method. `difference` is the paired gain in success over "instruction"."""
@@ -160,6 +165,7 @@ class Comparison(Result):
     def _finding(self) -> str:
         frame = self.to_frame().assign(time=self.costs()["time"])
         lines = [f"Steering methods on {self.provenance.model}, with 95% intervals"]
+        lines += [PARTIAL] if self.partial else []
         for label, task in self.tasks.items():
             tests = [outcome.test for outcome in self.outcomes[label].values()]
             lines += ["", *describe_task(task, frame[frame["task"] == label], tests)]

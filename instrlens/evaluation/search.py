@@ -9,7 +9,7 @@ from instrlens.evaluation.fitted_grids import HeadBoostGrid, LatentGrid, LoraGri
 from instrlens.evaluation.grids import CandidateGrid, Grid, ShotGrid, UntunedGrid
 from instrlens.evaluation.methods import LATENT, METHODS, STRENGTHS, UNTUNED, Candidates
 from instrlens.evaluation.settings import Setting
-from instrlens.evaluation.trials import Trial
+from instrlens.evaluation.trials import TaskRecord, Trial
 from instrlens.steering import Method, Recipe, from_recipe, to_recipe
 
 FOLLOW_UPS = 2  # Settings that are tried after the grid's, such as those beyond its end.
@@ -82,50 +82,57 @@ def make_grid(evaluator: Evaluator, name: str, given: Candidates, strengths: Ite
     return _GRIDS.get(given, Grid)(evaluator, name, given, None if strengths is None else list(strengths))
 
 
-def search(grid: Grid) -> tuple[Search, Setting]:
-    """Race the grid's settings, then follow up on the best. Those that the user gave all run in full."""
+def search(grid: Grid, trials: list[Trial]) -> tuple[Search, Setting]:
+    """Race the grid's settings, then follow up on the best. Those that the user gave all run in full.
+
+    Each setting's trial goes into the empty list `trials` as soon as it has replies, so an error loses none.
+    """
     record = grid.evaluator.record
     settings = grid.settings()
-    trials = _race(grid, settings)
-
-    def standing() -> tuple[int, bool]:
-        """The best trial so far, and whether it beats the others that ran in full, and doesn't just tie."""
-        best = record.choose(trials)
-        whole = [record.rank(trial) for trial in trials if len(trial.replies) == len(trials[best].replies)]
-        return best, whole.count(record.rank(trials[best])) == 1
-
+    _race(grid, settings, trials)
     for _ in range(FOLLOW_UPS if grid.is_default else 0):
-        best, is_clear = standing()
-        leader = settings[best]
-        further = grid.beyond(leader, settings) if is_clear else None
+        leader = settings[record.choose(trials)]
+        further = grid.beyond(leader, settings) if _has_clear_best(record, trials) else None
         following = grid.beside(leader, settings) if further is None else grid.at(further, leader)
         if following is not None:
             settings.append(following)
             trials.append(grid.evaluator.trial(grid.name, following, "validation"))
-    best, is_clear = standing()
-    found = Search(
+    best = settings[record.choose(trials)]
+    at_end = _has_clear_best(record, trials) and grid.is_at_end(best, settings)
+    return replace(search_so_far(grid, trials), recipe=to_recipe(best.steer), at_end=at_end), best
+
+
+def search_so_far(grid: Grid, trials: list[Trial]) -> Search:
+    """Some trials and the best of them, with no method to rebuild."""
+    record = grid.evaluator.record
+    best = record.choose(trials)
+    return Search(
         method=grid.name,
         strength_name=grid.defaults.name,
         trials=trials,
         chosen=best,
         passed=bool(record.shortfall(trials[best]) == 0),
-        recipe=to_recipe(settings[best].steer),
+        recipe=None,
         profiled=grid.profiled,
-        at_end=is_clear and grid.is_at_end(settings[best], settings),
     )
-    return found, settings[best]
 
 
-def _race(grid: Grid, settings: list[Setting]) -> list[Trial]:
+def _has_clear_best(record: TaskRecord, trials: list[Trial]) -> bool:
+    """Whether the best trial beats the others that ran in full, and doesn't just tie."""
+    best = trials[record.choose(trials)]
+    whole = [record.rank(trial) for trial in trials if len(trial.replies) == len(best.replies)]
+    return whole.count(record.rank(best)) == 1
+
+
+def _race(grid: Grid, settings: list[Setting], trials: list[Trial]) -> None:
     """Successive halving: after each stage of examples, the better half of the settings goes on."""
     evaluator = grid.evaluator
     record = grid.evaluator.record
-    trials = dict[int, Trial]()
 
     def run(at: int, size: int) -> None:
-        before = trials[at].replies if at in trials else []
+        before = trials[at].replies if at < len(trials) else []
         new = evaluator.trial(grid.name, settings[at], "validation", slice(len(before), size))
-        trials[at] = replace(new, replies=before + new.replies)
+        trials[at : at + 1] = [replace(new, replies=before + new.replies)]  # A first trial is appended.
 
     running = list(range(len(settings)))
     (*early, whole) = evaluator.stages
@@ -136,11 +143,10 @@ def _race(grid: Grid, settings: list[Setting]) -> list[Trial]:
     for at in running:
         run(at, whole)
     # If all of those miss a floor, dropped settings that hadn't are taken up again, the weakest first.
-    for at in sorted(trials.keys() - running):
+    for at in sorted(set(range(len(trials))) - set(running)):
         if all(record.shortfall(trials[one]) for one in running) and not record.shortfall(trials[at]):
             run(at, whole)
             running.append(at)
-    return list(trials.values())
 
 
 def _better_half(ranks: dict[int, tuple[bool, float]]) -> list[int]:

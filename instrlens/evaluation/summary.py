@@ -9,6 +9,7 @@ from instrlens.evaluation.trials import SOUND, TaskRecord, Trial
 from instrlens.tasks import WHOLES, accuracy_frame
 
 LEVEL = 0.05
+PARTIAL = "Partial result: the run ended early, and this is what was measured until then."
 AT_END = "The best setting lies at an end of those tried. Look beyond it with strengths=."
 SOUND_NOTE = "A reply that loops or recites the instruction is no sound pass. The raw rate counts it too."
 RIGHT_NOTE = (

@@ -10,14 +10,14 @@ from plotly.graph_objects import Figure
 from typing_extensions import Unpack
 
 from instrlens.engine import Model, adapter_of
-from instrlens.errors import InputError, check_options
+from instrlens.errors import InputError, check_options, keeping_work
 from instrlens.evaluation.evaluator import evaluators
 from instrlens.evaluation.figures import method_colours, strength_figure
 from instrlens.evaluation.methods import UNTUNED, TunableName
 from instrlens.evaluation.options import TuningOptions
-from instrlens.evaluation.search import Search, make_grid, search
-from instrlens.evaluation.summary import AT_END, SOUND_NOTE, describe_unparsed
-from instrlens.evaluation.trials import MEASURES, SOUND, TaskRecord, reply_frame
+from instrlens.evaluation.search import Search, make_grid, search, search_so_far
+from instrlens.evaluation.summary import AT_END, PARTIAL, SOUND_NOTE, describe_unparsed
+from instrlens.evaluation.trials import MEASURES, SOUND, TaskRecord, Trial, reply_frame
 from instrlens.results import Provenance, Result
 from instrlens.steering import Method
 from instrlens.tasks import Task
@@ -47,9 +47,18 @@ class Tuning(Result):
     settings: dict[str, Any]
     provenance: Provenance
 
+    @property
+    def partial(self) -> bool:
+        """Whether Ctrl-C or an error ended the search, so that this holds only the settings tried until then."""
+        return self.settings.get("partial", False)
+
     @cached_property
     def best(self) -> Method:
         """The most successful setting that reached the floors. If none did, this is an error."""
+        if self.partial:
+            raise InputError(
+                "This search ended early, so it chose no method. See to_frame(), and tune again."
+            )
         if not self.search.passed:
             raise InputError(
                 "No setting reached the floors: see to_frame(). Lower a floor, or try weaker strengths."
@@ -67,6 +76,7 @@ class Tuning(Result):
         verdict = "Best" if self.search.passed else "No setting reached the floors. Nearest"
         lines = [
             f"{self.search.method} on {self.task.label} with {self.provenance.model}",
+            *([PARTIAL] if self.partial else []),
             f"{verdict} of {len(self.search.trials)}: {trial.setting} ({scores}; n = {len(trial.replies)})",
             "These are the validation scores that chose it, so they flatter it.",
             *([AT_END] if self.search.at_end else []),
@@ -81,7 +91,7 @@ class Tuning(Result):
             trial.row(self.settings["seed"])
             | {
                 "passed_floors": self.task.shortfall(trial) == 0,  # So far, if it was dropped.
-                "chosen": self.search.passed and at == self.search.chosen,
+                "chosen": self.search.passed and not self.partial and at == self.search.chosen,
                 "success_measure": self.task.success_measure,
             }
             for at, trial in enumerate(self.search.trials)
@@ -124,6 +134,7 @@ def tune(
             method is fitted on, or a prompt and its reply don't fit the context.
         FitError: The fit of a "headboost" learnt nothing.
         ModelError: The model isn't supported or runs out of memory, or a judge can't be loaded or reached.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the settings so far. So does any error.
 
     Examples:
         >>> best = il.tune(model, il.tasks.get("privacy"), "instaboost", quick=True).best
@@ -138,9 +149,22 @@ def tune(
             "'lora' changes the weights, so there is no method to tune. Use il.compare to measure it."
         )
     name = method if isinstance(method, str) else "custom"
+    trials: list[Trial] = []
     with evaluators(model, [task], **options) as [evaluator]:
-        found, setting = search(make_grid(evaluator, name, method, strengths))
-    result = Tuning(evaluator.record, found, asdict(evaluator.options), adapter_of(model).provenance())
+        grid = make_grid(evaluator, name, method, strengths)
+        settings = asdict(evaluator.options)
+        provenance = adapter_of(model).provenance()
+
+        def partial_result() -> Tuning | None:
+            if not trials:
+                return None
+            return Tuning(
+                evaluator.record, search_so_far(grid, trials), settings | {"partial": True}, provenance
+            )
+
+        with keeping_work(trials, "settings", partial_result):
+            found, setting = search(grid, trials)
+    result = Tuning(evaluator.record, found, settings, provenance)
     if found.passed:
         vars(result)["best"] = setting.steer
     return result

@@ -1,6 +1,7 @@
 """Prepare examples with the tokenizer alone: their tokens, answers and spans, and which can't be used."""
 
 import hashlib
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -188,7 +189,9 @@ def prepare_all(
         found = [prepare(encoder, pair, index, spans, aligned, align, judged) for index, pair in places]
         found = found if whole_answers else [_unless_same_start(encoder, example) for example in found]
     else:
-        each = enumerate(zip(*pair_up(encoder, listed, continuations), strict=True))
+        # Each prompt must fit the context. One whose continuation doesn't is dropped later.
+        paired = pair_up(replace(encoder, n_ctx=sys.maxsize), listed, continuations, check=encoder)
+        each = enumerate(zip(*paired, strict=True))
         found = [_prepare_prompt(prompt, new, index, spans) for index, (prompt, new) in each]
     seen: dict[Any, int] = {}
     prepared: list[Prepared | Drop] = []

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -54,14 +55,17 @@ class ReplyScreen(Screen, ABC):
             some = examples[: size()]
             examples = examples[len(some) :]
             pairs = [one for one in some if isinstance(one, Prepared) and one.continuation is None]
-            prompts = [prompt for pair in pairs for prompt in pair.steered]
-            length = max(map(self.reply_length, pairs), default=1)
-            replies = iter(continue_prompts(engine, prompts, OnBothPrompts(self.steer), length))
+            # By their length. A pair may have no room for the longer replies that another needs.
+            replies: dict[int, Iterator[Generation]] = {}
+            for length in set(map(self.reply_length, pairs)):
+                alike = [pair for pair in pairs if self.reply_length(pair) == length]
+                prompts = [prompt for pair in alike for prompt in pair.steered]
+                replies[length] = iter(continue_prompts(engine, prompts, OnBothPrompts(self.steer), length))
             judged: list[Prepared | Drop] = []
             try:
                 for one in some:
                     if isinstance(one, Prepared) and one.continuation is None:
-                        one = self.judge(one, [next(replies), next(replies)])
+                        one = self.judge(one, list(islice(replies[self.reply_length(one)], 2)))
                     judged.append(one)
             except CheckError:
                 yield judged  # The pairs before this one are still measured.

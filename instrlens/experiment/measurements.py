@@ -46,7 +46,7 @@ class Measurements:
         rows: For each of those, its value under each intervention.
         clean_rows: For each, the metric of each of its prompts with no intervention.
         drops: Each example that was left out.
-        partial: The run was interrupted.
+        partial: Ctrl-C or an error ended the run.
     """
 
     size: int
@@ -125,7 +125,7 @@ class ExperimentResult(Result):
         settings: The options of the run, as plain values.
         path: "fast", or "plain" if the plain hook loop computed it.
         provenance: The model and the library versions behind it.
-        partial: The run was interrupted, and this holds only what was measured until then.
+        partial: Ctrl-C or an error ended the run, and this holds only what was measured until then.
 
     Examples:
         >>> result = il.patch_sites(model, dataset)
@@ -153,7 +153,7 @@ class ExperimentResult(Result):
         lines = super().summary().split("\n")
         if self.partial:
             lines.insert(
-                1, "Partial result: the run was interrupted, and these are the pairs measured until then."
+                1, "Partial result: the run ended early, and these are the pairs measured until then."
             )
         return "\n".join(lines)
 

@@ -60,5 +60,10 @@ class Reply:
             self.answer = max(given, key=given.__getitem__, default=NEITHER)
 
 
+def most_tokens(labels: Sequence[Label]) -> int:
+    """The most tokens that a run may have to be fed, to tell which of these answers it gives."""
+    return max((len(form.encode()) + MOST_BEYOND for label in labels for form in label.forms), default=0)
+
+
 def _starts(tokens: Spelling, start: Spelling) -> bool:
     return tokens[: len(start)] == start

@@ -4,7 +4,7 @@
 2. Run a batch of examples clean, and keep its keys, values and residuals.
 3. Screen the batch on those runs. Pairs without answers are screened before them, by their greedy replies.
 4. Measure each intervention on the usable examples, by computing only what it can change.
-5. Stop once `max_pairs` are usable. On Ctrl-C, keep those that are done.
+5. Stop once `max_pairs` are usable. On Ctrl-C or any error, keep those that are done.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -30,24 +30,16 @@ from instrlens.engine import (
     running,
     sweep,
 )
-from instrlens.errors import (
-    CheckError,
-    InputError,
-    Interrupted,
-    check_choice,
-    check_count,
-    check_options,
-    warn,
-)
+from instrlens.errors import InputError, check_choice, check_count, check_options, keeping_work, warn
 from instrlens.experiment.batch import Batch, Intervention, Metric
 from instrlens.experiment.examples import Drop, Prepared, prepare_all
 from instrlens.experiment.interventions import Patch, ReadOut, Transplant
 from instrlens.experiment.judging import OnBothPrompts, RuleScreen
 from instrlens.experiment.measurements import Measurements
 from instrlens.experiment.scoring import warn_of_unspelled
-from instrlens.experiment.screening import SCORINGS, AnswerScreen, Screen
+from instrlens.experiment.screening import SCORINGS, AnswerScreen, Screen, check_some_fit
 from instrlens.experiment.spans import Span, check_span
-from instrlens.prompts import SpanMask, is_templated
+from instrlens.prompts import SpanMask, as_prompt_list, is_templated
 from instrlens.results import progress_bar
 from instrlens.steering import Check, Continuations
 
@@ -117,8 +109,8 @@ def run(
     Raises:
         InputError: An option or an example is malformed.
         ModelError: The model is unsupported, memory runs out, or its logits are not finite.
-        Interrupted: On Ctrl-C. It holds what `read` gives for the examples that were done.
-        CheckError: The check raised an error, or gave no verdict. It holds the same.
+        Interrupted: On Ctrl-C. It holds what `read` gives for the examples that were done. So does any error.
+        CheckError: The check raised an error, or gave no verdict.
     """
     check_options(options, Options)
     check_count("seed", options.get("seed", 0), minimum=0)
@@ -133,12 +125,13 @@ def run(
     spans = spans or {one.span: one.span for one in interventions if not isinstance(one.span, SpanMask)}
     screen = scoring if isinstance(scoring, Screen) else AnswerScreen(scoring)
     steer = options.get("steer")
+    listed = as_prompt_list(examples)
 
     with running(model, fast=options.get("fast", True), memory_mb=options.get("memory_mb")) as engine:
         encoder = engine.model.encoder(options.get("chat"))
         prepared = prepare_all(
             encoder,
-            examples,
+            listed,
             spans,
             continuations=continuations,
             aligned=aligned,
@@ -157,6 +150,9 @@ def run(
             raise InputError(
                 "max_new_tokens is for replies that a check judges. Give check=, or leave it out."
             )
+        prepared = [screen.unless_too_long(example, encoder.n_ctx) for example in prepared]
+        if not isinstance(listed[0], Prepared | Drop):  # Prepared examples may be only a part of a dataset.
+            check_some_fit(prepared)
         settings = {
             "dataset": str(getattr(examples, "name", None) or "custom"),
             "scoring": scoring if isinstance(scoring, str) else None,
@@ -170,7 +166,12 @@ def run(
         provenance = engine.model.provenance()
         found = Measurements(len(prepared), settings, engine.path, engine.fallback, provenance, encoder)
         measure = measure or (lambda batch: batch.measure(interventions))
-        try:
+
+        def partial_result() -> Any:
+            found.partial = True
+            return read(found)
+
+        with keeping_work(found.examples, "usable pairs", partial_result):
             for outcome in _outcomes(engine, prepared, kinds, metric, screen, measure, options):
                 found.add(outcome)
             if metric.reads_answers and not any(
@@ -178,13 +179,6 @@ def run(
             ):
                 warn_of_unspelled([label for example in found.examples for label in example.labels], warn)
             return read(found)
-        except KeyboardInterrupt:
-            found.partial = True
-            raise Interrupted(read(found), f"{len(found.examples)} usable pairs were measured") from None
-        except CheckError as error:
-            found.partial = True
-            error.result = read(found) if found.examples else None
-            raise
 
 
 def _check_judged(are_judged: Collection[bool], metric: Metric) -> None:

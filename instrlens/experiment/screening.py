@@ -8,11 +8,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from instrlens.engine import Engine
+from instrlens.errors import InputError
 from instrlens.experiment.batch import Batch
 from instrlens.experiment.examples import Drop, Prepared
 from instrlens.experiment.labels import Label, best_logit
+from instrlens.experiment.replies import most_tokens
 from instrlens.experiment.scoring import Asked, chosen_token, find_answer_tokens
-from instrlens.prompts import accepted
+from instrlens.prompts import accepted, check_fits
 
 Logits = Float[Tensor, " vocab"]
 Scoring = Literal["argmax", "choice"]
@@ -23,12 +25,26 @@ class Screen:
     """What decides whether an example is usable: before its clean runs, or from them. This one keeps all."""
 
     reads_whole_answers: ClassVar[bool] = False  # It can tell apart two answers that begin alike.
-    together: ClassVar[int] = 8  # Examples to measure at once on a CPU. Ctrl-C loses no more.
+    together: ClassVar[int] = 8  # Examples to measure at once on a CPU. Ctrl-C or an error loses no more.
 
     @property
     def settings(self) -> dict[str, Any]:
         """What a result records of it."""
         return {}
+
+    def reply_length(self, pair: Prepared) -> int:
+        """The most tokens that may have to be read after one of its prompts."""
+        return most_tokens(pair.labels) if pair.continuation is None else len(pair.continuation)
+
+    def unless_too_long(self, example: Prepared | Drop, n_ctx: int) -> Prepared | Drop:
+        """The example, or its drop if the context has no room for a reply after one of its prompts."""
+        if isinstance(example, Prepared):
+            longest = max(len(prompt.tokens) for prompt in example.prompts)
+            try:
+                check_fits(longest, n_ctx, new=self.reply_length(example))
+            except InputError as error:
+                return Drop(example.index, "too_long", str(error))
+        return example
 
     def parts(
         self, engine: Engine, examples: Sequence[Prepared | Drop], size: Callable[[], int]
@@ -112,6 +128,14 @@ class AnswerScreen(Screen):
             if self.scoring == "argmax"
             else f"preferred {other.text!r} (top token {said!r}), not"
         )
+
+
+def check_some_fit(examples: Sequence[Prepared | Drop]) -> None:
+    """Refuse a dataset that has no example left once those that are too long are dropped."""
+    drops = [example for example in examples if isinstance(example, Drop)]
+    too_long = [drop for drop in drops if drop.reason == "too_long"]
+    if too_long and len(drops) == len(examples):
+        raise InputError(f"No example has room for its reply. Pair {too_long[0].index}: {too_long[0].detail}")
 
 
 def describe_wrong(pair: Prepared, side: int, said: str) -> str:
