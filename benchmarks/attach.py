@@ -1,4 +1,4 @@
-"""transformers' own generate under il.attach, against the same call unsteered."""
+"""transformers' own generate on the model from il.steered and under il.attach, against the same call unsteered."""
 
 import statistics
 from contextlib import nullcontext
@@ -19,14 +19,25 @@ lens = il.Lens(common.load(args))
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=lens.dtype).to(lens.device)
 tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
 boost = il.HeadBoost(torch.randn(lens.n_layers, lens.n_heads, generator=torch.Generator().manual_seed(0)))
+served = il.steered(model, tokenizer, boost, instruction=RULE)
 
 
-def seconds(batch, steered):
-    """Of a whole call, with entering the block and finding the instruction."""
+def storages(network):
+    tensors = [*network.parameters(), *network.buffers()]
+    return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
+
+
+added = sum(size for place, size in storages(served).items() if place not in storages(model))
+print(f"il.steered adds {added} bytes to {sum(storages(model).values())} bytes of weights.")
+
+
+def seconds(batch, way):
+    """Of a whole call, with entering any block and finding the instruction."""
 
     def run():
-        with il.attach(model, tokenizer, boost, instruction=RULE) if steered else nullcontext():
-            model.generate(**batch, max_new_tokens=args.tokens, min_new_tokens=args.tokens, do_sample=False)
+        network = served if way == "steered" else model
+        with il.attach(model, tokenizer, boost, instruction=RULE) if way == "attach" else nullcontext():
+            network.generate(**batch, max_new_tokens=args.tokens, min_new_tokens=args.tokens, do_sample=False)
 
     return common.timed(run)[0]
 
@@ -40,8 +51,8 @@ for rows in (1, len(TOPICS)):
         chats, add_generation_prompt=True, padding=True, return_tensors="pt"
     )
     batch = batch.to(lens.device)
-    seconds(batch, True)
-    ratios = [seconds(batch, False) / seconds(batch, True) for _ in range(args.repeats)]
-    print(
-        f"{rows} rows: {statistics.median(ratios):.2f} of the unsteered speed ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+    for way in ("steered", "attach"):
+        seconds(batch, way)
+        ratios = [seconds(batch, "unsteered") / seconds(batch, way) for _ in range(args.repeats)]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"{way}, {rows} rows: {statistics.median(ratios):.2f} of the unsteered speed ({spread})")

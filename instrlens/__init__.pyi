@@ -70,6 +70,7 @@ from .steering import log_prob as log_prob
 from .steering import plot_attention as plot_attention
 from .steering import profile_heads as profile_heads
 from .steering import side_by_side as side_by_side
+from .steering import steered as steered
 from .studies import Study as Study
 from .studies import run_study as run_study
 from .tasks import Example as Example

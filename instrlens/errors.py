@@ -5,7 +5,6 @@ import math
 import numbers
 import os
 import sys
-import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from typing import Any
@@ -169,11 +168,13 @@ def keeping_work(finished: Sized, units: str, partial_result: Callable[[], Any])
 
 
 def warn(message: str) -> None:
-    """Give a warning that points at the user's own call."""
-    ours = os.path.dirname(__file__), contextlib.__file__
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    level = next((at for at, frame in enumerate(frames) if not frame.f_code.co_filename.startswith(ours)), 0)
-    warnings.warn(message, stacklevel=level + 1)
+    """Give a warning. From Python 3.12 on, it points at the user's own call."""
+    if sys.version_info >= (3, 12):
+        warnings.warn(
+            message, stacklevel=2, skip_file_prefixes=(os.path.dirname(__file__), contextlib.__file__)
+        )
+    else:
+        warnings.warn(message, stacklevel=2)
 
 
 def check_options(options: Mapping[str, Any], kind: type) -> None:

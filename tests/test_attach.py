@@ -67,10 +67,10 @@ def close(found, expected):
 def test_greedy_tokens_equal_an_uncached_loops(family, tokenizer, tmp_path):
     folder = families.save(family, tmp_path)
     model, eager = families.plain(folder), families.plain(folder, attn_implementation="eager")
-    with il.attach(model, tokenizer, BOOST, instruction=RULE):
-        output = model.generate(
-            **batch_of(tokenizer), **GREEDY, return_dict_in_generate=True, output_logits=True
-        )
+    served = il.steered(model, tokenizer, BOOST, instruction=RULE)
+    output = served.generate(
+        **batch_of(tokenizer), **GREEDY, return_dict_in_generate=True, output_logits=True
+    )
     assert output.sequences[:, -STEPS:].tolist() == [greedy(eager, text) for text in TEXTS]
     with torch.no_grad():
         unbiased = model(**batch_of(tokenizer, TEXTS[1:])).logits

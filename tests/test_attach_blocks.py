@@ -1,13 +1,16 @@
 """Whose passes a `with` block steers, and what becomes of work that outlives it."""
 
 import asyncio
+import concurrent.futures
 import contextvars
 import copy
 import multiprocessing.pool
 import pickle
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import families
 import pytest
@@ -21,7 +24,6 @@ from test_attach import tokenizer as tokenizer
 from torch.utils.checkpoint import checkpoint
 
 import instrlens as il
-from instrlens.models import blocks
 
 WAIT = 120
 
@@ -49,10 +51,51 @@ def expected(eager):
 
 
 def state(model):
-    ours = [
-        (id(vars(m).get("config")), len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()
+    return [
+        (id(vars(m).get("config")), sorted(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks))
+        for m in model.modules()
     ]
-    return ours, threading.Thread.start, ThreadPoolExecutor.submit, hf.GenerationMixin.generate
+
+
+class Pause:
+    """Stops another thread at its `at`-th call, as a streamer or as a hook, until this one says `go`."""
+
+    def __init__(self, at=0):
+        self.at, self.calls, self.reached, self.go = at, 0, threading.Event(), threading.Event()
+
+    def put(self, *_):
+        self.calls += 1
+        if self.calls == self.at + 1:
+            self.reached.set()
+            self.go.wait(WAIT)
+
+    def end(self):
+        pass
+
+
+def test_no_library_is_changed_inside_a_block(plain, tokenizer, steered, reply):
+    def libraries():
+        names = [name for name in sys.modules if name.startswith("transformers.")]
+        modules = [threading, concurrent.futures, concurrent.futures.thread, *map(sys.modules.get, names)]
+        classes = [one for module in modules for one in vars(module).values() if isinstance(one, type)]
+        return {(owner, name): value for owner in modules + classes for name, value in vars(owner).items()}
+
+    pipeline = hf.pipeline("text-generation", plain, tokenizer=tokenizer, device="cpu")
+    pipeline(TEXTS[0], **GREEDY)
+    before = libraries()
+    served = il.steered(plain, tokenizer, BOOST, instruction=RULE)
+    with steered:
+        reply()
+        pipeline(TEXTS[0], **GREEDY)
+        generated(served, tokenizer)
+        inside = libraries()
+    assert (threading.Thread, "start") in before and (hf.GenerationMixin, "generate") in before
+    assert [key for key in before if inside[key] is not before[key]] == []
+
+
+def test_the_package_reads_no_frames():
+    reading = re.compile(r"_getframe|currentframe|walk_stack|inspect\.stack|f_back|f_locals|gc\.get_")
+    assert [file for file in Path(il.__file__).parent.rglob("*.py") if reading.search(file.read_text())] == []
 
 
 @pytest.mark.filterwarnings("ignore:This table")
@@ -83,91 +126,123 @@ def test_threads_that_attach_at_once_each_get_their_own_result(folder, eager):
         sys.setswitchinterval(interval)
 
 
-def test_only_threads_and_jobs_that_start_inside_a_block_are_steered(steered, reply, expected):
-    opened, found = threading.Event(), {}
-
-    def run(name):
-        thread = threading.Thread(target=lambda: found.update({name: reply()}))
-        thread.start()
-        thread.join()
-
-    def server():
-        opened.wait(WAIT)
-        found["older"] = reply()
-        run("started by another")
-        found["another's job"] = pool.submit(reply).result()
-
-    with ThreadPoolExecutor(1) as pool:
-        unrelated = threading.Thread(target=server)
-        unrelated.start()
-        with steered:
-            found["job"] = pool.submit(reply).result()
-            run("inside")
-            opened.set()
-            unrelated.join()
-    assert [name for name in found if found[name] == expected[0]] == ["job", "inside"]
-    assert list(found.values())[2:] == [expected[1]] * 3
-
-
-def test_an_unrelated_coroutine_is_not_steered(steered, reply, expected):
-    async def both():
-        opened, done = asyncio.Event(), asyncio.Event()
-
-        async def ours():
-            with steered:
-                opened.set()
-                await done.wait()
-                loop = asyncio.get_running_loop()
-                return reply(), await asyncio.to_thread(reply), await loop.run_in_executor(None, reply)
-
-        async def theirs():
-            await opened.wait()
-            found = reply(), await asyncio.to_thread(reply)
-            done.set()
-            return found
-
-        return await asyncio.gather(ours(), theirs())
-
-    assert asyncio.run(both()) == [(expected[0],) * 3, (expected[1],) * 2]
-
-
-@pytest.mark.filterwarnings("error:The model didn't run")
-@pytest.mark.parametrize("tokens_inside", [0, 2])
-def test_a_streaming_thread_that_outlives_the_block_is_steered_throughout(
-    plain, steered, reply, expected, tokens_inside
-):
-    before, reached, left, found = state(plain), threading.Event(), threading.Event(), []
-
-    class Streamer:
-        calls = 0
-
-        def put(self, _):
-            if self.calls == tokens_inside:
-                reached.set()
-                left.wait(WAIT)
-            self.calls += 1
-
-        def end(self):
-            pass
-
-    with steered:
-        thread = threading.Thread(target=lambda: found.append(reply(streamer=Streamer())))
-        thread.start()
-        reached.wait(WAIT)
-    meanwhile = reply()
-    left.set()
-    thread.join()
-    assert (found[0], meanwhile) == expected and state(plain) == before
-
-
-def test_a_task_that_outlives_the_block_is_steered(plain, steered, reply, expected):
-    async def main():
-        with steered:
-            task = asyncio.create_task(asyncio.to_thread(reply))
-        return await task, reply()
+@pytest.mark.parametrize("kind", [ThreadPoolExecutor, multiprocessing.pool.ThreadPool])
+def test_any_worker_is_steered_while_a_block_is_open_and_no_longer(plain, steered, reply, expected, kind):
+    def ask(pool):
+        return next(iter(pool.map(lambda _: reply(), [0])))
 
     before = state(plain)
-    assert asyncio.run(main()) == expected and state(plain) == before
+    with kind(1) as older:
+        assert ask(older) == expected[1]
+        with steered:
+            newer = kind(1)
+            inside = ask(older), ask(newer)
+        with newer:
+            assert (inside, (ask(older), ask(newer))) == ((expected[0],) * 2, (expected[1],) * 2)
+    assert state(plain) == before
+
+
+def test_a_task_gets_its_own_block_and_one_with_none_gets_the_open_one(plain, eager, tokenizer, reply):
+    async def main():
+        turns = {name: asyncio.Event() for name in ("first", "alone", "second", "done")}
+
+        async def own(bias, after, then):
+            await asyncio.sleep(0) if after is None else await turns[after].wait()
+            with il.attach(plain, tokenizer, il.InstABoost(bias), instruction=RULE):
+                turns[then].set()
+                await turns["done"].wait()
+                return reply(), await asyncio.to_thread(reply)
+
+        async def outsider():
+            await turns["first"].wait()
+            found = reply(), await asyncio.get_running_loop().run_in_executor(None, reply)
+            turns["alone"].set()
+            await turns["second"].wait()
+            with pytest.raises(il.InputError, match="Different `with` blocks"):
+                reply()
+            turns["done"].set()
+            return found
+
+        return await asyncio.gather(own(3.0, None, "first"), own(-3.0, "alone", "second"), outsider())
+
+    assert asyncio.run(main()) == [(greedy(eager, TEXTS[0], bias),) * 2 for bias in (3.0, -3.0, 3.0)]
+
+
+@pytest.mark.filterwarnings("ignore:The model didn't run")
+@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("tokens_inside", [0, 2])
+def test_a_reply_that_outlives_its_block_is_an_error(
+    plain, steered, reply, expected, tokens_inside, use_cache
+):
+    before, pause = state(plain), Pause(tokens_inside)
+    with ThreadPoolExecutor(1) as pool:
+        with steered:
+            job = pool.submit(reply, streamer=pause, use_cache=use_cache)
+            pause.reached.wait(WAIT)
+        meanwhile = reply()
+        pause.go.set()
+        with pytest.raises(il.InputError, match=r"il\.steered"):
+            job.result()
+    assert pause.calls == tokens_inside + 1  # No unsteered token was streamed.
+    assert meanwhile == expected[1] and state(plain) == before
+
+
+def test_generate_that_was_taken_inside_a_block_does_not_run_after_it(plain, tokenizer, steered):
+    with pytest.warns(UserWarning, match="didn't run"), steered:
+        target = plain.generate
+    with pytest.raises(il.InputError, match="outlived"):
+        target(**batch_of(tokenizer), **GREEDY)
+
+
+@pytest.mark.filterwarnings("ignore:The model didn't run")
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_reply_from_before_a_block_is_an_error(steered, reply, use_cache):
+    pause = Pause(2)
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(reply, streamer=pause, use_cache=use_cache)
+        pause.reached.wait(WAIT)
+        with steered:
+            pause.go.set()
+            with pytest.raises(il.InputError, match=r"il\.steered"):
+                job.result()
+
+
+@pytest.mark.filterwarnings("ignore:The model didn't run")
+@pytest.mark.parametrize("began_inside", [True, False])
+def test_a_pass_keeps_the_blocks_that_it_began_with(plain, eager, tokenizer, steered, began_inside):
+    pause = Pause()
+    plain.model.layers[1].mlp.register_forward_pre_hook(pause.put)
+    before = state(plain)
+
+    def begin():
+        job = pool.submit(plain, **batch_of(tokenizer, TEXTS[:1]))
+        pause.reached.wait(WAIT)
+        return job
+
+    with ThreadPoolExecutor(1) as pool:
+        job = None if began_inside else begin()
+        with steered:
+            job = job or begin()
+            if not began_inside:
+                pause.go.set()
+                job.result()
+        pause.go.set()
+        close(job.result().logits[0, -1], last_logits(eager, TEXTS[0], bias=3.0 * began_inside))
+    assert state(plain) == before
+
+
+def test_ctrl_c_inside_a_block_leaves_later_passes_exact(plain, eager, tokenizer, steered):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    batch = batch_of(tokenizer, TEXTS[:1])
+    with steered:
+        with plain.model.layers[2].self_attn.q_proj.register_forward_hook(interrupt):
+            for run in (plain, plain.generate, plain):
+                with pytest.raises(KeyboardInterrupt):
+                    run(**batch)
+        found = plain(**batch).logits[0, -1]
+    close(found, last_logits(eager, TEXTS[0]))
 
 
 def test_generators_that_share_an_attachment_each_close_their_own_block(plain, steered, reply, expected):
@@ -186,17 +261,6 @@ def test_generators_that_share_an_attachment_each_close_their_own_block(plain, s
     ] * 2
     contextvars.Context().run(streams[0].close)
     assert contexts[1].run(list, streams[1]) == [expected[0]] and state(plain) == before
-
-
-@pytest.mark.filterwarnings("error:The model didn't run")
-@pytest.mark.parametrize("read_inside", [0, 1])
-def test_a_lazy_pipeline_is_steered_throughout(plain, tokenizer, steered, expected, read_inside):
-    pipeline = hf.pipeline("text-generation", plain, tokenizer=tokenizer, device="cpu")
-    with steered:
-        results = iter(pipeline((text for text in TEXTS[:1] * 3), return_tensors=True, **GREEDY))
-        found = [next(results) for _ in range(read_inside)]
-    found += [next(results) for _ in range(3 - read_inside)]
-    assert [one[0]["generated_token_ids"][-5:] for one in found] == [expected[0]] * 3
 
 
 @pytest.mark.parametrize(
@@ -291,11 +355,9 @@ def test_gradient_checkpointing_is_refused_where_a_backward_pass_may_follow(
     with steered, pytest.raises(il.InputError, match="checkpointing"):
         checkpoint(lambda _: plain(tokens).logits, torch.ones(1, requires_grad=True), use_reentrant=reentrant)
     plain.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
-    unsteered = plain(tokens, use_cache=False).logits.sum()
     with steered:
-        for run in (unsteered.backward, lambda: plain(tokens, use_cache=False)):
-            with pytest.raises(il.InputError, match="gradient_checkpointing_disable"):
-                run()
+        with pytest.raises(il.InputError, match="gradient_checkpointing_disable"):
+            plain(tokens, use_cache=False)
         with torch.no_grad():
             close(plain(tokens, use_cache=False).logits[0, -1], last_logits(eager, TEXTS[0]))
 
@@ -330,36 +392,6 @@ def test_a_generator_keeps_its_block_in_whatever_thread_or_task_resumes_it(plain
     assert asyncio.run(main()) == [*[expected[0]] * 3, None] * 2 and state(plain) == before
 
 
-def test_each_task_holds_a_block_once(plain, steered, reply, expected, monkeypatch):
-    async def late(steps):
-        for _ in range(3 * steps):
-            await asyncio.sleep(0)
-
-    async def main():
-        with steered:
-            tasks = [asyncio.create_task(late(steps)) for steps in range(12)]
-            reply()
-        await asyncio.gather(*tasks)
-
-    released = []
-    release = blocks._release
-    monkeypatch.setattr(blocks, "_release", lambda some: released.append(release(some)))
-    before = state(plain)
-    asyncio.run(main())
-    assert len(released) == 13 and state(plain) == before
-
-
-def test_a_librarys_daemon_thread_does_not_keep_a_block_open(plain, steered, reply, expected):
-    before = state(plain)
-    with steered:
-        queue = multiprocessing.Queue()
-        queue.put(reply())
-        pool = multiprocessing.pool.ThreadPool(1)
-        inside = pool.apply(reply)
-    assert state(plain) == before and (inside, pool.apply(reply)) == expected
-    pool.close()
-
-
 @pytest.mark.filterwarnings("ignore:The model didn't run")
 def test_a_threads_block_on_another_model_leaves_the_inherited_one(
     eager, tokenizer, steered, reply, expected
@@ -372,11 +404,12 @@ def test_a_threads_block_on_another_model_leaves_the_inherited_one(
         assert pool.submit(work).result() == expected[0]
 
 
-def test_generate_may_be_bound_before_the_block(plain, tokenizer):
+def test_generate_may_be_bound_before_the_block(plain, tokenizer, steered, expected):
     bound = plain.generate
-    with il.attach(plain, tokenizer, il.PASTA(None, alpha=0.05), instruction=RULE):
-        found = bound(**batch_of(tokenizer), **GREEDY)
-        assert found[:, -5:].tolist() == generated(plain, tokenizer, use_cache=False)
+    with steered:
+        for use_cache in (True, False):
+            found = bound(**batch_of(tokenizer, TEXTS[:1]), **GREEDY, use_cache=use_cache)
+            assert found[0, -5:].tolist() == expected[0]
 
 
 def test_apply_follows_a_reordered_cache_and_refuses_it_outside(plain, eager, tokenizer):

@@ -17,7 +17,6 @@ from instrlens.engine.edits import (
     attention_pattern,
     bind,
 )
-from instrlens.engine.hooks import Scope
 from instrlens.engine.lens import Lens, Model, adapter_of, as_lens, encode
 from instrlens.engine.logits import check_finite_logits, not_finite
 from instrlens.engine.running import (
@@ -37,7 +36,9 @@ from instrlens.engine.runs import (
     Runs,
     first_true,
 )
+from instrlens.engine.scope import Scope
 from instrlens.engine.session import Logits, Prefix
 from instrlens.engine.splicing import Splice
+from instrlens.engine.steered import steered_copy
 from instrlens.engine.sweep import sweep
 from instrlens.engine.walk import Variant, backward_bytes

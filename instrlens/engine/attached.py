@@ -3,8 +3,8 @@
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,22 +12,11 @@ from jaxtyping import Int
 from torch import Tensor
 
 from instrlens.engine.attached_cache import Read, RowSpans, keep_read, reads_of
-from instrlens.engine.edits import Edits, KeyBias, Steering, bind
-from instrlens.engine.hooks import Passes, Scope, Seen, following
+from instrlens.engine.edits import Edits, Steering, bind
+from instrlens.engine.hooks import Passes, Seen, following
+from instrlens.engine.scope import Scope
 from instrlens.errors import InputError, ModelError
-from instrlens.models import (
-    Adapter,
-    Block,
-    Keys,
-    Query,
-    ScopedHook,
-    Term,
-    attention_module,
-    biased,
-    generate_prompts,
-    open_blocks,
-    watching_calls,
-)
+from instrlens.models import Adapter, generate_prompts
 from instrlens.prompts import SpanMask
 
 
@@ -59,46 +48,19 @@ class AttachedScope(Scope):
     """An attachment, as a value that can be entered any number of times."""
 
     def __init__(self, model: Adapter, attachment: Attachment) -> None:
-        super().__init__(
-            model, attachment.edits(model, [None if attachment.names else {}]), key=uuid.uuid4().hex
-        )
+        edits = attachment.edits(model, [None if attachment.names else {}])
+        super().__init__(model, edits, key=uuid.uuid4().hex)
         self.attachment = attachment
-        self.network = model.network
 
-    def deferred(self, work: Callable[..., Any]) -> Callable[..., Any]:
-        """`work`, made to run inside this scope whenever it is called."""
-        for block in open_blocks():
-            self._entries.get(block, Seen()).expects_none = True
+    def _hooked(self) -> AbstractContextManager[None]:
+        passes = _AttachedPasses(self.model, self._edits, self._seen, self)
+        return following(self.model, passes, self, fused=True)
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return work(*args, **kwargs)
-
-        return run
-
-    def _attach(self, block: Block, seen: Seen) -> None:
-        if any(other.scope is self and other is not block for other in open_blocks()):
-            seen.expects_none = True  # Entered twice, it still steers once.
-            return
-        model = self._model
-        sites = set(self._edits.table)
-        passes = _AttachedPasses(model, self._edits, seen, self)
-        block.hooks.enter_context(watching_calls())
-        for (site, layer), edits in self._edits.table.items():
-            fused = site == "scores" and all(isinstance(edit, KeyBias) for edit in edits)
-            if fused and (module := attention_module(model.blocks[layer])) is not None:
-                sites.remove((site, layer))
-                terms = ScopedHook(partial(passes.terms, layer), block)
-                check = ScopedHook(partial(passes.check_attended, layer), block)
-                block.hooks.enter_context(biased(module, terms))
-                block.hooks.enter_context(model.blocks[layer].register_forward_hook(check))
-        block.hooks.enter_context(following(model, passes, sites, block))
-
-    def _check_ended(self, seen: Seen) -> None:
-        if not seen.reached and not seen.expects_none:
+    def _check_ended(self, reached: int) -> None:
+        if not reached:
             warnings.warn(
-                "The model didn't run inside this `with` block, or in a thread or task that was started there, so "
-                "nothing was steered.",
+                "The model didn't run inside this `with` block, so nothing was steered. For work that runs later, "
+                "such as a stream or a lazy pipeline, use il.steered.",
                 stacklevel=3,
             )
 
@@ -110,11 +72,16 @@ class _AttachedPasses(Passes):
         super().__init__(model, edits, None, seen, scope.key)
         self.attachment = scope.attachment
         self.last: Read | None = None
-        self.attended: int | None = None
-        self.prompts: Tensor | None = None  # Those of the last call of `generate`,
+        self.given: Tensor | None = None  # The prompts that the last call of `generate` was given,
+        self.prompts = torch.empty(0)  # a copy with one for each row,
         self.prompt_spans: Sequence[RowSpans] = ()  # and their spans.
 
     def begin_pass(self, tokens: Int[Tensor, "batch new"] | None, cache: Any) -> None:
+        kernel = self.model.config.get_text_config()._attn_implementation
+        if self.attachment.names and kernel not in (None, "sdpa", "eager"):
+            raise ModelError(
+                f"Attention can't be steered under {kernel!r}. Load the model with attn_implementation='sdpa'."
+            )
         if self.start and self.key not in reads_of(cache):
             raise _unsteered_cache()
         read = self._read(tokens, cache) if self.attachment.names else None
@@ -124,8 +91,8 @@ class _AttachedPasses(Passes):
     def _read(self, tokens: Int[Tensor, "batch new"] | None, cache: Any) -> Read:
         if tokens is None:
             raise InputError(
-                "attach finds the instruction in token ids, and this pass has none. Pass input_ids and not "
-                "inputs_embeds."
+                "The instruction is found in token ids, and this pass has none. Pass input_ids and not "
+                "inputs_embeds. If another thread opened the block during this pass, use il.steered."
             )
         before = reads_of(cache)[self.key] if self.start else None
         read = self._begin(tokens, cache) if before is None else self._continue(tokens, before)
@@ -143,9 +110,10 @@ class _AttachedPasses(Passes):
         shared = min(whole.shape[1], prompts.shape[1])
         if not torch.equal(whole[:, :shared], prompts[:, :shared]):
             return None
-        if given is not self.prompts or len(self.prompt_spans) != self.batch:
+        self.given = given
+        if not torch.equal(prompts, self.prompts.to(prompts)):
             self.prompt_spans = self._find(prompts)
-            self.prompts = given
+            self.prompts = prompts
         return self.prompt_spans
 
     def _begin(self, tokens: Int[Tensor, "batch pos"], cache: Any) -> Read:
@@ -158,7 +126,7 @@ class _AttachedPasses(Passes):
             if self.attachment.reads_prompt:
                 raise InputError(
                     f"{self.attachment.steer!r} tells the prompt from generated tokens, and this pass is the last "
-                    "and one more token. In a loop, pass use_cache=False. For a new prompt, enter the block again."
+                    "and one more token. In a loop, pass use_cache=False. For a new prompt, call model.generate."
                 )
             if None in spans:
                 spans = None
@@ -186,8 +154,8 @@ class _AttachedPasses(Passes):
                 "instructions can't be followed. Fill it with the whole batch."
             )
         whole = torch.cat([before.tokens[:, : self.start], tokens], dim=1)
-        if before.spans is self.prompt_spans and generate_prompts(self.model.network) is self.prompts:
-            return Read(whole, before.spans)
+        if before.spans is self.prompt_spans and generate_prompts(self.model.network) is self.given:
+            return Read(whole, before.spans)  # A step of the same call needs no wait for the device.
         spans = self._of_prompts(whole)
         if spans is None and self.attachment.reads_prompt:
             raise InputError(
@@ -225,30 +193,9 @@ class _AttachedPasses(Passes):
                 found[ids] = self.attachment.find(index, list(ids))
         return [found[ids] for ids in rows]
 
-    def terms(self, layer: int, query: Query, key: Keys) -> list[Term]:
-        """What this layer's attention is to add."""
-        if query.shape[:3] == (self.batch, self.n_heads, self.end - self.start):
-            self.attended = layer
-        place = self.place(layer, key.shape[2], key.device)
-        return [
-            Term(edit.amounts.on(key.device), edit.keys.at(place.rows, place.keys))
-            for edit in self.edits.table["scores", layer]
-            if isinstance(edit, KeyBias)
-        ]
-
-    def check_attended(self, layer: int, *_: object) -> None:
-        """Refuse a block that ran without its bias."""
-        attended = self.attended
-        self.attended = None
-        if attended != layer:
-            raise ModelError(
-                f"Layer {layer} of {self.model.name} doesn't attend through transformers' attention interface, "
-                "so it wasn't steered. Load the model anew, without replacing its attention."
-            )
-
 
 def _unsteered_cache() -> InputError:
     return InputError(
         "This cache holds tokens that were read without this attachment, and so unsteered. Start from an "
-        "empty cache. To keep one between blocks, make one `steered = il.attach(...)` and enter it again."
+        "empty cache. To keep one, fill it and go on with it on one model from il.steered."
     )

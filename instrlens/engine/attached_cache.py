@@ -9,7 +9,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from instrlens.errors import InputError
-from instrlens.models import open_blocks
+from instrlens.models import passing
 from instrlens.prompts import SpanMask
 
 RowSpans = Mapping[str, SpanMask] | None  # None for a row that is left unsteered.
@@ -72,12 +72,12 @@ class _AttachedCache:
     def _note_layer(self: Any, layer: int) -> None:
         """As a pass begins, check that it is steered as the cache was."""
         if layer <= self.attached_layer:
-            acting = {"", *(getattr(block.scope, "key", "") for block in open_blocks())}
+            acting = {"", *(getattr(block, "key", "") for block in passing())}
             if not self.attached_reads.keys() <= acting and cached_length(self):
                 raise InputError(
-                    "This cache holds tokens that were read steered, and this pass is outside their `with` block, so "
-                    "the reply would be half steered. Keep the value that il.attach or apply gave and enter it "
-                    "again, or start from an empty cache."
+                    "This cache holds tokens that were read steered, and this pass isn't steered as they were, so the "
+                    "reply would be half steered. Go on with the model from il.steered, or inside the block, that "
+                    "filled it, or start from an empty cache."
                 )
             self.attached_reads = {key: read for key, read in self.attached_reads.items() if key in acting}
         self.attached_layer = layer

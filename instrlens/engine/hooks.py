@@ -1,22 +1,20 @@
 """The hook path: run `Edits` as hooks on the model's own forward pass."""
 
-import sys
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from types import FrameType
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from instrlens.engine.alignment import check_aligned
 from instrlens.engine.attached_cache import Read, cached_length, keep_read, reads_of
 from instrlens.engine.cancelling import stop_if_cancelled
-from instrlens.engine.edits import Edits, Place, Scores, run_edits, run_score_edits
+from instrlens.engine.edits import Edits, KeyBias, Place, Scores, run_edits, run_score_edits
 from instrlens.engine.logits import check_finite_logits
 from instrlens.errors import InputError, ModelError
 from instrlens.models import (
@@ -24,11 +22,14 @@ from instrlens.models import (
     INSIDE_ATTENTION,
     Adapter,
     Block,
+    Keys,
     ScopedHook,
     Site,
+    Term,
     Tokens,
+    attention_module,
     has_user_hooks,
-    open_blocks,
+    intercept,
     uncompiled,
 )
 
@@ -50,36 +51,43 @@ def plain_logits(
         return check_finite_logits(model.forward(tokens[None])[0, -keep:].clone())
 
 
-def hooked(model: Adapter, edits: Edits, *, row: int | None = None) -> AbstractContextManager[None]:
+@contextmanager
+def hooked(model: Adapter, edits: Edits, *, row: int | None = None) -> Iterator[None]:
     """Attach `edits` in this thread. With `row`, every pass is of that prompt; otherwise batch row i is prompt i."""
-    return following(model, Passes(model, edits, row, Seen()), edits.table, None)
+    check_hookable(model, edits)
+    with uncompiled(), following(model, Passes(model, edits, row, Seen())):
+        yield
 
 
 @contextmanager
 def following(
-    model: Adapter, passes: "Passes", sites: Collection[tuple[Site, int]], block: Block | None
+    model: Adapter, passes: "Passes", block: Block | None = None, *, fused: bool = False
 ) -> Iterator[None]:
-    """Show `passes` each forward pass of a user's `block`, or else of this thread, and have it edit these sites.
+    """Show `passes` each forward pass of a user's `block`, or else of this thread, and have it make its edits.
 
-    These are torch hooks, so TransformerLens's `reset_hooks`, which `run_with_cache` calls, leaves them on.
+    With `fused`, a layer whose scores only get a bias keeps its fused kernel. These are torch hooks, so
+    TransformerLens's `reset_hooks`, which `run_with_cache` calls, leaves them on.
     """
-    check_hookable(model, passes.edits)
-    wrap = partial(ScopedHook, block=block)
-    # Finding a site may run the model, which must happen before any hook is on.
-    for site, layer in sites:
-        if site not in INSIDE_ATTENTION:
-            model.point(site, layer)
+    wrap = partial(ScopedHook, applies=None if block is None else block.is_passing)
     inside = {"scores": passes.edit_scores, "pattern": passes.edit_pattern}
-    with uncompiled(), ExitStack() as stack:
+
+    def hook(site: Site, layer: int) -> AbstractContextManager[object]:
+        change = partial(inside.get(site) or partial(passes.edit, site), layer)
+        are_biases = all(isinstance(edit, KeyBias) for edit in passes.edits.table[site, layer])
+        if fused and are_biases and (module := attention_module(model.blocks[layer])) is not None:
+            return intercept(module, site, model.n_heads, change, wrap, terms=partial(passes.terms, layer))
+        return model.hook(site, layer, change, wrap)
+
+    with ExitStack() as stack:
         if passes.row is None:
-            stack.enter_context(model.embedding.register_forward_pre_hook(wrap(passes.note_tokens)))
+            note = ScopedHook(passes.note_tokens, None if block is None else block.is_wanted)
+            stack.enter_context(model.embedding.register_forward_pre_hook(note))
         for layer in sorted({0, *(layer for _, layer in passes.edits.table)}):
             begin = wrap(partial(passes.begin_block, layer))
             stack.enter_context(model.blocks[layer].register_forward_pre_hook(begin, with_kwargs=True))
             for site in get_args(Site):
-                if (site, layer) in sites:
-                    change = inside.get(site) or partial(passes.edit, site)
-                    stack.enter_context(model.hook(site, layer, partial(change, layer), wrap))
+                if (site, layer) in passes.edits.table:
+                    stack.enter_context(hook(site, layer))
         yield
 
 
@@ -94,77 +102,33 @@ def check_hookable(model: Adapter, edits: Edits) -> None:
         raise ModelError(
             f"Attention can't be steered or read through hooks on {model.name}: {model.scores_problem}."
         )
+    # Finding a site may run the model, which must happen before any hook is on.
+    for site, layer in edits.table:
+        if site not in INSIDE_ATTENTION:
+            model.point(site, layer)
 
 
 @dataclass
 class Seen:
-    """What all the threads of one block have run.
-
-    Attributes:
-        reached: The end of the longest pass.
-        expects_none: It is no mistake if there is no pass.
-    """
+    """The end of the longest pass that any thread has run in a block."""
 
     reached: int = 0
-    expects_none: bool = False
-
-
-class Scope(AbstractContextManager[None]):
-    """Edits around the user's own passes, as a value that can be entered any number of times.
-
-    Attributes:
-        key: Its name in the caches that it fills. They go on only under a scope of that name, unless it is empty.
-    """
-
-    def __init__(self, model: Adapter, edits: Edits, key: str = "") -> None:
-        check_hookable(model, edits)
-        self.key = key
-        self._model = model
-        self._edits = edits
-        self._entries: dict[Block, Seen] = {}
-
-    def _attach(self, block: Block, seen: Seen) -> None:
-        """Put on the hooks of one entry."""
-        passes = Passes(self._model, self._edits, None, seen, self.key)
-        block.hooks.enter_context(following(self._model, passes, self._edits.table, block))
-
-    def _check_ended(self, seen: Seen) -> None:
-        """Check what an entry has run, now that all of its work has ended."""
-        needed = max((spans.lengths[0] for spans in self._edits.spans), default=0)
-        if 0 < seen.reached < needed:
-            raise InputError(
-                f"The span is over {needed} tokens, but the model was run on {seen.reached}. "
-                "Run it on the tokens of the prompt that the span came from."
-            )
-
-    def __enter__(self) -> None:
-        block = Block(self, self._model.network, sys._getframe(1))
-        seen = Seen()
-        try:
-            self._attach(block, seen)
-        except BaseException:
-            block.leave()
-            raise
-        self._entries[block] = seen
-
-    def __exit__(self, error_type: object, *_: object) -> None:
-        # A generator may be resumed in another thread or task than the one in which it entered.
-        caller = sys._getframe(1)
-        thread = threading.current_thread()
-        here = open_blocks()
-        entries = reversed(list(self._entries))
-        block = max(entries, key=lambda one: (one.frame is caller, one.thread is thread, one in here))
-        seen = self._entries.pop(block)
-        if block.leave() and error_type is None:
-            self._check_ended(seen)
 
 
 def _is_checkpointed() -> bool:
-    """Whether the calling code runs under gradient checkpointing, which torch records nowhere."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
-        frame = frame.f_back
-    return frame is not None
+    """Whether the calling code runs under gradient checkpointing, or is run again by it.
+
+    The reentrant kind runs inside an autograd function, where forward gradients are off. The other kind sets hooks
+    on the tensors that autograd saves.
+    """
+    is_backward = torch._C._current_graph_task_id() != -1
+    if is_backward or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        return True
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _cache_of(arguments: Sequence[Any]) -> tuple[Any, int]:
@@ -199,6 +163,7 @@ class Passes(threading.local):
         self.may_backpropagate = True  # Through the pass that is under way.
         # What the embedding saw of the pass that is about to begin: its tokens, and whether gradients were on.
         self.embedded: tuple[Tensor | None, bool] = None, True
+        self.marked: dict[object, Bool[Tensor, "batch key"]] = {}  # The pass's masks, which its layers share.
 
     def note_tokens(self, _module: nn.Module, args: tuple[Any, ...]) -> None:
         self.embedded = args[0] if args else None, torch.is_grad_enabled() or _is_checkpointed()
@@ -208,8 +173,13 @@ class Passes(threading.local):
     ) -> None:
         self.batch, queries = (args[0] if args else kwargs["hidden_states"]).shape[:2]
         if layer <= self.layer:  # A new pass begins.
+            if kwargs.get("cache") is not None:
+                raise ModelError(
+                    "A paged cache can't be steered. Pad the prompts into a batch, and use generate."
+                )
             tokens, self.may_backpropagate = self.embedded
             self.embedded = None, True
+            self.marked = {}
             cache, self.start = _cache_of([*args, *kwargs.values()])
             self.end = self.start + queries
             self.seen.reached = max(self.seen.reached, self.end)
@@ -253,6 +223,17 @@ class Passes(threading.local):
         rows = rows if self.prompts_of_rows is None else self.prompts_of_rows.to(device)
         keys = count(n_keys) + max(self.end - n_keys, 0)
         return Place(layer, rows, count(self.start, self.end)[None], keys[None])
+
+    def terms(self, layer: int, key: Keys) -> list[Term]:
+        """What a layer's biases add to its fused attention."""
+        terms = []
+        for edit in cast(Sequence[KeyBias], self.edits.table["scores", layer]):
+            kind = edit.keys, key.shape[2], key.device
+            if kind not in self.marked or self.may_backpropagate:
+                place = self.place(layer, key.shape[2], key.device)
+                self.marked[kind] = edit.keys.at(place.rows, place.keys)
+            terms.append(Term(edit.amounts.on(key.device), self.marked[kind]))
+        return terms
 
     def edit_scores(self, layer: int, scores: Scores) -> Scores:
         hidden = scores <= max(torch.finfo(scores.dtype).min / 2, -1e30)

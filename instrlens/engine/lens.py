@@ -11,8 +11,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from instrlens.engine.edits import Edits, Place, Scores, SpanRows
-from instrlens.engine.hooks import Scope
 from instrlens.engine.probe import probe
+from instrlens.engine.scope import Scope
 from instrlens.models import Adapter, adapt
 from instrlens.prompts import Encoded, PromptLike, SpanMask
 from instrlens.results import LayerKind

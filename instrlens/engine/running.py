@@ -17,7 +17,7 @@ from instrlens.engine.splicing import PlainSplicedSession, Splice, SplicedSessio
 from instrlens.engine.verify import CacheSize, is_out_of_memory, out_of_memory, verified_stack
 from instrlens.engine.walk import Walker
 from instrlens.errors import InputError, check_finite, warn
-from instrlens.models import Adapter, UnsupportedError, evaluating, has_only_foreign_block
+from instrlens.models import Adapter, UnsupportedError, acting, evaluating, open_entries
 
 T = TypeVar("T")
 CPU_BUDGET_MB = 512
@@ -132,7 +132,7 @@ def running(model: Model, *, fast: bool = True, memory_mb: float | None = None) 
     memory_mb = memory_mb or _MEMORY_MB.get()
     budget = _default_budget(adapter) if memory_mb is None else memory_mb * 2**20
     with evaluating(adapter):
-        if has_only_foreign_block(adapter):
+        if open_entries(adapter.network) and not acting(adapter.network):
             warn("Another thread's `with` block doesn't act on this call. To steer it, pass steer=.")
         engine = Engine(adapter, budget)
         try:

@@ -1,8 +1,9 @@
 """Loading, and one adapter for each kind of model. Only this package knows the libraries' insides."""
 
 from instrlens.models.adapter import NOT_CAUSAL, Adapter, Tokens, unsupported
-from instrlens.models.blocks import Block, open_blocks
-from instrlens.models.calls import generate_prompts, watching_calls
+from instrlens.models.blocks import Block, acting, open_entries, passing
+from instrlens.models.calls import FOR_LIFE, follow_calls, generate_prompts, stand_in
+from instrlens.models.copying import sharing_copy
 from instrlens.models.identity import (
     are_alike,
     fingerprint,
@@ -12,8 +13,8 @@ from instrlens.models.identity import (
     of_tokenizer,
     weights_state,
 )
-from instrlens.models.interception import NoScoresError
-from instrlens.models.interface import Keys, Query, Term, attention_module, biased
+from instrlens.models.interception import NoScoresError, intercept
+from instrlens.models.interface import Keys, Term, attention_module
 from instrlens.models.kinds import adapt
 from instrlens.models.load import DTYPES, Dtype, load, load_encoder, parse_device
 from instrlens.models.loading_bars import clearing_bars
@@ -27,7 +28,6 @@ from instrlens.models.shape import Shape
 from instrlens.models.sharing import (
     ScopedHook,
     evaluating,
-    has_only_foreign_block,
     has_user_hooks,
     hooks_state,
     uncompiled,

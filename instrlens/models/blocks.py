@@ -1,161 +1,152 @@
-"""Whose passes a user's `with` block acts on, and for how long.
+"""Which passes a user's `with` block acts on.
 
-A block acts on the code inside it, and on what that code starts: a thread, a job in a thread pool, or an asyncio
-task. Its hooks stay until the last of those ends, so that no reply is half steered. All other work is left alone.
+As with any hook of PyTorch's, a block acts on its model while it is open. A thread or task that is inside blocks gets
+those alone. Any other gets the open block. A pass keeps the blocks that it began with, so that none is half steered.
 """
 
 import asyncio
-import gc
-import inspect
-import sys
-import threading
-import traceback
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from contextvars import Context, ContextVar
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
-from types import FrameType
-from typing import Any
-from weakref import WeakSet
+from threading import RLock, Thread, current_thread
 
-from instrlens.models.wrapping import wrapped
+from torch import nn
 
-# Their daemon threads feed queues, watch progress bars or wait for jobs, and may never end.
-_HOUSEKEEPERS = sys.stdlib_module_names | {"tqdm", "anyio", "torch"}
-_LOCK = threading.Lock()  # Guards each block's count of holders.
-_OPEN: ContextVar[tuple["Block", ...]] = ContextVar("open_blocks", default=())
-# A generator may be resumed in any thread or task, and takes its blocks along.
-_IN_GENERATORS: list["Block"] = []
-_JOB = threading.local()  # Its `blocks` are those of the pool's job that this thread is running.
+from instrlens.errors import InputError
+from instrlens.models.adapter import Adapter
+from instrlens.models.interception import stop_watching
+from instrlens.models.sharing import ScopedHook, is_our_call, uncompiled
 
 
-class Block:
-    """One entry of a `with` block. It is open in the calling thread or task from now on.
+@dataclass(eq=False)
+class Entry:
+    """One `with` statement that is under way, and who began it."""
 
-    Attributes:
-        scope: The value that was entered.
-        network: The model that it acts on.
-        frame: The one that the `with` statement is in, until that ends.
-        hooks: What to undo once the block, and all that it started, has ended.
-        holders: How many of those have yet to end.
-    """
+    block: "Block"
+    thread: Thread
+    task: object = None
 
-    def __init__(self, scope: object, network: object, frame: FrameType) -> None:
-        self.scope = scope
-        self.network = network
-        self.frame: FrameType | None = frame
-        self.thread = threading.current_thread()
-        self.holders = 1
-        self.hooks = ExitStack()
-        self._tasks: WeakSet[asyncio.Task[Any]] = WeakSet()
-        # Python tells a new thread nothing of who started it.
-        self.hooks.enter_context(wrapped(threading.Thread, "start", _start_thread))
-        self.hooks.enter_context(wrapped(ThreadPoolExecutor, "submit", _submit_job))
-        _OPEN.set((*_OPEN.get(), self))
-        if frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
-            _IN_GENERATORS.append(self)
 
-    def leave(self) -> bool:
-        """End the block in the calling thread or task. Return whether that was the last of its work."""
-        _OPEN.set(tuple(block for block in _OPEN.get() if block is not self and block.holders))
-        if self in _IN_GENERATORS:
-            _IN_GENERATORS.remove(self)
-        self.frame = None
-        return self._hand_over()
+_LOCK = RLock()  # Guards the two records below, and each block's hooks.
+_OPEN: list[Entry] = []
+_PASSES: set[tuple["Block", Thread]] = set()  # Those that are under way.
+_INSIDE: ContextVar[tuple[Entry, ...]] = ContextVar("inside", default=())
 
-    def _hand_over(self, _ended: object = None) -> bool:
-        """Let go of the block, after each task that has it open has taken hold of it."""
+
+def open_entries(network: nn.Module) -> list[Entry]:
+    """Those on a model, in any thread."""
+    return [entry for entry in _OPEN.copy() if entry.block.network is network]
+
+
+def passing() -> list["Block"]:
+    """The blocks of the pass that is under way in this thread."""
+    return [block for block, thread in _PASSES.copy() if thread is current_thread()]
+
+
+def acting(network: nn.Module) -> set["Block"]:
+    """The open blocks that a pass would get, if the calling code began one now."""
+    entries = open_entries(network)
+    if is_our_call():  # It has `steer=`, and must not change when another thread opens or ends a block.
+        entries = [entry for entry in entries if entry.thread is current_thread()]
+    if inside := [entry for entry in _INSIDE.get() if entry in entries]:
+        return _opened_with(inside[-1], inside)
+    choices = [_opened_with(entry, entries) for entry in entries]
+    if any(choice != choices[0] for choice in choices):
+        raise InputError(
+            "Different `with` blocks are open on this model, and this thread or task is inside none of them. Open "
+            "one here, or give each use a model of its own with il.steered."
+        )
+    return choices[0] if choices else set()
+
+
+def _opened_with(one: Entry, entries: Sequence[Entry]) -> set["Block"]:
+    return {entry.block for entry in entries if entry.thread is one.thread and entry.task is one.task}
+
+
+class Block(AbstractContextManager[None]):
+    """Hooks on a model, as a value that can be entered any number of times, and acts once."""
+
+    def __init__(self, model: Adapter) -> None:
+        self.model = model
+        self.network = model.network
+        self._hooks: ExitStack | None = None
+
+    @abstractmethod
+    def _hooked(self) -> AbstractContextManager[object]:
+        """Its own hooks, which act if `is_passing`."""
+
+    def is_open(self) -> bool:
+        """Whether any thread or task is inside it."""
+        return any(entry.block is self for entry in _OPEN.copy())
+
+    def is_entered_here(self) -> bool:
+        """Whether the calling code is inside it."""
+        return any(entry.block is self for entry in _INSIDE.get())
+
+    def is_wanted(self) -> bool:
+        """Whether it would act on a pass that the calling code began now."""
+        return self in acting(self.network)
+
+    def is_passing(self) -> bool:
+        """Whether it acts on the pass that is under way in this thread."""
+        return (self, current_thread()) in _PASSES
+
+    def __enter__(self) -> None:
+        entry = Entry(self, current_thread())
         with suppress(RuntimeError):  # No event loop is running.
-            for task in asyncio.all_tasks().difference(self._tasks):
-                if self in _context_of(task).get(_OPEN, ()) and _hold([self]):
-                    self._tasks.add(task)
-                    task.add_done_callback(self._hand_over, context=Context())
-        _release([self])
-        return not self.holders
+            entry.task = asyncio.current_task()
+        with _LOCK:
+            self._hooks = self._hooks or self._put_on_hooks(uncompiled())
+            _OPEN.append(entry)
+        _INSIDE.set((*_INSIDE.get(), entry))
 
+    def __exit__(self, *_: object) -> None:
+        with _LOCK:
+            # A generator may end its block in another thread or task than the one that opened it.
+            _OPEN.remove([one for one in (*_OPEN, *_INSIDE.get()) if one.block is self and one in _OPEN][-1])
+            _INSIDE.set(tuple(entry for entry in _INSIDE.get() if entry in _OPEN))
+            self.abandon_pass()
 
-def open_blocks() -> list[Block]:
-    """Those that the calling code is inside. On each model, its thread's own take the place of inherited ones."""
-    blocks = [*_OPEN.get(), *getattr(_JOB, "blocks", ())]
-    if _IN_GENERATORS:
-        frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
-        blocks += [block for block in list(_IN_GENERATORS) if block.frame in frames]
-    blocks = [block for block in dict.fromkeys(blocks) if block.holders]
-    thread = threading.current_thread()
-    own = {id(block.network) for block in blocks if block.thread is thread}
-    return [block for block in blocks if block.thread is thread or id(block.network) not in own]
+    def abandon_pass(self) -> None:
+        """End this thread's pass, if Ctrl-C has skipped the hooks that would."""
+        if self.is_passing():
+            stop_watching()
+        self._end_pass()
 
+    def _put_on_hooks(self, meanwhile: AbstractContextManager[None]) -> ExitStack:
+        with ExitStack() as hooks:
+            hooks.enter_context(meanwhile)
+            hooks.enter_context(self._hooked())
+            for layer, module in enumerate(self.model.blocks):
+                begin = ScopedHook(self._begin_pass, partial(self._may_begin, layer))
+                end = ScopedHook(partial(self._after_layer, layer), self.is_passing)
+                hooks.enter_context(module.register_forward_pre_hook(begin, prepend=True))
+                hooks.enter_context(module.register_forward_hook(end, always_call=True))
+            return hooks.pop_all()
 
-def _context_of(task: Any) -> Context:
-    if hasattr(task, "get_context"):
-        return task.get_context()
-    # Before Python 3.12, a task doesn't show its context.
-    held = [getattr(task, "_context", None), *gc.get_referents(task)]
-    return next(found for found in held if isinstance(found, Context))
+    def _may_begin(self, layer: int) -> bool:
+        if layer == 0:
+            return self.is_passing() or self.is_wanted()
+        # TransformerLens can start at a later layer. Outside the block, such a pass is one from before it.
+        return not self.is_passing() and self.is_entered_here() and self.is_wanted()
 
+    def _begin_pass(self, *_: object) -> None:
+        with _LOCK:
+            self.abandon_pass()
+            if self.is_wanted():
+                _PASSES.add((self, current_thread()))
 
-def _hold(blocks: Sequence[Block]) -> list[Block]:
-    """Keep these blocks' hooks on, and give those that hadn't ended already."""
-    with _LOCK:
-        held = [block for block in blocks if block.holders]
-        for block in held:
-            block.holders += 1
-    return held
+    def _after_layer(self, layer: int, _module: nn.Module, _args: object, output: object) -> None:
+        if output is None or layer == self.model.n_layers - 1:  # None follows an error.
+            self._end_pass()
 
-
-def _release(blocks: Sequence[Block]) -> None:
-    with _LOCK:
-        for block in blocks:
-            block.holders -= 1
-        ended = [block for block in blocks if not block.holders]
-    for block in ended:
-        block.hooks.close()
-
-
-def _run_thread(blocks: Sequence[Block], held: Sequence[Block], work: Callable[[], Any]) -> None:
-    """Run a thread with these blocks open, and then let go of those that it `held`."""
-    _OPEN.set(tuple(blocks))
-    try:
-        work()
-    finally:
-        _release(held)
-
-
-def _run_job(blocks: Sequence[Block], work: Callable[[], Any]) -> Any:
-    """Run a pool's job with these blocks open, in whatever context it enters, and then let go of them."""
-    _JOB.blocks = blocks
-    try:
-        return work()
-    finally:
-        _JOB.blocks = ()
-        _release(blocks)
-
-
-def _start_thread(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
-    starter = sys._getframe(2).f_globals.get("__name__", "")
-    # A pool's worker serves others too, and gets the blocks of each job.
-    blocks = [] if thread.ident or starter == ThreadPoolExecutor.__module__ else open_blocks()
-    held = [] if thread.daemon and starter.partition(".")[0] in _HOUSEKEEPERS else _hold(blocks)
-    if blocks:
-        vars(thread)["run"] = partial(_run_thread, blocks, held, thread.run)
-    try:
-        start(thread)
-    except RuntimeError:
-        _release(held)
-        raise
-
-
-def _submit_job(
-    submit: Callable[..., Future[Any]], pool: ThreadPoolExecutor, job: Any, /, *args: Any, **kwargs: Any
-) -> Future[Any]:
-    blocks = _hold(open_blocks())
-    if not blocks:
-        return submit(pool, job, *args, **kwargs)
-    try:
-        future = submit(pool, _run_job, blocks, partial(job, *args, **kwargs))
-    except RuntimeError:
-        _release(blocks)
-        raise
-    future.add_done_callback(lambda done: _release(blocks) if done.cancelled() else None)
-    return future
+    def _end_pass(self) -> None:
+        """The hooks come off once no one is inside the block, and its last pass has ended."""
+        with _LOCK:
+            _PASSES.discard((self, current_thread()))
+            if self._hooks and not self.is_open() and all(block is not self for block, _ in _PASSES):
+                self._hooks.close()
+                self._hooks = None

@@ -1,82 +1,109 @@
-"""What a pass can't tell of the transformers call that it is a part of: `generate`'s prompts, or a lazy pipeline."""
+"""Follow a steered model's calls of `generate`, since a pass can't tell which reply it is a part of.
 
-import inspect
-import sys
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Protocol, runtime_checkable
+No class is changed. That one model object has stand-ins for a few of its methods, for as long as it is steered.
+"""
+
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial, update_wrapper
+from typing import Any
 
 from jaxtyping import Int
 from torch import Tensor, nn
 
 from instrlens.errors import InputError
-from instrlens.models.blocks import open_blocks
-from instrlens.models.wrapping import wrapped
+from instrlens.models.blocks import acting, open_entries
+from instrlens.models.sharing import ScopedHook
+
+FOR_LIFE = "_instrlens_blocks"  # The attribute in which a model from `il.steered` keeps its blocks.
+_LOCK = threading.RLock()
+_CALLS: ContextVar[tuple[tuple[nn.Module, dict[str, Any]], ...]] = ContextVar("calls", default=())
+_HALF_STEERED = (
+    "This reply has outlived its `with` block, or is from before it, and would not be steered throughout. Keep it "
+    "inside the block, or use il.steered, whose model is steered for life."
+)
 
 
-@runtime_checkable
-class Attached(Protocol):
-    """The scope of `attach`, as this file sees it."""
-
-    network: nn.Module
-
-    def deferred(self, work: Callable[..., Any]) -> Callable[..., Any]:
-        """`work`, made to run inside this scope whenever it is called."""
+class StandIn(partial[Any]):
+    """Takes the place of one model's method, which is its `__wrapped__`."""
 
 
-def generate_prompts(network: nn.Module) -> Int[Tensor, "batch pos"] | None:
-    """The prompts of the call of this model's `generate` that the calling code is inside, if there is one.
+def stand_in(network: nn.Module, name: str, around: Callable[..., Any]) -> None:
+    """Have a model's method go through `around(network, method, ...)`."""
+    method = getattr(network, name)
+    vars(network)[name] = update_wrapper(StandIn(around, network, method), method, updated=())
 
-    They are read off the stack, since the method may have been bound before any block could wrap it.
-    """
-    from transformers import GenerationMixin
 
-    code = inspect.unwrap(GenerationMixin.generate).__code__
-    calls = [frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is code]
-    call = next((call for call in reversed(calls) if call["self"] is network), None)
+def follow_calls(network: nn.Module) -> None:
+    """Give a model its stand-ins if it is steered now, and otherwise its own methods back."""
+    with _LOCK:
+        for name, around in _AROUND.items():
+            found: Any = getattr(network, name, None)
+            if _is_steered(network) and found and not isinstance(found, StandIn):
+                stand_in(network, name, around)
+            elif not _is_steered(network) and isinstance(found, StandIn):
+                del vars(network)[name]
+                if getattr(network, name) != found.args[1]:  # It was the object's own, and not its class's.
+                    vars(network)[name] = found.args[1]
+
+
+def generate_prompts(network: Any) -> Int[Tensor, "batch pos"] | None:
+    """The prompts of the model's call of `generate` that the calling code is inside, if there is one."""
+    call = next((call for model, call in _CALLS.get() if model is network), None)
     if call is None:
         return None
-    if getattr(call.get("generation_config"), "guidance_scale", None) not in (None, 1):
+    config = call.get("generation_config") or network.generation_config
+    if call.get("guidance_scale", config.guidance_scale) not in (None, 1):
         raise InputError(
-            "guidance_scale runs a second pass without the prompt, where attach has no instruction to steer. "
+            "guidance_scale runs a second pass without the prompt, which has no instruction to steer. "
             "Leave it out, or use il.generate with il.Guidance."
         )
-    return call.get("input_ids")
+    return call.get("input_ids", call.get("inputs"))
 
 
-@contextmanager
-def watching_calls() -> Iterator[None]:
-    """Within a `with` block, see the calls that are made on a model under `attach`."""
-    from transformers import Pipeline
-    from transformers.generation.continuous_batching import ContinuousMixin
-
-    with (
-        wrapped(ContinuousMixin, "generate_batch", _batch_continuously),
-        wrapped(ContinuousMixin, "init_continuous_batching", _batch_continuously),
-        wrapped(Pipeline, "get_iterator", _get_iterator),
-    ):
-        yield
+def _is_steered(network: nn.Module) -> bool:
+    return FOR_LIFE in vars(network) or bool(open_entries(network))
 
 
-def _attached_to(model: Any) -> list[Attached]:
-    """The scopes that act, in the calling code, on a model or on the one that it wraps."""
-    scopes = [block.scope for block in open_blocks() if isinstance(block.scope, Attached)]
-    return [scope for scope in scopes if any(module is scope.network for module in model.modules())]
+def _generate(network: nn.Module, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """After each pass, and so before its token is used, a reply must still have the blocks that it began with."""
+    blocks = acting(network)
+
+    def check(*_: object) -> None:
+        if not _is_steered(network) or acting(network) != blocks:
+            raise InputError(_HALF_STEERED)
+
+    check()  # The method may have been taken from the model inside a block that has ended.
+    call = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
+    before = _CALLS.set((*_CALLS.get(), (network, call)))
+    try:
+        with network.register_forward_hook(ScopedHook(check)):
+            return generate(*args, **kwargs)
+    finally:
+        _CALLS.reset(before)
+        for block in blocks:
+            block.abandon_pass()
 
 
-def _batch_continuously(method: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    if _attached_to(model):
-        raise InputError(
-            "generate_batch and continuous batching pack all requests into one row of a paged cache, which attach "
-            "can't steer. Pad the prompts into a batch, and use generate."
-        )
-    return method(model, *args, **kwargs)
+def _prepare_step(network: nn.Module, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Without a cache, nothing else shows that another thread's reply is from before the block."""
+    is_unknown = kwargs.get("use_cache") is False and all(model is not network for model, _ in _CALLS.get())
+    if is_unknown and not all(block.is_entered_here() for block in acting(network)):
+        raise InputError(_HALF_STEERED)
+    return prepare(*args, **kwargs)
 
 
-def _get_iterator(get_iterator: Callable[..., Any], pipeline: Any, *args: Any, **kwargs: Any) -> Any:
-    """Given a generator or a dataset, a pipeline runs the model only as its results are read."""
-    results = get_iterator(pipeline, *args, **kwargs)
-    for scope in _attached_to(pipeline.model):
-        results.loader.infer = scope.deferred(results.loader.infer)
-    return results
+def _refuse_batching(*_: Any, **__: Any) -> Any:
+    raise InputError(
+        "generate_batch and continuous batching pack all requests into one row of a paged cache, which can't be "
+        "steered. Pad the prompts into a batch, and use generate."
+    )
+
+
+_AROUND: dict[str, Callable[..., Any]] = {
+    "generate": _generate,
+    "prepare_inputs_for_generation": _prepare_step,
+    "generate_batch": _refuse_batching,
+    "init_continuous_batching": _refuse_batching,
+}

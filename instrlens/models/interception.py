@@ -5,7 +5,7 @@ softmax and the pattern is its output. Or both lie inside `scaled_dot_product_at
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,40 +16,66 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from instrlens.errors import ModelError
+from instrlens.models.interface import Keys, Term, biased_attention
 from instrlens.models.points import Change, Site, Wrap
 
 _SOFTMAXES = (nn.functional.softmax, torch.softmax, Tensor.softmax)
+_FUSED = nn.functional.scaled_dot_product_attention
+
+Terms = Callable[[Keys], Sequence[Term]]
+"""From a layer's keys to what its attention is to add."""
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.watchers: list[_Watcher] = []  # As on torch's own stack of modes, which is each thread's own.
+
+
+_THIS_THREAD = _ThisThread()
 
 
 class NoScoresError(ModelError):
     """A block ran without showing its attention scores."""
 
 
+def stop_watching() -> None:
+    """End this thread's interceptions. They end by themselves, unless Ctrl-C skips the hook that does it."""
+    while _THIS_THREAD.watchers:
+        _THIS_THREAD.watchers.pop().__exit__(None, None, None)
+
+
 @contextmanager
 def intercept(
-    block: nn.Module, site: Site, n_heads: int, change: Change, wrap: Wrap, *, required: bool = True
+    block: nn.Module,
+    site: Site,
+    n_heads: int,
+    change: Change,
+    wrap: Wrap,
+    *,
+    required: bool = True,
+    terms: Terms | None = None,
 ) -> Iterator[None]:
     """Within a `with` block, pass `block`'s "scores" or "pattern" [batch, head, query, key] through `change`.
 
-    If they are `required`, a run of the block that shows none raises `NoScoresError`.
+    If they are `required`, a run of the block that shows none raises `NoScoresError`. If `change` only adds `terms`,
+    and `block` is the attention itself, a fused kernel stays fused.
     """
-    watching: dict[int, _Watcher] = {}  # By thread, since torch's modes are.
 
     def begin(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        stop()
         n_tokens = (args[0] if args else kwargs["hidden_states"]).shape[:-1].numel()
-        watching[threading.get_ident()] = _Watcher(site, n_heads, n_tokens, change).__enter__()
+        _THIS_THREAD.watchers.append(_Watcher(site, n_heads, n_tokens, change, terms).__enter__())
 
     def stop() -> _Watcher | None:
-        if (watcher := watching.pop(threading.get_ident(), None)) is not None:
-            watcher.__exit__(None, None, None)
-        return watcher
+        watchers = _THIS_THREAD.watchers
+        if not watchers or watchers[-1].change is not change:
+            return None
+        watchers[-1].__exit__(None, None, None)
+        return watchers.pop()
 
     def end(_module: nn.Module, _args: object, output: object) -> None:
         watcher = stop()
-        if (
-            required and output is not None and watcher is not None and not watcher.done
-        ):  # None follows an error.
+        has_run = output is not None  # None follows an error.
+        if required and has_run and watcher is not None and not watcher.done:
             raise NoScoresError(
                 "This model's attention shows no scores to a hook. Load it with attn_implementation='sdpa' or 'eager'."
             )
@@ -61,16 +87,18 @@ def intercept(
         try:
             yield
         finally:
-            stop()  # Ctrl-C skips `end`.
+            if any(watcher.change is change for watcher in _THIS_THREAD.watchers):
+                stop_watching()
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, site: Site, n_heads: int, n_tokens: int, change: Change) -> None:
+    def __init__(self, site: Site, n_heads: int, n_tokens: int, change: Change, terms: Terms | None) -> None:
         super().__init__()
         self.site = site
         self.n_heads = n_heads
         self.n_tokens = n_tokens
         self.change = change
+        self.terms = terms
         self.done = False
         self.multiplied = False
         self.has_sinks = False
@@ -83,8 +111,12 @@ class _Watcher(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if not self.done and args:
-            if func is nn.functional.scaled_dot_product_attention:
+        if func is _FUSED and self.terms is not None:
+            self.done = True
+            return biased_attention(self.terms(args[1]), self.n_heads, *args, **kwargs)
+        # Differential attention attends twice. Inside the attention itself, that is told from any other softmax.
+        if args and (not self.done or (self.terms is not None and not self.has_sinks)):
+            if func is _FUSED:
                 return self._attend(*args, **kwargs)
             # A router's softmax has a row for each token, and attention's one for each token and head.
             if (

@@ -1,20 +1,13 @@
-"""Add a bias by key and head inside a live model's own attention kernel, through transformers' interface.
-
-The model is told of no other implementation, since its masks, and a sparse model's choice of keys, depend on that.
-"""
+"""Find a block's attention, and add a bias by key and head inside its fused kernel, with no matrix of scores."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
-
-from instrlens.errors import ModelError
-from instrlens.models.wrapping import wrapped
 
 ALIGNMENT = 8  # Fused kernels want a head's width to be a multiple of this.
 WIDEST = 256  # Flash attention takes no wider head.
@@ -31,10 +24,6 @@ class Term(NamedTuple):
     keys: Bool[Tensor, "batch key"]
 
 
-Source = Callable[[Query, Keys], Sequence[Term] | None]
-_SOURCES: list[tuple[nn.Module, Source]] = []  # Threads share it, so each change is one call of the list.
-
-
 def attention_module(block: nn.Module) -> nn.Module | None:
     """The block's one module that looks up its kernel in the interface, if it has one."""
     forwards = {module: inspect.unwrap(type(module).forward) for module in block.modules()}
@@ -45,64 +34,37 @@ def attention_module(block: nn.Module) -> nn.Module | None:
     return found[0]
 
 
-@contextmanager
-def biased(module: nn.Module, source: Source) -> Iterator[None]:
-    """Within a `with` block, the module's attention adds what `source` gives. Blocks may end in any order."""
-    from transformers import AttentionInterface
-
-    _SOURCES.append((module, source))
-    try:
-        with wrapped(AttentionInterface, "get_interface", _get_interface):
-            yield
-    finally:
-        _SOURCES.remove((module, source))
-
-
-def _get_interface(
-    get_interface: Callable[..., Any], interface: object, kernel: str | None, default: Any
-) -> Callable[..., Any]:
-    return partial(_attention, get_interface(interface, kernel, default), kernel or "eager")
-
-
-def _attention(
-    attend: Callable[..., Any],
-    kernel: str,
-    module: nn.Module,
+def biased_attention(
+    terms: Sequence[Term],
+    n_heads: int,
     query: Query,
     key: Keys,
     value: Keys,
-    attention_mask: Tensor | None = None,
-    *others: Any,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
     **options: Any,
-) -> tuple[Float[Tensor, "batch query head d_value"], Tensor | None]:
-    sources = [source for owner, source in _SOURCES.copy() if owner is module]
-    terms = [term for source in sources for term in source(query, key) or ()]
-    if not terms:
-        return attend(module, query, key, value, attention_mask, *others, **options)
-    if kernel not in ("sdpa", "eager") or options.get("cache") is not None:
-        raise ModelError(
-            f"Attention can't be steered under {kernel!r}, or with a paged cache. Load the model with "
-            "attn_implementation='sdpa', and use generate."
-        )
-    if kernel == "eager" or query.shape[2] == 1:
-        return attend(module, query, key, value, _with_bias(attention_mask, terms, query), *others, **options)
+) -> Float[Tensor, "batch head query d_value"]:
+    """`scaled_dot_product_attention` with the terms added to its scores. It takes that function's arguments."""
+    scale = scale or query.shape[-1] ** -0.5
+    attend = partial(nn.functional.scaled_dot_product_attention, dropout_p=dropout_p, scale=scale)
+    if query.shape[1] * query.shape[2] == n_heads and not is_causal:
+        return _one_step(attend, terms, query, key, value, attn_mask)
     if query.shape[-1] + _extra_width(terms) > WIDEST:
-        return _in_tiles(
-            partial(attend, module), query, key, value, attention_mask, terms, others, options
-        ), None
-    options["scaling"] = options.get("scaling") or query.shape[-1] ** -0.5
-    wider = _widened(query, key, value, terms, options["scaling"])
-    mixed, weights = attend(module, *wider, attention_mask, *others, **options)
-    return mixed[..., : value.shape[-1]].contiguous(), weights
+        return _in_tiles(attend, terms, query, key, value, attn_mask, is_causal)
+    wider = _widened(query, key, value, terms, scale)
+    return attend(*wider, attn_mask, is_causal=is_causal, **options)[..., : value.shape[-1]]
 
 
-def _with_bias(
-    mask: Tensor | None, terms: Sequence[Term], query: Query
-) -> Float[Tensor, "batch #head #query key"]:
-    """A mask that also adds the bias. It is as large as the scores, so it suits one query or eager attention."""
+def _bias(terms: Sequence[Term], query: Query) -> Float[Tensor, "batch #head 1 key"]:
     added = [amounts[:, None, None] * keys[:, None, None, :] for amounts, keys in terms]
-    bias = sum(added[1:], added[0]).to(query.dtype)
-    lowest = torch.finfo(query.dtype).min
+    return sum(added[1:], added[0]).to(query.dtype)
+
+
+def _masked(bias: Tensor, mask: Tensor | None) -> Float[Tensor, "batch #head #query key"]:
+    """A mask that also adds the bias."""
+    lowest = torch.finfo(bias.dtype).min
     if mask is None:
         return bias
     if mask.dtype == torch.bool:
@@ -110,27 +72,45 @@ def _with_bias(
     return torch.where(mask <= lowest / 2, mask, mask + bias)
 
 
-def _in_tiles(
-    attend: Callable[..., Any],
+def _one_step(
+    attend: Callable[..., Tensor],
+    terms: Sequence[Term],
     query: Query,
     key: Keys,
     value: Keys,
     mask: Tensor | None,
+) -> Float[Tensor, "batch head query d_value"]:
+    """One query of each head, with the bias in the mask. Heads that share keys go as the queries of one head."""
+
+    def grouped(part: Tensor) -> Tensor:
+        is_shared = part.ndim < 4 or part.shape[1] == 1
+        return part if is_shared else part.reshape(len(part), key.shape[1], -1, part.shape[-1])
+
+    mask = _masked(grouped(_bias(terms, query)), None if mask is None else grouped(mask))
+    queries = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
+    return attend(queries, key, value, mask).reshape(*query.shape[:-1], -1)
+
+
+def _in_tiles(
+    attend: Callable[..., Tensor],
     terms: Sequence[Term],
-    others: Sequence[Any],
-    options: dict[str, Any],
-) -> Float[Tensor, "batch query head d_value"]:
+    query: Query,
+    key: Keys,
+    value: Keys,
+    mask: Tensor | None,
+    is_causal: bool,
+) -> Float[Tensor, "batch head query d_value"]:
     """Attention with the bias in its mask, which the memory-efficient kernel takes at any width."""
+    group = query.shape[1] // key.shape[1]
+    key, value = (part.repeat_interleave(group, dim=1) for part in (key, value))
     keys = torch.arange(key.shape[2], device=key.device)
+    bias = _bias(terms, query)
     tiles = []
     for queries in torch.arange(query.shape[2], device=query.device).split(QUERIES_AT_ONCE):
-        # With no mask, transformers means a causal one.
-        visible = (keys <= queries[:, None])[None, None] if mask is None else mask[:, :, queries]
-        tile, _ = attend(
-            query[:, :, queries], key, value, _with_bias(visible, terms, query), *others, **options
-        )
-        tiles.append(tile)
-    return torch.cat(tiles, dim=1)
+        visible = keys <= queries[:, None] if is_causal else None
+        visible = visible if mask is None else mask[..., queries, :]
+        tiles.append(attend(query[:, :, queries], key, value, _masked(bias, visible)))
+    return torch.cat(tiles, dim=2)
 
 
 def _extra_width(terms: Sequence[Term]) -> int:

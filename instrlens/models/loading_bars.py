@@ -1,15 +1,13 @@
 """Clear the progress bars that transformers and the hub show in a notebook while a model loads."""
 
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from instrlens.models.wrapping import wrapped
 from instrlens.results import in_notebook
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-_SHOWN: list[str] = []
 
 
 @contextmanager
@@ -21,18 +19,21 @@ def clearing_bars() -> Iterator[None]:
     from IPython.core.getipython import get_ipython
     from IPython.display import update_display
 
+    shown = []
+
+    def name_bar(message: dict[str, Any]) -> dict[str, Any]:
+        """Give each bar's output a name, by which it can be emptied."""
+        content = message["content"]
+        if _WIDGET in content.get("data", ()) and not content.get("transient"):
+            shown.append(uuid.uuid4().hex)
+            content["transient"] = {"display_id": shown[-1]}
+        return message
+
     shell: Any = get_ipython()
+    shell.display_pub.register_hook(name_bar)
     try:
-        with wrapped(type(shell.display_pub), "publish", _publish):
-            yield
+        yield
     finally:
-        while _SHOWN:
-            update_display({}, display_id=_SHOWN.pop(), raw=True)
-
-
-def _publish(publish: Callable[..., Any], publisher: object, data: Any, *others: Any, **options: Any) -> None:
-    """Give each bar's output a name, by which it can be emptied."""
-    if _WIDGET in data and not options.get("transient"):
-        _SHOWN.append(uuid.uuid4().hex)
-        options["transient"] = {"display_id": _SHOWN[-1]}
-    publish(publisher, data, *others, **options)
+        shell.display_pub.unregister_hook(name_bar)
+        for name in shown:
+            update_display({}, display_id=name, raw=True)

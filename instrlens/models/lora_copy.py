@@ -1,6 +1,5 @@
 """A LoRA on a copy of a model's modules. The copy shares the frozen weights, and the model itself is never changed."""
 
-import copy
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from instrlens.errors import InputError, ModelError
 from instrlens.models.adapter import Adapter
+from instrlens.models.copying import copy_modules
 from instrlens.models.identity import are_alike, fingerprint
 from instrlens.models.kinds import TransformersAdapter
 from instrlens.models.mixers import mixer_modules
@@ -89,27 +89,15 @@ def with_lora(
 
 
 def _plain_copy(model: Adapter) -> TransformersAdapter:
-    """The transformers model without a bridge's wrappers. It shares the weights' memory, and no list or setting."""
-    frozen: dict[int, Any] = {}  # By the original's id, so that tied weights stay tied.
-    configs: dict[int, Any] = {}
-
-    def copied(wrapper: nn.Module) -> nn.Module:
-        module = unwrapped(wrapper)
-        made = shallow_copy(module)
-        state = vars(made)
-        state.update(
-            {name: copy.copy(value) for name, value in state.items() if isinstance(value, dict | list | set)}
-        )
-        if "config" in state:
-            state["config"] = copy.deepcopy(state["config"], configs)
-        for name, weight in module._parameters.items():
+    """The transformers model, frozen, without a bridge's wrappers or any hook. It shares the weights' memory."""
+    frozen: dict[int, nn.Parameter] = {}  # By the original's id, so that tied weights stay tied.
+    copies = copy_modules(model.network, unwrapped)
+    for made in set(copies.values()):
+        weights = dict(made._parameters)
+        for name, weight in weights.items():
             if weight is not None and weight.requires_grad:
-                made._parameters[name] = frozen.setdefault(
-                    id(weight), nn.Parameter(weight.data, requires_grad=False)
-                )
-        made._modules.update(
-            {name: copied(child) for name, child in module._modules.items() if child is not None}
-        )
-        return made
-
-    return TransformersAdapter(copied(model.network), model.tokenizer)
+                weights[name] = frozen.setdefault(id(weight), nn.Parameter(weight.data, requires_grad=False))
+        state = vars(shallow_copy(made))
+        vars(made).clear()
+        vars(made).update(state, _parameters=weights)
+    return TransformersAdapter(copies[model.network], model.tokenizer)

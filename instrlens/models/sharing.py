@@ -18,7 +18,6 @@ import torch
 from torch import nn
 
 from instrlens.models.adapter import Adapter
-from instrlens.models.blocks import Block, open_blocks
 
 _LOCK = threading.Lock()  # Guards the three records below.
 _TURNS: WeakKeyDictionary[nn.Module, AbstractContextManager[Any]] = WeakKeyDictionary()
@@ -66,25 +65,26 @@ def evaluating(model: Adapter) -> Iterator[None]:
             _IN_CALL.reset(before)
 
 
+def is_our_call() -> bool:
+    """Whether the calling code is inside `evaluating`."""
+    return _IN_CALL.get()
+
+
 class ScopedHook:
-    """A torch hook for the passes of a user's `block` or, with none, for those of the thread that made it.
+    """A torch hook that acts where `applies` says so or, without that, in the thread that made it."""
 
-    A block doesn't act on another thread's call of ours, which has `steer=` for that.
-    """
-
-    def __init__(self, hook: Callable[..., Any], block: Block | None = None) -> None:
+    def __init__(self, hook: Callable[..., Any], applies: Callable[[], bool] | None = None) -> None:
         self.hook = hook
-        self.block = block
-        self.thread = threading.current_thread() if block is None else block.thread
+        self.applies = applies
+        self.thread = threading.current_thread()
         self.serial = next(_SERIALS)
 
     @property
     def active(self) -> bool:
         """Whether it acts on the calling code."""
-        serves = self.thread is threading.current_thread()
-        if self.block is not None:
-            serves = self.block in open_blocks() and (serves or not _IN_CALL.get())
-        return serves and self.serial >= _PAUSED_BELOW.get()
+        if self.serial < _PAUSED_BELOW.get():
+            return False
+        return self.thread is threading.current_thread() if self.applies is None else self.applies()
 
     def __call__(self, *args: Any) -> Any:
         return self.hook(*args) if self.active else None
@@ -123,13 +123,6 @@ def hooks_state(model: Adapter) -> object:
     return has_user_hooks(model) and [
         key for module in model.modules for key in (*module._forward_hooks, *module._forward_pre_hooks)
     ]
-
-
-def has_only_foreign_block(model: Adapter) -> bool:
-    """Whether this thread was started inside another's `with` block on the model, and has none of its own."""
-    hooks = list(model.blocks[0]._forward_pre_hooks.values())
-    blocks = [hook.block for hook in hooks if isinstance(hook, ScopedHook)]
-    return any(block in blocks and block.thread is not threading.current_thread() for block in open_blocks())
 
 
 @contextmanager

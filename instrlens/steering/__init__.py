@@ -1,7 +1,7 @@
 """Interventions, steered generation, and views of what they did."""
 
 from instrlens.steering.answers import SideBySide, side_by_side
-from instrlens.steering.attaching import attach
+from instrlens.steering.attaching import attach, steered
 from instrlens.steering.attention import PASTA, InstABoost, SpotLight
 from instrlens.steering.attention_method import (
     AttentionMethod,

@@ -50,15 +50,20 @@ def has_sentence_data() -> bool:
 def _seeded(key: int) -> Iterator[None]:
     """A checker draws any argument that it can't use, such as the letter "#", and detects languages at random."""
     _lm_eval()  # If the extra is missing, this says how to get it.
-    from langdetect import DetectorFactory
+    from langdetect import detector_factory
 
-    with _LOCK, mock.patch.object(DetectorFactory, "seed", 0):
-        before = random.getstate()
+    with _LOCK:
+        detector_factory.init_factory()
+        detectors = detector_factory._factory
+        seed = detectors.seed
+        state = random.getstate()
+        detectors.set_seed(0)
         random.seed(key)
         try:
             yield
         finally:
-            random.setstate(before)
+            detectors.set_seed(seed)
+            random.setstate(state)
 
 
 def _built(kind: str, arguments: Mapping[str, Any]) -> tuple[Any, str]:
