@@ -91,6 +91,17 @@ def test_one_flipped_bit_anywhere_is_refused(method, tmp_path):
                 il.load_method(path)
 
 
+def test_a_read_beside_a_save_gives_one_whole_table(tmp_path, monkeypatch):
+    def parse_during_a_save(text, real=json.loads):
+        il.HeadBoost(-TABLE).save(tmp_path / "table")
+        return real(text)
+
+    il.HeadBoost(TABLE).save(tmp_path / "table")
+    monkeypatch.setattr(json, "loads", parse_during_a_save)
+    assert torch.equal(il.load_method(tmp_path / "table").bias, TABLE)
+    assert torch.equal(il.load_method(tmp_path / "table").bias, -TABLE)
+
+
 def test_the_files_of_version_2_open():
     table = il.load_method(Path(__file__).parent / "saved" / "method-2.safetensors")
     assert (table.bias.tolist(), table.instruction) == ([[0.5, -1.0], [0.0, 2.0]], "Réponds « oui ».")

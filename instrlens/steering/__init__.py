@@ -47,4 +47,5 @@ from instrlens.steering.reading import (
     token_log_probs,
 )
 from instrlens.steering.recipes import Recipe, to_recipe
+from instrlens.steering.saving import METHOD
 from instrlens.steering.vsteer import VSteer

@@ -19,7 +19,7 @@ from instrlens.steering.head_boost import HeadBoost
 from instrlens.steering.latent import LATENT_METHODS, LatentMethod
 from instrlens.steering.method import Method, parts_of
 from instrlens.steering.recipes import Recipe
-from instrlens.steering.saving import LATENT, VERSIONS, check_whole
+from instrlens.steering.saving import LATENT, read_file
 from instrlens.steering.vsteer import VSteer
 
 # A recipe names a key of this table, so following one can't run other code.
@@ -82,17 +82,11 @@ def load_method(path: str | os.PathLike[str]) -> Method:
         >>> boost = il.load_method("rule.safetensors")
     """
     try:
-        with safetensors.safe_open(os.path.expanduser(path), "pt") as file:
-            header = file.metadata() or {}
-            name = header["format"]
-            version = header["format_version"]
-            is_known = version in VERSIONS.get(name, ())
-            if (is_known and version != "1") or "checksum" in header:
-                check_whole(os.path.expanduser(path), header["checksum"])
-            if is_known:
-                recipe = _read_recipe(header, {key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118
-                if all(part["class"] in BUILT_IN for part in recipe):
-                    return from_recipe(recipe)
+        header, tensors = read_file(path)
+        if tensors is not None:
+            recipe = _read_recipe(header, tensors)
+            if all(part["class"] in BUILT_IN for part in recipe):
+                return from_recipe(recipe)
     except (
         OSError,
         LookupError,
@@ -103,7 +97,8 @@ def load_method(path: str | os.PathLike[str]) -> Method:
     ) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"Can't open {path} ({reason}). Give a file from a method's save().") from error
-    raise InputError(f"{path} is {name} version {version}, which this version can't read. Upgrade instrlens.")
+    kind = f"{header['format']} version {header['format_version']}"
+    raise InputError(f"{path} is {kind}, which this version can't read. Upgrade instrlens.")
 
 
 def _read_recipe(header: dict[str, str], tensors: dict[str, Tensor]) -> Recipe:

@@ -1,9 +1,8 @@
-"""Write a method as a safetensors file, with a checksum."""
+"""A method's safetensors file, which has a checksum."""
 
 import hashlib
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -18,6 +17,7 @@ LATENT = "instrlens.latent"  # The format of a latent method alone.
 # The last is written. Version 1 has no checksum, and its tables have no instruction. Before 3 they have no report.
 VERSIONS = {METHOD: ("1", "2", "3"), LATENT: ("1", "2")}
 BLANK = "0" * 64  # Stands in the checksum's place while that is computed, over all of the file's bytes.
+LONGEST_HEADER = 100_000_000  # In bytes. It is safetensors' own limit.
 
 
 def save_method(method: Any, path: str | os.PathLike[str]) -> None:
@@ -45,8 +45,24 @@ def _with_checksum(data: bytes, old: str, new: str) -> bytes:
     return data.replace(f'"checksum":"{old}"'.encode(), f'"checksum":"{new}"'.encode(), 1)
 
 
-def check_whole(path: str, checksum: str) -> None:
-    """Raise a `ValueError` if a file's bytes are not those that were saved."""
-    data = _with_checksum(Path(path).read_bytes(), checksum, BLANK)
-    if hashlib.sha256(data).hexdigest() != checksum:
-        raise ValueError("it doesn't match its checksum, so it was damaged or edited after it was saved")
+def read_file(path: str | os.PathLike[str]) -> tuple[dict[str, str], dict[str, torch.Tensor] | None]:
+    """A file's metadata, and its tensors if this version reads its format. Damage is a `ValueError` or a `KeyError`.
+
+    The file is opened only once, since a save may replace it at any time.
+    """
+    with open(os.path.expanduser(path), "rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        if size > LONGEST_HEADER:
+            raise ValueError("it is not a safetensors file")
+        header = dict(json.loads(file.read(size))).get("__metadata__", {})
+        versions = VERSIONS.get(header["format"], ())
+        is_known = header["format_version"] in versions
+        if not is_known and "checksum" not in header:
+            return header, None
+        file.seek(0)
+        data = file.read()
+    if header["format_version"] != "1" or "checksum" in header:
+        checksum = header["checksum"]
+        if hashlib.sha256(_with_checksum(data, checksum, BLANK)).hexdigest() != checksum:
+            raise ValueError("it doesn't match its checksum, so it was damaged or edited after it was saved")
+    return header, safetensors.torch.load(data) if is_known else None
