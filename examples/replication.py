@@ -71,7 +71,7 @@ grid = replace(grid, settings=grid.settings | {"chat": "by wording"})
 grid.save(args.out / "study.json")
 grid.plot(pairs="own").write_html(args.out / "curves.html")
 table = grid.to_frame(pairs="own").assign(wording=wordings)
-table.to_csv(args.out / "onsets.csv", index=False)
+il.save_csv(table, args.out / "onsets.csv")
 print(table.drop(columns=["n_measured", "note"]).round(2).to_string(index=False))
 
 wording_of = table.set_index(["model", "dataset"])["wording"]

@@ -40,6 +40,7 @@ from .prompts import Encoded as Encoded
 from .prompts import Prompt as Prompt
 from .prompts import SpanMask as SpanMask
 from .prompts import pad_batch as pad_batch
+from .results import save_csv as save_csv
 from .results import save_figure as save_figure
 from .results import to_latex as to_latex
 from .results import to_markdown as to_markdown

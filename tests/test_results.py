@@ -1,8 +1,11 @@
+import csv
 import dataclasses
 import json
 import os
+import stat
 
 import numpy as np
+import pandas as pd
 import plotly.io as pio
 import pytest
 
@@ -31,6 +34,53 @@ def test_a_failed_write_leaves_the_old_file(planted_result, tmp_path, monkeypatc
     with pytest.raises(il.InputError, match="No space"):
         planted_result.save(tmp_path / "r.json")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("r.json", "old")]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666, None])
+def test_a_save_keeps_the_permissions_from_its_first_byte(planted_result, tmp_path, monkeypatch, mode):
+    def permissions(status):
+        return stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
+
+    def watched_open(name, flags, *arguments, real=os.open):
+        descriptor = real(name, flags, *arguments)
+        if flags & os.O_CREAT:
+            at_creation.append(stat.S_IMODE(os.fstat(descriptor).st_mode))
+        return descriptor
+
+    path = tmp_path / "file"
+    path.touch()
+    if mode is not None:
+        path.chmod(mode)
+        if os.getuid() == 0:
+            os.chown(path, 1234, 5678)
+    expected = permissions(path.stat())
+    at_creation = []
+    monkeypatch.setattr(os, "open", watched_open)
+    savers = [planted_result.save, planted_result.save_html, il.InstABoost(1.0).save]
+    for save in [*savers, lambda path: il.save_csv(planted_result, path)]:
+        if mode is None:
+            path.unlink()
+        else:
+            os.utime(path, (0, 0))
+        save(path)
+        assert permissions(path.stat()) == expected and path.stat().st_mtime > 0
+    assert len(at_creation) == 4 and not any(first & ~expected[0] for first in at_creation)
+
+
+def test_a_formula_stays_text_anywhere_in_a_csv(tmp_path):
+    texts = ["=1+1", " +1", "-x", "@SUM(A1)", "\tx", "a=1"]
+    columns = {
+        "=head": texts,
+        "kind": pd.Categorical(texts),
+        "number": -1.5,
+        "count": pd.array([-1, None] * 3),
+    }
+    il.save_csv(pd.DataFrame(columns, index=pd.Index(texts, name="row")), tmp_path / "t.csv")
+    with open(tmp_path / "t.csv", newline="") as file:
+        head, *rows = csv.reader(file)
+    safe = ["'=1+1", "' +1", "'-x", "'@SUM(A1)", "'\tx", "a=1"]
+    assert head == ["row", "'=head", "kind", "number", "count"]
+    assert rows == [[text] * 3 + ["-1.5", count] for text, count in zip(safe, ["-1", ""] * 3, strict=True)]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from instrlens.results.base import Result, from_saved, to_saved
 from instrlens.results.display import Html, as_text, folded, preview, shortened, text_table, tinted
-from instrlens.results.files import cache_folder, check_writable, read_json, write_atomic
+from instrlens.results.files import PAGE, cache_folder, check_writable, format_of, read_json, write_atomic
 from instrlens.results.images import ImageFormat, check_images, save_figure, write_images
 from instrlens.results.layer_kinds import LayerKind, attending, mark_kinds, stateful
 from instrlens.results.maps import add_rings, attention_figure, map_figure, token_labels
@@ -23,4 +23,4 @@ from instrlens.results.style import (
     styled,
     wrapped,
 )
-from instrlens.results.typeset import to_latex, to_markdown
+from instrlens.results.typeset import save_csv, to_latex, to_markdown

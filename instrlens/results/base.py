@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import html
 import os
 import re
@@ -29,6 +30,7 @@ R = TypeVar("R", bound="Result")
 SHOWN_ROWS = 400  # Enough for each span at every layer of a deep model.
 SHOWN_DROPS = 5
 EXACT = {"float32", "float64"}
+_validator = functools.cache(pydantic.TypeAdapter)  # Making one takes longer than using it.
 
 
 class Result(ABC):
@@ -194,7 +196,9 @@ def _fields_to_save(fields: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def from_saved(kind: type[R], saved: dict[str, Any], where: str) -> R:
     """The result of class `kind` in a file's contents. `where` names the file."""
-    version = saved.get("format_version")
+    if "format_version" not in saved:
+        raise InputError(f"{where} is damaged: it has no format_version. Save it again.")
+    version = saved["format_version"]
     if version not in range(1, kind.format_version + 1):
         raise InputError(
             f"{where} has format version {version!r}; this instrlens reads {kind.format} up to version "
@@ -202,7 +206,7 @@ def from_saved(kind: type[R], saved: dict[str, Any], where: str) -> R:
         )
     fields = {key: value for key, value in saved.items() if key not in ("format", "format_version")}
     try:
-        return pydantic.TypeAdapter(kind).validate_python(kind._migrated(fields))
+        return _validator(kind).validate_python(kind._migrated(fields))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

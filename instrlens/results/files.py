@@ -1,11 +1,14 @@
-"""Atomic writes, and strict JSON that carries NumPy arrays."""
+"""Atomic writes, the marks of our files, and strict JSON that carries NumPy arrays."""
 
 import errno
 import json
 import os
+import re
+import shutil
 import stat
 import tempfile
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +18,26 @@ import platformdirs
 from instrlens.errors import InputError
 
 _DTYPES = {"b": "bool", "i": "int64", "u": "int64", "f": "float64"}
+PAGE = "page"
+# How a page of ours begins, and how a JSON file and a safetensors file of ours name their format.
+_PAGE = re.compile(rb'<!doctype html>.{0,80}<meta name="generator" content="instrlens">', re.DOTALL)
+_FORMAT = re.compile(rb'(?:\s*\{\s*|.{8}\{"__metadata__":.*?)"format":\s*"(instrlens\.\w+)"', re.DOTALL)
 
 
 def cache_folder() -> Path:
     """Where downloads and trained weights are kept."""
     return Path(os.environ.get("INSTRLENS_CACHE") or platformdirs.user_cache_dir("instrlens")).expanduser()
+
+
+def format_of(path: Path) -> str | None:
+    """What instrlens saved at `path`: a format such as "instrlens.onset", or `PAGE`. None for any other file."""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(1_000_000)
+        if named := _FORMAT.match(start):
+            return named[1].decode()
+        if _PAGE.match(start):
+            return PAGE
+    return None
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -68,14 +86,22 @@ def _unwritable(path: str | os.PathLike[str], cause: object) -> InputError:
     return InputError(f"Can't write {path}: {cause}. Choose another path.")
 
 
-def write_atomic(path: str | os.PathLike[str], data: bytes) -> None:
-    """Write all of `data` or leave the old file as it was. Missing folders are made."""
+def write_atomic(path: str | os.PathLike[str], data: bytes, *, like: Path | None = None) -> None:
+    """Write all of `data` or leave the old file as it was. Missing folders are made.
+
+    The file gets the permissions of the one that it replaces, or of the file `like`, before it gets any data.
+    """
     target = _target(path)
+    old = like or target
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not old.exists()
+        mode = 0o666 if is_new else 0o600
         try:
-            with partial.open("wb") as file:
+            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                if not is_new:
+                    _copy_permissions(old, partial)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
@@ -84,6 +110,18 @@ def write_atomic(path: str | os.PathLike[str], data: bytes) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(path, error.strerror or error) from error
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Give the private file `new` the owner, group, mode and access list of `old`, as far as the system allows."""
+    wanted = old.stat()
+    own = new.stat()
+    with suppress(OSError):  # If its group can't be the same, the file stays private.
+        if own.st_gid != wanted.st_gid:
+            os.chown(new, -1, wanted.st_gid)
+        shutil.copystat(old, new)
+        if own.st_uid != wanted.st_uid:
+            os.chown(new, wanted.st_uid, -1)
 
 
 def write_json(path: str | os.PathLike[str], value: Any) -> None:

@@ -1,7 +1,8 @@
-"""Tables as LaTeX and as Markdown, in which text stays text."""
+"""Tables as LaTeX, Markdown and CSV, in which text stays text."""
 
 from __future__ import annotations
 
+import os
 import re
 from numbers import Integral, Real
 from typing import Protocol
@@ -9,7 +10,9 @@ from typing import Protocol
 import pandas as pd
 
 from instrlens.errors import InputError, check_count
+from instrlens.results.files import write_atomic
 
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     # After the end of a row, these would be read as its options.
@@ -95,16 +98,45 @@ def to_markdown(table: HasTable | pd.DataFrame, *, digits: int = 3) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *body))
 
 
-def _cells(table: HasTable | pd.DataFrame, digits: int) -> tuple[list[list[str]], list[bool]]:
-    """The heads and then each row as plain text, and which columns hold numbers."""
-    check_count("digits", digits, minimum=0)
+def save_csv(table: HasTable | pd.DataFrame, path: str | os.PathLike[str]) -> None:
+    """Write a table as CSV. Text that a spreadsheet would run as a formula, such as `=1+1`, gets a leading `'`.
+
+    Args:
+        table: A result, or any frame, such as some columns of its `to_frame()`. An index with a name is kept.
+        path: The file to write or replace.
+
+    Raises:
+        InputError: `table` is no table, or the file can't be written.
+
+    Examples:
+        >>> il.save_csv(result, "onset.csv")
+    """
+    frame = _frame(table).rename(columns=_defused)
+    frame = frame.apply(lambda column: column.map(_defused) if column.dtype.kind == "O" else column)
+    write_atomic(path, frame.to_csv(index=False, lineterminator="\r\n").encode(errors="backslashreplace"))
+
+
+def _defused(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def _frame(table: HasTable | pd.DataFrame) -> pd.DataFrame:
+    """A table as a frame, with its index among its columns. Row numbers say nothing, so they are left out."""
     frame = table.to_frame() if hasattr(table, "to_frame") else table
-    if not isinstance(frame, pd.DataFrame) or frame.columns.empty:
-        raise InputError(f"Give a result or a pandas DataFrame with some columns, not {table!r:.80}.")
-    # Row numbers, even after a filter, say nothing. Any other index does.
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(f"Give a result or a pandas DataFrame, not {table!r:.80}.")
     if any(name is not None for name in frame.index.names) or frame.index.dtype.kind not in "iu":
         names = ["" if name is None else name for name in frame.index.names]
         frame = frame.rename_axis(names).reset_index(allow_duplicates=True)
+    return frame
+
+
+def _cells(table: HasTable | pd.DataFrame, digits: int) -> tuple[list[list[str]], list[bool]]:
+    """The heads and then each row as plain text, and which columns hold numbers."""
+    check_count("digits", digits, minimum=0)
+    frame = _frame(table)
+    if frame.columns.empty:
+        raise InputError("Give a result or a pandas DataFrame with some columns. This one has none.")
     levels = [name if isinstance(name, tuple) else (name,) for name in frame]
     heads = [" ".join(_visible(str(level)) for level in head).strip(" ") for head in levels]
     rows = [[_text(value, digits) for value in row] for row in frame.itertuples(index=False, name=None)]

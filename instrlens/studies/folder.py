@@ -10,18 +10,16 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from instrlens.errors import InputError
-from instrlens.results import check_writable, from_saved, read_json, write_atomic
+from instrlens.results import PAGE, check_writable, format_of, from_saved, read_json, write_atomic
 from instrlens.studies.result import TABLES, Study
 
 STORE = "store"
 LOCK = ".instrlens.lock"
 # How a file system says that it has no locks.
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-# Each output, and what stands near its start if a study wrote it.
-_OUTPUTS = {
-    "study.json": b'{"format": "instrlens.study"',
-    "study.previous.json": b'{"format": "instrlens.study"',
-    "report.html": b'<meta name="generator" content="instrlens">',
+_FORMATS = {"study.json": Study.format, "study.previous.json": Study.format, "report.html": PAGE}
+# A table has no mark of ours, so it is known by its first columns.
+_COLUMNS = {
     "onsets.csv": b"model,dataset,status,layer,",
     "curves.csv": b"model,dataset,span,layer,",
     "comparisons.csv": b"model,task,method,",
@@ -45,7 +43,7 @@ def claim(
     if not isinstance(out, str | os.PathLike) or out == "":
         raise InputError(f"out must name a folder, not {out!r}.")
     folder = Path(os.path.expanduser(out)).absolute()
-    _check_outputs(folder, [name for name in _OUTPUTS if has_sites or name != "sites.csv"])
+    _check_outputs(folder, [name for name in [*_FORMATS, *_COLUMNS] if has_sites or name != "sites.csv"])
     place = Path(os.path.realpath(folder))
     for model in models:
         if not os.path.exists(model) and place.is_relative_to(os.path.realpath(model)):
@@ -85,8 +83,10 @@ def _check_outputs(folder: Path, names: list[str]) -> None:
 
 
 def _is_ours(path: Path) -> bool:
+    if path.name in _FORMATS:
+        return format_of(path) == _FORMATS[path.name]
     with path.open("rb") as file:
-        return _OUTPUTS[path.name] in file.read(500)
+        return _COLUMNS[path.name] in file.read(500)
 
 
 def write(folder: Path, study: Study) -> Path | None:
@@ -94,7 +94,7 @@ def write(folder: Path, study: Study) -> Path | None:
     path = folder / "study.json"
     kept = None
     if study.failures and _finished(path) & {cell._name for cell in study.failures}:
-        write_atomic(kept := folder / "study.previous.json", path.read_bytes())
+        write_atomic(kept := folder / "study.previous.json", path.read_bytes(), like=path)
     study.save(path)
     study.save_html(folder / "report.html")
     for table in TABLES:

@@ -1,7 +1,6 @@
 """What `run_study` returns."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
@@ -32,6 +31,7 @@ from instrlens.results import (
     check_images,
     figure_html,
     page_head,
+    save_csv,
     write_atomic,
     write_images,
 )
@@ -41,7 +41,6 @@ from instrlens.tables import as_path
 
 Table = Literal["onsets", "curves", "comparisons", "sites"]
 TABLES: tuple[Table, ...] = get_args(Table)
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -277,10 +276,7 @@ class Study(Result):
         Raises:
             InputError: An option is unknown, or the file can't be written.
         """
-        frame = self.to_frame(table=table, pairs=pairs)
-        text = {name: column.map(_defused) for name, column in frame.items() if column.dtype.kind == "O"}
-        written = frame.assign(**text).to_csv(index=False, lineterminator="\r\n")
-        write_atomic(path, written.encode(errors="backslashreplace"))
+        save_csv(self.to_frame(table=table, pairs=pairs), path)
 
     def save_figures(self, folder: str | os.PathLike[str], *, format: ImageFormat = "pdf") -> list[Path]:
         """Write `figures()` as images. It needs the `figures` extra.
@@ -347,10 +343,6 @@ def _grid(cells: list[OnsetCell], spans: list[str]) -> Grid:
         lines = panel.lines if own and panel.n >= MIN_PAIRS else {}
         panels[cell.dataset, cell.model] = panel._replace(lines=lines, note=cell.status)
     return Grid(panels, measures[0], _by_dataset(cells))
-
-
-def _defused(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
 def _result(cells: list[Any], model: str, kind: str, label: str) -> Any:

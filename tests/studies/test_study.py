@@ -180,11 +180,13 @@ def test_a_users_own_file_is_never_replaced(run, tmp_path, name):
 def test_a_failed_rerun_keeps_the_earlier_result(run, models, tmp_path):
     folder = shutil.copytree(models[1], tmp_path / "model")
     run({"name": folder})
+    (tmp_path / "out" / "study.json").chmod(0o600)
     shutil.rmtree(folder)
     for _ in range(2):
         with pytest.warns(UserWarning):
             assert run(folder).failures
     assert il.load_result(tmp_path / "out" / "study.previous.json").onsets[0].result.layer == 4
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "out").glob("study*.json")} == {0o600}
 
 
 def flip_a_value(text):
