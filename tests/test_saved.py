@@ -1,7 +1,11 @@
 """Files saved by released versions. Never regenerate or edit them: a new format version adds a file."""
 
 import json
+import os
 import pkgutil
+from contextlib import suppress
+from functools import partial, reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +15,12 @@ import instrlens as il
 from instrlens.loading import _FORMATS
 
 SAVED = Path(__file__).parent / "saved"
+IS_SLOW = bool(os.environ.get("INSTRLENS_SLOW"))
+# Every file, with its figures, takes minutes. So by default a few are used, and not drawn.
+FEW = (
+    "onset-4 rule_onset-1 diagnosis-1 screening-2 sites-2 logit_lens-2 tuning-3 comparison-3-answers study-4"
+)
+TO_DAMAGE = [path for path in sorted(SAVED.glob("*.json")) if IS_SLOW or path.stem in FEW.split()]
 
 
 def holds(new, old):
@@ -32,6 +42,49 @@ def test_a_saved_result_opens_whole(path, tmp_path):
         assert len(result.to_frame(table="comparisons")) and result.figures()
     else:
         assert len(result.to_frame()) and result.plot().data
+
+
+def fields(value, place=()):
+    """The place of each field in a file's contents, at any depth. A list's first and last items stand for all."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield (*place, key)
+            yield from fields(item, (*place, key))
+    elif isinstance(value, list) and value:
+        for at in {0, len(value) - 1}:
+            yield from fields(value[at], (*place, at))
+
+
+def use(result, *, draw):
+    """Call on what a result offers. It may refuse with a clear error, as a study with no onsets does to plot."""
+    calls = [result._repr_html_, *([result.plot] if draw else [])]
+    if result.format == "instrlens.tuning":
+        calls.append(result.search.rebuild)
+    if result.format == "instrlens.comparison":
+        calls += [
+            one.search.rebuild for task in result.outcomes.values() for one in task.values() if one.search
+        ]
+    if result.format == "instrlens.study":
+        calls += [partial(use, cell.result, draw=False) for cell in result._cells if cell.result]
+    for call in calls:
+        with suppress(il.InputError):
+            call()
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered")
+@pytest.mark.parametrize("path", TO_DAMAGE, ids=lambda path: path.stem)
+def test_a_result_that_lacks_any_one_field_is_refused_or_works(path, tmp_path):
+    for *parents, key in fields(json.loads(path.read_text())):
+        saved = json.loads(path.read_text())
+        del reduce(getitem, parents, saved)[key]
+        (tmp_path / "r.json").write_text(json.dumps(saved))
+        try:
+            result = il.load_result(tmp_path / "r.json")
+        except il.InputError as error:
+            assert "damaged" in str(error) or key == "format"
+            continue
+        if "provenance" not in parents:
+            use(result, draw=IS_SLOW)
 
 
 def test_every_version_of_every_format_has_a_saved_file():
