@@ -5,7 +5,6 @@ import os
 import pickle
 import random
 import sys
-from pathlib import Path
 
 import pytest
 import transformers
@@ -199,13 +198,13 @@ def test_a_files_check_is_found_from_its_folder_wherever_it_is_unpickled(checks,
     check = parse_check("json.py:has_cat", folder=checks.name)
     monkeypatch.chdir(checks)
     assert [copied(check)(reply) for reply in ("a cat", "a dog")] == [True, False]
-    assert check.__name__ == "json.py:has_cat" and check.file == checks / "json.py"
+    assert check.__name__ == "json.py:has_cat"
     assert sys.modules["json"] is json
 
 
 def test_a_modules_function_and_a_pattern():
     check = copied(parse_check("os.path:isabs"))
-    assert check(os.getcwd()) and not check("cat") and check.file == Path(os.path.__file__)
+    assert check(os.getcwd()) and not check("cat")
     check = copied(parse_check(r"regex:(?i)answer: \d"))
     assert check("The ANSWER: 4") and not check("answer: four")
 

@@ -1,8 +1,12 @@
 """`instrlens onset` and `instrlens sites` from a rule, requests and a check; and `--align end`."""
 
 import os
+import shutil
+import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +16,7 @@ import instrlens as il
 
 CHECKS = """
 import itertools
+import signal
 from test_rule_onset import coin
 
 calls = itertools.count()
@@ -23,6 +28,14 @@ def failing(reply, error=ValueError):
 
 def interrupted(reply):
     return failing(reply, KeyboardInterrupt)
+
+def terminated(reply):
+    if next(calls) == 30:
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            signal.raise_signal(signal.SIGTERM)  # As `timeout` does.
+    return coin(reply)
 
 def scored(reply):
     return 0.3
@@ -88,23 +101,38 @@ def test_sites_gives_the_librarys_result(run, llama):
 
 
 @pytest.mark.parametrize("name", ["onset", "sites"])
-@pytest.mark.parametrize(("check", "status"), [("failing", 1), ("interrupted", 130)])
+@pytest.mark.parametrize(("check", "status"), [("failing", 1), ("interrupted", 130), ("terminated", 143)])
 def test_a_stopped_run_keeps_its_work_beside_a_finished_file(run, name, check, status):
-    Path("r.json").write_text("finished")
+    finished = Path(__file__).parent / "saved" / f"{name}-2.json"
+    shutil.copy(finished, "r.json")
+    handler = signal.getsignal(signal.SIGTERM)
     code, out, err = run(
         name, *FLAGS, "--check", f"checks.py:{check}", "--max-new-tokens", 4, "--out", "r.json"
     )
     result = il.load_result("r.partial.json")
-    assert code == status and Path("r.json").read_text() == "finished"
+    assert code == status and Path("r.json").read_text() == finished.read_text()
+    assert signal.getsignal(signal.SIGTERM) == handler
     assert result.partial and result.n_pairs and result.summary() in out
     assert ("On the reply" in err and "on purpose" in err) == (status == 1) and ".result" not in err
+
+
+@pytest.mark.parametrize("error", [il.ModelError("Memory ran out."), ZeroDivisionError()], ids=repr)
+def test_the_work_that_any_error_holds_is_saved_under_a_name_that_says_so(run, monkeypatch, error):
+    error.result = il.load_result(Path(__file__).parent / "saved" / "onset-4.json")
+    expected = error.result.summary()
+    monkeypatch.setattr("instrlens.analyses.find_onset", mock.Mock(side_effect=error))
+    with nullcontext() if isinstance(error, il.ModelError) else pytest.raises(ZeroDivisionError):
+        code, _, err = run("onset", *FLAGS, "--out", "r.json", "--html", "r.html")
+        assert (code, err) == (1, "Error: Memory ran out.\n")
+    assert sorted(map(str, Path().glob("r.*"))) == ["r.partial.html", "r.partial.json"]
+    assert il.load_result("r.partial.json").summary() == expected
 
 
 def test_a_check_that_fails_at_once_writes_nothing(run):
     code, _, err = run(
         "onset", *FLAGS, "--check", "checks.py:scored", "--max-new-tokens", 1, "--out", "r.json"
     )
-    assert code == 1 and "gave 0.3" in err and not Path("r.json").exists()
+    assert code == 1 and "gave 0.3" in err and not list(Path().glob("r.*"))
 
 
 BOTH = [
@@ -121,8 +149,8 @@ BOTH = [
     ([*FLAGS, "--trait", "joy"], "A trait is for a judge"),
     ([*FLAGS, "--check", "checks.py:absent"], "no function 'absent'"),
     ([*FLAGS, "--requests", "absent.txt"], "Can't read absent.txt"),
-    ([*FLAGS, "--out", "./requests.txt"], "which this command reads"),
-    ([*FLAGS, "--html", "checks.py"], "which this command reads"),
+    ([*FLAGS, "--out", "./requests.txt"], "would replace a file"),
+    ([*FLAGS, "--html", "checks.py"], "would replace a file"),
     (
         [*FLAGS, "--check", "chat:judge", "--trait", "joy", "--out", "judge/config.json"],
         "Choose another path",

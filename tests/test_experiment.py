@@ -107,10 +107,10 @@ def test_the_sites_command_saves_a_partial_result(
     monkeypatch.setattr("instrlens.cli.common.load_model", lambda *_: planted_model)
     monkeypatch.setattr("instrlens.cli.data.load_dataset", lambda *_, **__: planted_pairs)
     status, *_ = command("sites", "--model", "m", "--dataset", "d", "--no-chat", "--out", tmp_path / "r.json")
-    assert status == 130 and il.load_result(tmp_path / "r.json").n_pairs == 3
+    assert status == 130 and il.load_result(tmp_path / "r.partial.json").n_pairs == 3
 
 
-def test_ctrl_c_in_a_fit_keeps_its_steps(llama, folder, command, monkeypatch, tmp_path):
+def test_ctrl_c_in_a_fit_keeps_its_steps(llama, monkeypatch):
     words = ["sun", "moon", "rain", "snow"]
     prompts = [il.Prompt(instruction="say red", context=word) for word in words]
     expected = il.HeadBoost.fit(
@@ -128,12 +128,6 @@ def test_ctrl_c_in_a_fit_keeps_its_steps(llama, folder, command, monkeypatch, tm
     with pytest.raises(il.Interrupted) as caught:
         il.HeadBoost.fit(llama, prompts, "red")
     assert expected.any() and torch.equal(caught.value.result.bias, expected)
-    (tmp_path / "r.csv").write_text("request,reply\n" + "".join(f"{word},red\n" for word in words))
-    (tmp_path / "t.safetensors").write_text("finished")
-    arguments = ["--model", folder("llama"), "--data", tmp_path / "r.csv", "--instruction", "say red"]
-    assert command("fit", *arguments, "--out", tmp_path / "t.safetensors")[0] == 130
-    assert torch.equal(il.load_method(tmp_path / "t.partial.safetensors").bias, expected)
-    assert (tmp_path / "t.safetensors").read_text() == "finished"
 
 
 @pytest.mark.model

@@ -1,7 +1,8 @@
-"""A command refuses, before any work, an output that can't be written or that would destroy what it reads."""
+"""A command refuses, before any work, an output that can't be written or that would replace another kind of file."""
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -30,11 +31,32 @@ FILES = {
     "cache/data/abc/TruthfulQA.csv": "Question",
     "cache/reasoners/v1.safetensors": "weights",
     f"steps/{STEP}": "{}",
-    "done.json": "{}",
-    "done.partial.json": PAIRS,
+    "m.gguf": "GGUF weights",
+    "checks.py": "import helper\ndef check(reply): return helper.LIMIT > len(reply)",
+    "helper.py": "LIMIT = 9",
+    "empty.py": "",
+    "notes.json": '{"about": {"format": "instrlens.onset"}}',
+    "notes.html": '<!doctype html><title>Notes</title><meta name="generator" content="mine">',
+    "a.partial.json": PAIRS,
+    "a.partial.html": PAIRS,
+    "a.unfinished.safetensors": "weights",
+    "b.refused.safetensors": "weights",
 }
 ONSET = "onset --model model --dataset pairs.csv"
 COMPARE = "compare --model model --task truthfulqa"
+FIT = "fit --model model --instruction say --data replies.csv"
+# Each output of each command, and the files of ours that it may replace.
+OUTPUTS = {
+    f"{ONSET} --out": ["onset-1.json", "onset-4.json", "rule_onset-1.json"],
+    "sites --model model --dataset pairs.csv --out": ["sites-2.json"],
+    f"{COMPARE} --out": ["comparison-3.json"],
+    "theory --out": ["theory-1.json"],
+    f"{FIT} --out": ["method-1.safetensors", "method-3.safetensors"],
+    f"{ONSET} --html": ["page.html"],
+    "sites --model model --dataset pairs.csv --html": ["page.html"],
+    f"{COMPARE} --html": ["page.html"],
+    "theory --html": ["page.html"],
+}
 
 
 class Started(Exception):
@@ -64,6 +86,7 @@ def desk(tmp_path, monkeypatch):
     os.symlink("../elsewhere.safetensors", "model/model.safetensors")
     os.symlink("pairs.csv", "soft.csv")
     os.symlink("model", "latest")
+    os.symlink("m.gguf", "soft.gguf")
     os.symlink("loop", "loop")
     os.link("pairs.csv", "hard.csv")
     os.link("model/config.json", "hard.json")
@@ -77,48 +100,60 @@ def assert_refused(command, line, message):
     assert contents() == before
 
 
+@pytest.mark.parametrize("line", OUTPUTS)
+def test_a_file_that_is_not_ours_is_never_replaced(command, line):
+    links = ["soft.csv", "hard.csv", "soft.gguf", "model/model.safetensors", f"{SNAPSHOT}/config.json"]
+    for name in [*FILES, *links, "~/pairs.csv", "new/../pairs.csv"]:
+        assert_refused(command, f"{line} {name}", "would replace a file")
+
+
 @pytest.mark.parametrize(
     "line",
     [
-        *(f"{ONSET} --out {name}" for name in ("pairs.csv", "~/pairs.csv", "soft.csv", "hard.csv")),
-        f"{ONSET} --html new/../pairs.csv",
-        "onset --model model --dataset soft.csv --out pairs.csv",
-        "onset --model model --dataset done.partial.json --out done.json",
-        "sites --model model --dataset pairs.csv --html pairs.csv",
-        "fit --model model --instruction say --data replies.csv --out replies.csv",
-        f"{COMPARE} --data pairs.csv --out pairs.csv",
-        f"{COMPARE} --data data --html data/truthfulqa/TruthfulQA.csv",
-        f"{COMPARE} --out cache/data/abc/TruthfulQA.csv",
-        f"{COMPARE} --checkpoint steps --out steps/{STEP}",
-        "theory --out cache/reasoners/v1.safetensors",
+        "onset --model m.gguf --dataset pairs.csv --out m.gguf",
+        "fit --model m.gguf --instruction say --data replies.csv --out soft.gguf",
+        f"{FIT} --check checks.py:check --out helper.py",
+        f"{ONSET} --out a.json",
+        "sites --model model --dataset pairs.csv --html a.html",
+        f"{FIT} --out a.safetensors",
+        f"{FIT} --out b.safetensors",
     ],
 )
-def test_an_input_is_never_replaced(command, line):
-    assert_refused(command, line, "which this command reads")
+def test_nor_is_an_input_or_a_file_where_unfinished_work_would_go(command, line):
+    assert_refused(command, line, "would replace a file")
+
+
+@pytest.fixture(scope="module")
+def ours(tmp_path_factory):
+    folder = shutil.copytree(SAVED, tmp_path_factory.mktemp("ours") / "saved")
+    il.load_result(SAVED / "onset-3.json").save_html(folder / "page.html")
+    return folder
+
+
+@pytest.mark.parametrize("line", OUTPUTS)
+def test_a_file_of_ours_is_replaced_only_by_its_own_kind(command, ours, line):
+    for name in {"study-6.json", "latent-2.safetensors"}.union(*OUTPUTS.values()):
+        shutil.copy(ours / name, "model/old")
+        if name in OUTPUTS[line]:
+            with pytest.raises(Started):
+                command(*line.split(), "model/old")
+        else:
+            assert_refused(command, f"{line} model/old", "would replace a file")
 
 
 @pytest.mark.parametrize(
     ("model", "out"),
     [
-        ("model", "model/config.json"),
-        ("model", "model/README.md"),
-        ("model", "model/original/weights.pth"),
-        ("model", "model/model.safetensors"),
-        ("model", "elsewhere.safetensors"),
-        ("model", "hard.json"),
-        ("~/model", "latest/config.json"),
+        ("~/model", "latest/tokenizer.json"),
         ("model", "model/adapter_config.json"),
         ("model", "model/generation_config.json"),
         ("model", "model/additional_chat_templates/default.jinja"),
-        ("adapter", "model/config.json"),
-        ("lab/lora", "model/config.json"),
-        ("lab/net", f"{SNAPSHOT}/config.json"),
+        ("adapter", "model/tokenizer.json"),
+        ("lab/lora", "model/tokenizer.json"),
         ("lab/net", f"{SNAPSHOT}/chat_template.jinja"),
-        ("short-name", "hub/models--lab--net/blobs/123"),
-        ("lab/net", "hub/models--lab--net/refs/main"),
     ],
 )
-def test_a_model_is_never_changed(command, model, out):
+def test_a_new_file_never_changes_a_model(command, model, out):
     assert_refused(
         command, f"onset --dataset pairs.csv --model {model} --out {out}", "would change the model"
     )
@@ -127,11 +162,11 @@ def test_a_model_is_never_changed(command, model, out):
 @pytest.mark.parametrize(
     "line",
     [
-        "sites --model model --dataset key_value --html model/config.json",
-        "fit --model model --instruction say --data replies.csv --out model/model.safetensors",
-        f"{COMPARE} --out model/config.json",
-        f"{COMPARE} --judge chat:judge --out judge/config.json",
-        f"{COMPARE} --task-judge classifier:judge#toxic --out judge/config.json",
+        "sites --model model --dataset key_value --html model/tokenizer.json",
+        f"{FIT} --out model/adapter_model.safetensors",
+        f"{COMPARE} --out model/tokenizer.json",
+        f"{COMPARE} --judge chat:judge --out judge/tokenizer.json",
+        f"{COMPARE} --task-judge classifier:judge#toxic --out judge/tokenizer.json",
     ],
 )
 def test_every_command_spares_its_models(command, line):
@@ -168,22 +203,12 @@ def test_a_place_that_cant_be_written(command, line, message):
     assert_refused(command, line, message)
 
 
-@pytest.mark.parametrize("out", ["model/r.json", "model/runs/config.json", f"{SNAPSHOT}/r.json", "done.json"])
+@pytest.mark.parametrize("out", ["model/r.json", "model/runs/config.json", f"{SNAPSHOT}/r.json"])
 def test_a_harmless_output_is_allowed_and_its_check_leaves_nothing(command, out):
     before = contents()
     with pytest.raises(Started):
         command(*ONSET.split(), "--out", out)
     assert contents() == before
-
-
-def test_a_rerun_may_replace_its_own_files_in_a_models_folder(command):
-    result = il.load_result(SAVED / "onset-3.json")
-    result.save("model/r.json")
-    result.save_html("model/r.html")
-    il.InstABoost(1.0).save("model/boost.safetensors")
-    for out in ("model/r.json", "model/r.html", "model/boost.safetensors"):
-        with pytest.raises(Started):
-            command(*ONSET.split(), "--out", out)
 
 
 @pytest.mark.parametrize("name", ["study.json", "study.previous.json"])

@@ -109,12 +109,12 @@ def test_ctrl_c_in_the_statistics_keeps_every_pair(planted_model, planted_pairs,
     assert (caught.value.result.n_pairs, caught.value.result.layer) == (12, planted.ONSET)
 
 
-def test_the_command_saves_a_partial_result_beside_a_finished_one(
+def test_the_command_saves_a_partial_result_under_a_name_that_says_so(
     planted_model, planted_pairs, ctrl_c, command, monkeypatch, tmp_path
 ):
     monkeypatch.setattr("instrlens.cli.common.load_model", lambda *_: planted_model)
     monkeypatch.setattr("instrlens.cli.data.load_dataset", lambda *_, **__: planted_pairs)
-    (out := tmp_path / "r.json").write_text("finished")
+    out = tmp_path / "r.json"
     status, *_ = command("onset", "--model", "m", "--dataset", "d", "--no-chat", "--out", out)
-    assert (status, out.read_text()) == (130, "finished")
+    assert status == 130 and not out.exists()
     assert il.load_result(tmp_path / "r.partial.json").n_pairs == 8

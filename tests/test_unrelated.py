@@ -152,7 +152,7 @@ def test_the_command_reads_questions_from_a_file(command, folder, asked, monkeyp
     options = ["compare", "--task", "format", "--method", "instruction", "--questions", file]
     code, out, _ = command(*options, "--model", folder("llama"), "--n-questions", 2, "--raw")
     assert code == 0 and "On 2 unrelated questions" in out and "raw passes" in out and "Qué?" in asked[0]
-    assert "which this command reads" in command(*options, "--model", "./missing", "--out", file)[2]
+    assert "would replace a file" in command(*options, "--model", "./missing", "--out", file)[2]
     for text in ("null", '{"Who?": 4}', "Who?,Ana", '{"Who?": "Ana", "Who?": "Bo"}'):
         file.write_text(text)
         code, _, errors = command(*options, "--model", "./missing")

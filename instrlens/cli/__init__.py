@@ -1,7 +1,10 @@
 """The `instrlens` command. Commands import the library only when they run, so `--help` is instant."""
 
 import io
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import typer
 
@@ -37,8 +40,26 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A token that the terminal can't show must not end a run before its result is saved.
         sys.stdout.reconfigure(errors="backslashreplace")
+    with _stopping_on_sigterm():
+        try:
+            app()
+        except InstrlensError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(1)
+
+
+@contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """Within a `with` block, SIGTERM acts as Ctrl-C does, so that work is kept. The exit status is then 143."""
+
+    def stop(*_: object) -> None:
+        # Tools such as `timeout` send it twice, and the second must not stop the saving.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, stop)
     try:
-        app()
-    except InstrlensError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1)
+        yield
+    finally:
+        if signal.signal(signal.SIGTERM, before) is signal.SIG_IGN:
+            sys.exit(128 + signal.SIGTERM)

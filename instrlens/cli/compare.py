@@ -1,20 +1,17 @@
 """`instrlens compare`."""
 
-import os
 from dataclasses import replace
-from glob import escape, glob
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
 
-from instrlens.cli import common
+from instrlens.cli import common, outputs
 from instrlens.cli.questions import read_questions
 from instrlens.errors import InputError, check_choice
 
 _JUDGES = "chat:MODEL or openai:MODEL[@URL]"
-_DIGEST = "[0-9a-f]" * 64  # The name of a finished step.
 
 
 def compare(
@@ -81,10 +78,12 @@ def compare(
         check_choice("--method", name, METHODS)
     if checkpoint is None and out is not None:
         checkpoint = Path(f"{out}.steps")
-    common.check_outputs(
-        {"--out": out, "--html": html, "A file of --checkpoint": checkpoint and checkpoint / "step.json"},
-        inputs=[*_files_read(data, checkpoint), *([questions] if questions else [])],
+    outputs.check_outputs(
+        out,
+        html,
+        formats=[evaluation.Comparison.format],
         models=[model, *common.judge_models(judge), *common.judge_models(task_judge)],
+        checkpoint=checkpoint,
     )
     asked = None if questions is None else read_questions(questions)
     quality_judge, success_judge = (judges.parse(spec) if spec else None for spec in (judge, task_judge))
@@ -119,17 +118,4 @@ def compare(
         checkpoint=checkpoint,
         seed=seed,
     )
-    common.report(result, out, html)
-
-
-def _files_read(data: Path | None, checkpoint: Path | None) -> list[str | Path]:
-    """Wherever a task's data or a finished step may be read from."""
-    from instrlens.results import cache_folder
-    from instrlens.tasks import ORIGINS
-
-    files: list[str | Path] = [*cache_folder().glob("data/*/*")]
-    if data is not None:
-        files += [data, *(data / name for name in ORIGINS), *(data / Path(name).name for name in ORIGINS)]
-    if checkpoint is not None:
-        files += glob(f"{escape(os.path.expanduser(checkpoint))}/{_DIGEST}.json")
-    return files
+    outputs.report(result, out, html)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from instrlens.cli.common import check_outputs, judge_models, with_partial_files
 from instrlens.errors import InputError
 
 if TYPE_CHECKING:
@@ -86,8 +85,6 @@ Align = Annotated[
 def choose(
     dataset: str | None,
     *,
-    model: str,
-    outputs: Mapping[str, Path | None],
     rule: str | None,
     requests: Path | None,
     check: str | None,
@@ -98,16 +95,14 @@ def choose(
 ) -> tuple["Dataset", dict[str, Any]]:
     """The pairs of a dataset or of a rule, and the keywords by which an analysis judges them.
 
-    It refuses `outputs` that would harm what is read here, or the `model`. `flags` are the keywords of `load_dataset`.
+    `flags` are the keywords of `load_dataset`.
     """
     from instrlens import datasets, tasks
 
-    outputs = with_partial_files(outputs)
     needed = {"--rule": rule, "--requests": requests, "--check": check}
     if dataset is not None:
         for_rules = needed | {"--trait": trait, "--against": against, "--max-new-tokens": max_new_tokens}
         refuse({flag: value is not None for flag, value in for_rules.items()}, beside="--dataset")
-        check_outputs(outputs, inputs=[] if dataset in datasets.BUILT_IN else [dataset], models=[model])
         return load_dataset(dataset, **flags), {}
     if rule is None or requests is None or check is None:
         missing = ", ".join(flag for flag, value in needed.items() if value is None)
@@ -125,8 +120,6 @@ def choose(
     if columns.keys() - {"request"}:
         raise InputError("Only one column of --requests is read. Name it as in --column request=text.")
     parsed = tasks.parse_check(check, trait=trait)
-    files = [requests] if parsed.file is None else [requests, parsed.file]
-    check_outputs(outputs, inputs=files, models=[model] if trait is None else [model, *judge_models(check)])
     with printing_warnings():
         asked = datasets.read_requests(requests, column=columns.get("request"), encoding=flags["encoding"])
     options = {"check": parsed} | ({} if max_new_tokens is None else {"max_new_tokens": max_new_tokens})

@@ -1,19 +1,28 @@
 """`instrlens fit`."""
 
+import os
 import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from instrlens.cli import common
+from instrlens.cli import common, outputs
 from instrlens.cli.data import Check, Encoding, Trait, printing_warnings, renamed_columns
 from instrlens.cli.questions import read_questions
-from instrlens.errors import CheckError, FitError, InputError, Interrupted
+from instrlens.errors import CheckError, FitError, InputError
 
 if TYPE_CHECKING:
+    from instrlens.steering import FitReport, HeadBoost
     from instrlens.tasks import Example
+
+UNFINISHED = "unfinished"
+REFUSED = "refused"
 
 
 def fit(
@@ -89,7 +98,7 @@ def fit(
     revision: common.Revision = None,
 ) -> None:
     """Fit a HeadBoost that keeps an instruction, from replies that follow it or from a check."""
-    from instrlens.steering import HeadBoost
+    from instrlens.steering import METHOD, HeadBoost
     from instrlens.tasks import parse_check, prompt_of, read_replies
 
     if instruction is not None and not instruction.strip():
@@ -99,14 +108,9 @@ def fit(
             raise InputError(f"{flag} goes with --check. Give both, or neither.")
     if preserve is not None and preserve_questions:
         raise InputError("--preserve doesn't go with --preserve-questions. Leave one of them out.")
+    models = [model, *([teacher] if teacher else []), *common.judge_models(check)]
+    outputs.check_outputs(out, None, formats=[METHOD], models=models, labels=[UNFINISHED, REFUSED])
     parsed = None if check is None else parse_check(check, trait=trait)
-    inputs = [data, questions, preserve, parsed and parsed.file]
-    models = [model, teacher, *(common.judge_models(check) if trait else [])]
-    common.check_outputs(
-        common.with_partial_files({"--out": out}),
-        inputs=[file for file in inputs if file],
-        models=[name for name in models if name],
-    )
 
     def read(path: Path, need_replies: bool) -> dict[str, list["Example"]]:
         with printing_warnings():
@@ -131,7 +135,7 @@ def fit(
     options |= {} if max_harm is None else {"max_harm": _budget(max_harm)}
     replies = None if gather else _replies(data, examples)
     loaded = common.load_model(model, device, dtype, revision)
-    try:
+    with _saving_tables(out):
         boost = HeadBoost.fit(
             loaded,
             [prompt_of(one, one.instruction, system_turn) for one in examples],
@@ -150,19 +154,56 @@ def fit(
             memory_mb=memory_mb,
             **options,
         )
-    except Interrupted as interrupt:
-        print("The fit was interrupted. This is its best table until then, and its harm is not measured.")
-        _save(interrupt.result, common.partial_file(out) or out)
-        raise typer.Exit(130) from None
-    except CheckError as error:
-        if error.result is not None:
-            print("The check failed while the table was being measured, so its harm is not known.")
-            _save(error.result, common.partial_file(out) or out)
-            error.result = None
-        raise
-    except (FitError, InputError) as error:
-        raise InputError(_with_flags(str(error))) from error
     _save(boost, out)
+
+
+@contextmanager
+def _saving_tables(out: Path) -> Iterator[None]:
+    """If a fit ends with a table that is refused or not measured, keep that beside `out`, under a name that says so."""
+
+    def save_unfinished(table: "HeadBoost") -> None:
+        _save(table, outputs.labelled(out, UNFINISHED))
+        print("The fit stopped early. That is its best table until then, and its harm is not measured.")
+
+    try:
+        with outputs.saving_work(save_unfinished):
+            try:
+                yield
+            except FitError as error:
+                raise InputError(_refusal(error, out)) from error
+    except CheckError:
+        raise  # It quotes a reply, which must stay as it is.
+    except InputError as error:
+        raise InputError(_with_flags(str(error))) from error
+
+
+def _refusal(error: FitError, out: Path) -> str:
+    """Save a refused fit's table, if it has one. Then say why it is refused, and how to accept it."""
+    if error.result is None:
+        return str(error)
+    table = _least_harmful(error.result, error.report)
+    refused = outputs.labelled(out, REFUSED)
+    _save(table, refused)
+    return (
+        f"{error.report.summary()}\nThe table is kept with its report, at the strength {_strength(table):g}. "
+        f"To accept it without fitting again, run: {shlex.join(['mv', *map(os.path.expanduser, (refused, out))])}"
+    )
+
+
+def _least_harmful(table: "HeadBoost", report: "FitReport") -> "HeadBoost":
+    """A refused table with its report, at the strength that helps with the least harm. If none helps, it is whole."""
+    harms = {at: one.harm(report.unsteered) for at, one in enumerate(report.tried) if report.helps(one)}
+    if not harms:
+        return replace(table, report=report)
+    chosen = min(harms, key=harms.__getitem__)
+    bias = report.tried[chosen].scale * table.bias
+    return replace(table, bias=bias, report=replace(report, chosen=chosen, table=""))
+
+
+def _strength(table: "HeadBoost") -> float:
+    """What the fitted table was multiplied by."""
+    report = table.report
+    return 1 if report is None or report.chosen is None else report.tried[report.chosen].scale
 
 
 def _rows_to_fit(data: Path, splits: dict[str, list["Example"]], instruction: str | None) -> list["Example"]:
@@ -216,11 +257,10 @@ def _with_flags(advice: str) -> str:
     return advice
 
 
-def _save(boost: Any, out: Path) -> None:
+def _save(boost: "HeadBoost", out: Path) -> None:
     boost.save(out)
     print(boost)
     if boost.losses:
-        is_weakened = boost.report is not None and boost.report.tried[-1].scale < 1
-        note = ", before the table was weakened" if is_weakened else ""
+        note = ", before the table was weakened" if _strength(boost) < 1 else ""
         print(f"Held-out loss: {boost.losses[0]:.3f} unsteered, {min(boost.losses):.3f} fitted{note}")
     print(f"Wrote {out}")

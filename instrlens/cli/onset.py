@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from instrlens.cli import common, data
+from instrlens.cli import common, data, outputs
 from instrlens.errors import InputError, check_choice
 
 
@@ -52,7 +52,7 @@ def onset(
     revision: common.Revision = None,
 ) -> None:
     """Find the layer at which a model starts to carry out an instruction."""
-    from instrlens.analyses import DEFAULT_SPANS, Plan, find_onset
+    from instrlens.analyses import DEFAULT_SPANS, OnsetResult, Plan, RuleOnset, find_onset
     from instrlens.experiment import DIRECTIONS, SCORINGS
 
     check_choice("--scoring", scoring, SCORINGS)
@@ -77,10 +77,15 @@ def onset(
     }
     if rule is not None:
         data.refuse(for_answers, beside="--rule")
+    outputs.check_outputs(
+        out,
+        html,
+        formats=[OnsetResult.format, RuleOnset.format],
+        models=[model, *common.judge_models(check)],
+        labels=[outputs.PARTIAL],
+    )
     pairs, judging = data.choose(
         dataset,
-        model=model,
-        outputs={"--out": out, "--html": html},
         rule=rule,
         requests=requests,
         check=check,
@@ -97,9 +102,9 @@ def onset(
         wording=wording,
     )
     loaded = common.load_model(model, device, dtype, revision)
-    with common.reporting_interrupted(out, html):
+    with outputs.saving_work(lambda partial: outputs.report_partial(partial, out, html)):
         result = find_onset(loaded, pairs, max_pairs=max_pairs, seed=seed, **options, **judging)
-    common.report(result, out, html)
+    outputs.report(result, out, html)
     unaligned = [drop for drop in result.drops if drop.reason != "wrong_answer" and pairs[drop.index].origin]
     if unaligned:
         print(f"Left out before the model ran ({len(unaligned)}); `instrlens check` explains each:")

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from instrlens.cli import common, data
+from instrlens.cli import common, data, outputs
 from instrlens.errors import InputError, check_choice
 
 
@@ -51,7 +51,7 @@ def sites(
     revision: common.Revision = None,
 ) -> None:
     """Find the heads, attention layers or MLPs that carry an instruction."""
-    from instrlens.analyses import check_site_options, patch_sites
+    from instrlens.analyses import SiteEffects, check_site_options, patch_sites
     from instrlens.experiment import DIRECTIONS, SCORINGS, check_alignment
 
     check_choice("--scoring", scoring, SCORINGS)
@@ -67,10 +67,15 @@ def sites(
         "receiver": _receiver(receiver),
     }
     check_site_options(**options)
+    outputs.check_outputs(
+        out,
+        html,
+        formats=[SiteEffects.format],
+        models=[model, *common.judge_models(check)],
+        labels=[outputs.PARTIAL],
+    )
     pairs, judging = data.choose(
         dataset,
-        model=model,
-        outputs={"--out": out, "--html": html},
         rule=rule,
         requests=requests,
         check=check,
@@ -94,9 +99,9 @@ def sites(
         "align": align,
     }
     loaded = common.load_model(model, device, dtype, revision)
-    with common.reporting_interrupted(out, html):
+    with outputs.saving_work(lambda partial: outputs.report_partial(partial, out, html)):
         result = patch_sites(loaded, pairs, chat=chat, seed=seed, **options, **judging)
-    common.report(result, out, html)
+    outputs.report(result, out, html)
 
 
 def _receiver(text: str | None) -> str | tuple[int, int, str] | None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from instrlens.cli import common
+from instrlens.cli import outputs
 
 
 def theory(
@@ -20,17 +20,8 @@ def theory(
 
     The weights are cached, so only the first run with a seed trains. INSTRLENS_CACHE sets the folder.
     """
-    from instrlens.results import cache_folder
+    from instrlens.theory import TheoryResult, Training, run_theory
 
-    weights = list(cache_folder().glob("reasoners/*"))
-    common.check_outputs({"--out": out, "--html": html}, inputs=weights, models=[])
-
-    from instrlens.theory import Training, run_theory
-
+    outputs.check_outputs(out, html, formats=[TheoryResult.format])
     training = Training(n=16, width=32, batch_size=128, learning_rate=1e-3) if quick else Training()
-    result = run_theory(training, seed=seed)
-    if out is not None:
-        result.save(out)
-    if html is not None:
-        result.save_html(html)
-    typer.echo(result.summary())
+    outputs.report(run_theory(training, seed=seed), out, html)

@@ -18,7 +18,6 @@ from instrlens.tasks.personas import persona
 from instrlens.tasks.prompting import prompt_of as prompt_of
 from instrlens.tasks.rules import rule_keeping
 from instrlens.tasks.scorers import judged
-from instrlens.tasks.sources import ORIGINS as ORIGINS
 from instrlens.tasks.system_instructions import system_ifeval
 from instrlens.tasks.task import Task
 from instrlens.tasks.task import has_judge as has_judge

@@ -30,14 +30,12 @@ class ParsedCheck:
         spec: The string.
         trait: What a judge is asked about.
         folder: The absolute folder from which a relative file is found.
-        file: The Python file that holds the function, if it is the user's own.
     """
 
     def __init__(self, spec: str, trait: str | None, folder: Path) -> None:
         self.spec = spec
         self.trait = trait
         self.folder = folder
-        self.file: Path | None = None
         function = self._function
         # A judge's string may hold a URL with a key, which the judge's own name leaves out.
         self.__name__ = spec if trait is None else function.__name__
@@ -67,8 +65,6 @@ class ParsedCheck:
         if not where or not name.isidentifier():
             raise InputError(_FORMS)
         module = _import(where, self.folder)
-        if file := getattr(module, "__file__", None):
-            self.file = Path(file)
         function = getattr(module, name, None)
         if not callable(function) or inspect.isclass(function):
             raise InputError(f"{where} has no function {name!r}. Name one that takes a reply's text.")
