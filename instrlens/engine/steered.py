@@ -29,7 +29,7 @@ def steered_copy(model: nn.Module, tokenizer: Any, attachment: Attachment) -> nn
 class _ScopeForLife(AttachedScope):
     def __init__(self, model: Adapter, attachment: Attachment) -> None:
         super().__init__(model, attachment)
-        self._hooks = self._put_on_hooks(nullcontext())
+        self._hooks = self.put_on_hooks(nullcontext())
 
     def is_open(self) -> bool:
         return True

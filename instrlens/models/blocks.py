@@ -99,7 +99,7 @@ class Block(AbstractContextManager[None]):
         with suppress(RuntimeError):  # No event loop is running.
             entry.task = asyncio.current_task()
         with _LOCK:
-            self._hooks = self._hooks or self._put_on_hooks(uncompiled())
+            self._hooks = self._hooks or self.put_on_hooks(uncompiled())
             _OPEN.append(entry)
         _INSIDE.set((*_INSIDE.get(), entry))
 
@@ -116,7 +116,8 @@ class Block(AbstractContextManager[None]):
             stop_watching()
         self._end_pass()
 
-    def _put_on_hooks(self, meanwhile: AbstractContextManager[None]) -> ExitStack:
+    def put_on_hooks(self, meanwhile: AbstractContextManager[None]) -> ExitStack:
+        """Hook the model, and hold `meanwhile`, until the stack that it gives is closed."""
         with ExitStack() as hooks:
             hooks.enter_context(meanwhile)
             hooks.enter_context(self._hooked())
