@@ -5,6 +5,7 @@ Each has the features that its published configurations turn on, where the confi
 
 import copy
 
+import pytest
 import tiny
 import torch
 import transformers as hf
@@ -87,14 +88,20 @@ _OWN = {
     "gemma3n_text": _SMALL_GEMMA | {"activation_sparsity_pattern": [0.0] * 5, "laurel_rank": 4},
     "gemma4": _GEMMA4 | _SMALL_GEMMA | {"use_double_wide_mlp": True},
     # As in the large models, which have neither.
-    "gemma4_text": _GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True},
+    "gemma4_text": _GEMMA4
+    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 2},
     "glm4_moe": {"use_qk_norm": True, "attention_bias": True},
     "glm_moe_dsa": _SPARSE,
     "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]], "window_size": 6},
     "gptj": {"rotary_dim": 4},
     "granite": _SCALED,
     "granitemoe": _SCALED,
-    "granitemoehybrid": _HYBRID | _SCALED | {"position_embedding_type": "nope"},
+    "granitemoehybrid": _HYBRID
+    | _SCALED
+    | {
+        "position_embedding_type": "nope",
+        "layer_types": ["mamba", "attention", "mamba", "attention", "mamba"],
+    },
     "hunyuan_v1_dense": {"head_dim": 8},
     "jamba": {
         "num_hidden_layers": 4,
@@ -107,7 +114,7 @@ _OWN = {
     "llama": {"rope_parameters": _LLAMA3},
     "mllama": {"num_hidden_layers": 5, "cross_attention_layers": [1, 4], "rope_parameters": _LLAMA3},
     "nemotron_h": {
-        "layers_block_type": [_STATE, "mlp", _FULL, _STATE, _FULL, "moe"],
+        "layers_block_type": ["mamba", "mlp", "attention", "mamba", "attention", "moe"],
         "use_mamba_kernels": False,
     },
     "olmo3": _WINDOWS,
@@ -140,6 +147,8 @@ _MULTIMODAL = {
 
 def config(family, **overrides):
     """A family's tiny config."""
+    if family in ("deepseek_v32", "glm_moe_dsa") and "deepseek_v32" not in hf.CONFIG_MAPPING:
+        pytest.skip("This transformers lacks DeepSeek V3.2, and its GLM's sparse attention is not causal.")
     text, encoder = _MULTIMODAL.get(family, (family, None))
     kind = hf.CONFIG_MAPPING[text]
     known = kind().to_dict()

@@ -10,10 +10,12 @@ import plain_reference
 import pytest
 import tiny
 import torch
+import transformers as hf
 
 import instrlens as il
 from instrlens.engine import adapter_of
 from instrlens.experiment import NextLogits, Patch, run
+from instrlens.models import mixers
 
 pytestmark = pytest.mark.filterwarnings("ignore:Taking the slower")
 
@@ -25,7 +27,7 @@ EXPECTED = {
     "lfm2": ("fast", (S, A, S, A)),
     "granitemoehybrid": ("fast", (S, A, S, A, S)),
     "nemotron_h": ("fast", (S, MLP, A, S, A, MLP)),
-    "jamba": ("plain", (S, A, S, A)),
+    "jamba": ("fast", (S, A, S, A)),
     "falcon_h1": ("fast", (BOTH, BOTH, BOTH)),
     "gemma4": ("plain", (A, A, A, A, A)),
     "mllama": ("fast", (A, A, A)),
@@ -314,7 +316,7 @@ def test_a_steered_cache_does_not_go_on_outside_its_block(both):
         cache = model.model(tokens[None], use_cache=True).past_key_values
     state = cache.layers[0].conv_states[0].clone()
     with pytest.raises(il.InputError, match="half steered"), torch.no_grad():
-        model.model(tokens[None, -1:], past_key_values=cache)
+        model.model(tokens[None, -1:], past_key_values=cache, position_ids=torch.tensor([[len(tokens)]]))
     assert torch.equal(cache.layers[0].conv_states[0], state)
 
 
@@ -427,9 +429,8 @@ def test_attach_counts_the_tokens_of_a_cache_whose_first_layer_holds_none(tmp_pa
         return network.generate(tokens[None], attention_mask=tokens[None] != 0, **options).logits
 
     def boost(attention, args, kwargs):
-        keys = (
-            kwargs["past_key_values"].get_seq_length(attention.layer_idx) + kwargs["hidden_states"].shape[1]
-        )
+        [cache] = (value for value in kwargs.values() if isinstance(value, hf.Cache))
+        keys = cache.get_seq_length(attention.layer_idx) + kwargs["hidden_states"].shape[1]
         mask = kwargs["attention_mask"].expand(-1, -1, -1, keys).clone()
         mask[..., span] += 4.0
         return args, kwargs | {"attention_mask": mask}
@@ -452,7 +453,7 @@ def test_a_head_is_found_in_attention_that_lies_deeper_in_its_block(tmp_path):
     assert point.path == "shared_transformer.self_attn.o_proj"
 
 
-def test_half_precision_hides_no_small_branch_or_forgotten_state(tmp_path):
+def test_half_precision_hides_no_small_branch(tmp_path):
     def small(family):
         folder = families.save(family, tmp_path / family, initializer_range=0.02)
         return il.Lens(families.plain(folder, dtype="bfloat16"), tokenizer=tiny.tokenizer())
@@ -460,8 +461,20 @@ def test_half_precision_hides_no_small_branch_or_forgotten_state(tmp_path):
     with pytest.raises(il.ModelError, match="no mlp_out"):  # Its experts stand beside a shared MLP.
         sites(small("granitemoehybrid"), site="mlp_out")
     assert adapter_of(small("falcon_h1")).point("mlp_out", 0).path == "feed_forward"
-    with pytest.warns(UserWarning, match="forgets its state"):
-        il.generate(small("jamba"), TEXTS[0], max_new_tokens=1)
+
+
+def test_half_precision_hides_no_state_that_a_mixer_forgets_when_it_reads_several_tokens(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(mixers, "_READS_SEVERAL", {})
+    network = families.plain(families.save("jamba", tmp_path, initializer_range=0.02), dtype="bfloat16")
+    mixer = mixers.CachedMixer(network.model.layers[0].mamba, network.config)
+    inputs = torch.randn(1, 6, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with torch.no_grad():
+        _, whole = mixer(inputs, {})
+        _, halves = mixer(inputs[:, 3:], mixer(inputs[:, :3], {})[1])
+    for name, expected in whole.items():
+        assert (halves[name] - expected).norm() < 0.03 * expected.norm()
 
 
 def test_a_shared_start_goes_through_each_state_once_in_many_batches(both, monkeypatch):
@@ -472,9 +485,9 @@ def test_a_shared_start_goes_through_each_state_once_in_many_batches(both, monke
     forward, read = mixer.forward, []
 
     @functools.wraps(forward)
-    def counted(module, inputs, **options):
+    def counted(module, inputs, *others, **options):
         read.append(inputs.shape[:2].numel() if module.layer_idx == 0 else 0)
-        return forward(module, inputs, **options)
+        return forward(module, inputs, *others, **options)
 
     monkeypatch.setattr(mixer, "forward", counted)
     parts = il.log_prob(model, prompts, "red", memory_mb=0.2, **RAW)

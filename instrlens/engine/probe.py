@@ -127,7 +127,7 @@ def _scores_problem(model: Adapter) -> str | None:
 
 
 def _with_states(model: Adapter, *, can_block: bool) -> tuple[LayerKind, ...]:
-    """Each layer's kind. It has a state if it caches one, or if the first token reaches others without attention."""
+    """Each layer's kind. It has a state if it has a mixer, or if the first token reaches others without attention."""
     given: list[Resid] = []
     leaks = {}
 
@@ -155,9 +155,9 @@ def _with_states(model: Adapter, *, can_block: bool) -> tuple[LayerKind, ...]:
         model.forward(model.probe_tokens(1, 4).repeat(2, 1))
 
     def kind(layer: int) -> LayerKind:
-        caches_state = bool(mixer_modules(model.blocks[layer]))
+        has_mixer = bool(mixer_modules(model.blocks[layer]))
         if model.kinds[layer] == "attention":
-            return "attention and state" if caches_state or (can_block and leaks[layer]) else "attention"
-        return "state" if caches_state or leaks[layer] else "mlp"
+            return "attention and state" if has_mixer or (can_block and leaks[layer]) else "attention"
+        return "state" if has_mixer or leaks[layer] else "mlp"
 
     return tuple(map(kind, layers))

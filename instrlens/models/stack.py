@@ -39,8 +39,9 @@ Heads = Float[Tensor, "token head d_head"]
 Resid = Float[Tensor, "token d_model"]
 Index = Int[Tensor, " token"] | None
 Attend = Callable[[Heads, Heads, Heads, Rule], Heads]
-State = dict[tuple[str, int], Float[Tensor, "row ..."]]
-Mixer = Callable[[Float[Tensor, "row pos d_model"], State], tuple[Float[Tensor, "row pos d_model"], State]]
+Rows = Float[Tensor, "row pos d_model"]
+State = dict[int, Float[Tensor, "row ..."]]
+Mixer = Callable[[Rows, State], tuple[Rows, State]]
 """A layer's recurrence or convolution: from inputs and the state before them, to outputs and the state after."""
 Mix = Callable[[Resid, Mixer], Resid]
 
@@ -63,9 +64,6 @@ class Stack(ABC):
         Without an index, the rows are those tokens in order. The block calls `attend` if it has attention, and
         `mix` if it has a state.
         """
-
-    def check_states(self, d_model: int, dtype: torch.dtype) -> None:  # noqa: B027
-        """Raise an `UnsupportedError` if some layer can't go on from its state."""
 
     @abstractmethod
     def unembed(self, resid: Resid) -> Float[Tensor, "token vocab"]:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from instrlens.models.cpu_linear import cpu_linear
 from instrlens.models.interface import attention_module
-from instrlens.models.mixers import as_mixer, forgets_state, mixer_modules
+from instrlens.models.mixers import CachedMixer, mixer_modules
 from instrlens.models.points import hidden_states, unwrapped
 from instrlens.models.stack import (
     Attend,
@@ -63,14 +63,13 @@ class TransformersStack(Stack):
             raise UnsupportedError("its attention is sparse, and chooses which keys to read")
         self._attend: list[Attend] = []
         self._mix: list[Mix] = []
-        self._mixers: dict[int, Mixer] = {}
         self._n_outputs = n_outputs
         self._attending = set(attending(kinds))
         self._copies: dict[int, Any] = {}
         self.model = self._unwrap(model)
         self.blocks = [self._copies[id(block)] for block in blocks]
         for layer in stateful(kinds):
-            self._hand_over_mixer(layer)
+            self._hand_over_mixer(layer, config)
         self.devices = [device_of(block) for block in self.blocks]
         self.device = device_of(self.model.get_input_embeddings())
         if len({weight.device for weight in self.model.parameters()}) > 1:
@@ -103,19 +102,13 @@ class TransformersStack(Stack):
             made._instrlens_attend = self._attend
         return made
 
-    def _hand_over_mixer(self, layer: int) -> None:
+    def _hand_over_mixer(self, layer: int, config: Any) -> None:
         """Have a layer's recurrence or convolution go through the `mix` of each call of `block`."""
         found = mixer_modules(self.blocks[layer])
         if len(found) != 1 or attention_module(found[0]) is not None:
             raise UnsupportedError(f"layer {layer} passes a state between tokens that we can't cache")
         [module] = found
-        self._mixers[layer] = as_mixer(module)
-        vars(module)["forward"] = partial(_mixed, self._mix, self._mixers[layer])
-
-    def check_states(self, d_model: int, dtype: torch.dtype) -> None:
-        for layer, mixer in self._mixers.items():
-            if forgets_state(mixer, torch.ones(1, 2, d_model, dtype=dtype, device=self.devices[layer])):
-                raise UnsupportedError("its recurrence forgets its state when it reads several tokens")
+        vars(module)["forward"] = partial(_mixed, self._mix, CachedMixer(module, config))
 
     def _without_blocks(self, tokens: Tensor, positions: Tensor, stand_in: Callable[..., Tensor]) -> Any:
         for layer, block in enumerate(self.blocks):
