@@ -13,6 +13,7 @@ import transformers as hf
 from huggingface_hub import constants
 
 import instrlens as il
+from instrlens.engine import adapter_of
 from instrlens.models import transformers_stack
 
 ROOT = Path(__file__).parents[1]
@@ -112,10 +113,11 @@ def test_tf32_keeps_the_fast_path(folder, matmul_precision, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("kind", ["bridge", "plain"])
-def test_half_precision_hides_no_small_fault_of_the_fast_path(folder, dtype, kind, monkeypatch):
+@pytest.mark.parametrize("kind", ["bridge", "plain", "experts"])
+def test_half_precision_hides_no_small_fault_of_the_fast_path(folder, dtype, kind, monkeypatch, tmp_path):
+    saved = families.save("mixtral", tmp_path) if kind == "experts" else folder("llama")
+
     def path():
-        saved = folder("llama")
         model = il.load(saved, dtype=dtype) if kind == "bridge" else lens(families.plain(saved, dtype=dtype))
         return il.generate(model, PROMPT, max_new_tokens=1)[0].path
 
@@ -124,6 +126,45 @@ def test_half_precision_hides_no_small_fault_of_the_fast_path(folder, dtype, kin
     monkeypatch.setattr(transformers_stack, "Rule", lambda scale, *rest: rule(1.005 * scale, *rest))
     with pytest.warns(UserWarning, match="don't reproduce its logits"):
         assert path() == "plain"
+
+
+KERNELS = torch.library.Library("instrlens_tests", "DEF")
+KERNELS.define("kernel(Tensor inputs) -> Tensor")
+
+
+def rounded_as_tf32(inputs):
+    return inputs.half().to(inputs.dtype)
+
+
+KERNELS.impl("kernel", rounded_as_tf32, "CompositeExplicitAutograd")
+
+
+@pytest.mark.filterwarnings("error:Taking the slower")
+@pytest.mark.parametrize("kind", ["triton", "operator", "old fla"])
+def test_no_kernel_of_another_library_runs_in_float32_on_a_model_in_half_precision(
+    tmp_path, monkeypatch, kind
+):
+    network = families.plain(families.save("falcon_h1", tmp_path, initializer_range=0.02), dtype="bfloat16")
+    norm = type(network.model.layers[0].input_layernorm)
+    forward = norm.forward
+    addresses = {weight.data_ptr() for weight in network.parameters()}
+    started = []
+
+    def with_kernel(module, inputs):
+        assert kind != "old fla" or inputs.dtype != torch.float32
+        if kind == "triton":
+            address = module.weight.data_ptr()
+            started.append((inputs.dtype, address in addresses))
+            return forward(module, rounded_as_tf32(inputs))
+        inputs = torch.ops.instrlens_tests.kernel(inputs)
+        started.append((inputs.dtype, True))
+        return forward(module, inputs)
+
+    monkeypatch.setattr(norm, "forward", with_kernel)
+    model = lens(network)
+    assert il.generate(model, PROMPT, max_new_tokens=1)[0].path == "fast"
+    assert adapter_of(model).point("mlp_out", 0).path == "feed_forward"  # A branch that rounding would hide.
+    assert set(started) == {(torch.bfloat16, True)}
 
 
 def test_xlnet_is_refused_for_its_real_cause():

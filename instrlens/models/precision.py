@@ -13,6 +13,9 @@ from instrlens.models.quantised import quantisation, unpacked_from
 HALF = (torch.bfloat16, torch.float16)
 # The rounding step of a product of float32 matrices, under each of torch's names for a setting.
 _MATMUL_STEPS = {"high": 2.0**-10, "tf32": 2.0**-10, "medium": 2.0**-7, "bf16": 2.0**-7}
+_RAW_MEMORY = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.__dlpack__)
+# transformers' own operators are loops of torch's functions.
+_PLAIN_OPERATORS = ("torch._ops.aten", "torch._ops.mkldnn", "torch._ops.transformers")
 
 
 def coarse_arithmetic() -> dict[str, str]:
@@ -61,7 +64,11 @@ def _name(dtype: torch.dtype) -> str:
 
 
 class InFloat32(TorchFunctionMode):
-    """Within a `with` block, a model in half precision computes in float32. Each weight is widened as it is used."""
+    """Within a `with` block, a model in half precision computes in float32. Each weight is widened as it is used.
+
+    That holds only for torch's own functions. Another library's kernel would get the address of a passing copy, or
+    round as it likes, so the run ends with a `RuntimeError` before such a kernel starts.
+    """
 
     def __torch_function__(
         self,
@@ -71,11 +78,19 @@ class InFloat32(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if _leaves_torch(func):
+            raise RuntimeError("A kernel from outside torch can't be made to compute in float32.")
         if func in (nn.functional.embedding, Tensor.__getitem__):  # These read only a part of a large weight.
             return _widened(func(*args, **kwargs))
         if getattr(func, "__name__", "") in ("__get__", "size", "dim", "numel", "detach"):
             return func(*args, **kwargs)
         return _widened(func(*tree_map(_widened, args), **tree_map(_widened, kwargs)))
+
+
+def _leaves_torch(func: Callable[..., Any]) -> bool:
+    """Whether a function hands out a tensor's memory, as Triton asks, or is an operator that a library added."""
+    home = getattr(func, "__module__", None) or ""
+    return func in _RAW_MEMORY or (home.startswith("torch._ops.") and home not in _PLAIN_OPERATORS)
 
 
 def _widened(value: Any) -> Any:

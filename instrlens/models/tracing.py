@@ -16,9 +16,8 @@ from instrlens.models.adapter import Adapter
 from instrlens.models.interception import intercept
 from instrlens.models.mixers import mixer_modules
 from instrlens.models.points import Point, Site, attach, unwrapped
-from instrlens.models.precision import HALF, InFloat32
-from instrlens.models.quantised import quantisation
-from instrlens.models.sharing import evaluating, user_hooks_paused
+from instrlens.models.precision import HALF
+from instrlens.models.sharing import ScopedHook, evaluating, user_hooks_paused
 from instrlens.results import LayerKind
 
 Flat = Float[Tensor, " value"]
@@ -38,14 +37,15 @@ class _Event(NamedTuple):
 
 def trace_points(model: Adapter) -> list[Points]:
     """For each layer, the sites that some module's input or output gives."""
-    if model.dtype in HALF and not quantisation(model.network):
-        # Half precision could hide a small branch. Flash attention has no float32 kernel, though.
-        with suppress(RuntimeError, ValueError), InFloat32():
+    if model.dtype in HALF:
+        # Half precision could hide a small branch. A block that has a matrix of its own can't mix dtypes, though.
+        with suppress(RuntimeError, KeyError):
             return _trace(model, torch.float32)
     return _trace(model, model.dtype)
 
 
 def _trace(model: Adapter, dtype: torch.dtype) -> list[Points]:
+    """Watch one pass, in which each block adds up its parts in `dtype`."""
     logs: list[list[_Event]] = [[] for _ in model.blocks]
 
     def note(log: list[_Event], path: str, value: Any) -> Any:
@@ -54,16 +54,30 @@ def _trace(model: Adapter, dtype: torch.dtype) -> list[Points]:
 
     with evaluating(model), user_hooks_paused(model), ExitStack() as hooks:
         for block, log in zip(model.blocks, logs, strict=True):
-            hooks.enter_context(attach(block, Point("", before=True), partial(note, log, _INPUT)))
+            hooks.enter_context(attach(block, Point("", before=True), partial(note, log, _INPUT), ScopedHook))
             scores = partial(note, log, _SCORES)
-            hooks.enter_context(
-                intercept(block, "scores", model.n_heads, scores, lambda hook: hook, required=False)
-            )
+            hooks.enter_context(intercept(block, "scores", model.n_heads, scores, ScopedHook, required=False))
             for path in ["", *dict(_descendants(block))]:
-                hooks.enter_context(attach(block, Point(path), partial(note, log, path)))
+                hooks.enter_context(attach(block, Point(path), partial(note, log, path), ScopedHook))
+            if dtype != model.dtype:
+                for point, cast_to in _casts(block, dtype, model.dtype):
+                    hooks.enter_context(attach(block, point, partial(_cast, cast_to), ScopedHook))
         model.forward(model.probe_tokens(1, 4))
     rounding = max(torch.finfo(dtype).eps, 1e-5)
     return [_read(*layer, rounding) for layer in zip(model.blocks, model.kinds, logs, strict=True)]
+
+
+def _casts(block: nn.Module, wide: torch.dtype, own: torch.dtype) -> Iterator[tuple[Point, torch.dtype]]:
+    """Where to change the dtype, so that a block's sums are wide, and its parts and their kernels run as ever."""
+    yield Point("", before=True), wide
+    for name, _ in unwrapped(block).named_children():
+        yield Point(name, before=True), own
+        yield Point(name), wide
+    yield Point(""), own
+
+
+def _cast(dtype: torch.dtype, value: Any) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def _descendants(module: nn.Module, start: str = "") -> Iterator[tuple[str, nn.Module]]:
