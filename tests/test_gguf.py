@@ -1,9 +1,11 @@
 """A GGUF file as llama.cpp's converter writes one, against the weights that went into it."""
 
 import json
+import shutil
 
 import gguf
 import huggingface_hub
+import peft
 import plain_reference
 import pytest
 import tiny
@@ -45,6 +47,7 @@ def saved(tmp_path_factory):
     writer.add_token_merges([" ".join(merge) for merge in rules["merges"]])
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(0)
+    writer.add_add_bos_token(False)
     writer.add_chat_template(tiny.CHAT)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
@@ -85,6 +88,33 @@ def test_a_gguf_file_loads_and_is_steered(saved):
     about = adapter_of(model).provenance()
     assert (about.model, about.dtype) == (str(path), "float32, unpacked from a GGUF file")
     assert list(of_source(str(path))["files"]) == [path.name]
+
+
+def test_nothing_beside_a_gguf_file_or_in_the_working_directory_changes_what_is_loaded(
+    saved, tmp_path, monkeypatch
+):
+    path, network = saved
+    crowded = tmp_path / "crowded"
+    other = hf.AutoModelForCausalLM.from_pretrained(tiny.save("qwen3", crowded, eos_token_id=7))
+    peft.get_peft_model(other, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(crowded)
+    tiny.tokenizer("{{ messages[0].content }}").save_pretrained(crowded)
+    (crowded / "tokenizer.model").write_text("another vocabulary")
+    shutil.copy(path, crowded)
+    (tmp_path / path.name).write_text("another file of this name")
+    monkeypatch.chdir(tmp_path)
+
+    name = f"crowded/{path.name}"
+    model = il.load(name)
+    prompt = il.Prompt(instruction="say red", context="now")
+    expected = il.encode(il.Lens(network, tokenizer=tiny.tokenizer()), prompt).tokens
+    assert model.tokenizer.chat_template == tiny.CHAT
+    assert il.encode(model, prompt).tokens.tolist() == expected.tolist()
+    assert load_encoder(name)(prompt).tokens.tolist() == expected.tolist()
+    assert adapter_of(model).stop_ids() == adapter_of(il.load(path)).stop_ids()
+    assert model.original_model.name_or_path == name
+    torch.testing.assert_close(
+        model(expected[None])[0], plain_reference.logits(network, expected), atol=1e-3, rtol=0
+    )
 
 
 def test_a_file_on_the_hub_is_named_after_its_repository(saved, tmp_path, monkeypatch):

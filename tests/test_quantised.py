@@ -36,23 +36,54 @@ def assert_steers_as(model, expected):
     assert torch.equal(reply.with_end, plain_reference.greedy(expected, prompt.tokens, span, 3.0, 4))
 
 
-def test_a_qlora_adapter_on_a_4_bit_base_matches_peft(base, tmp_path):
+def save_adapter(base, folder, **bits):
+    """Save the base quantised, and a LoRA on that. Give what peft loads from the LoRA's folder."""
     import peft
 
-    four_bits = hf.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
-    )
-    families.plain(base, quantization_config=four_bits, device_map="cpu").save_pretrained(tmp_path / "4-bit")
-    tiny.tokenizer().save_pretrained(tmp_path / "4-bit")
+    packed = families.plain(base, quantization_config=hf.BitsAndBytesConfig(**bits), device_map="cpu")
+    packed.save_pretrained(folder / "packed")
+    tiny.tokenizer().save_pretrained(folder / "packed")
     torch.manual_seed(0)
     lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, r=4)
-    peft.get_peft_model(families.plain(tmp_path / "4-bit", device_map="cpu"), lora).save_pretrained(
-        tmp_path / "qlora"
-    )
-    expected = peft.AutoPeftModelForCausalLM.from_pretrained(
-        tmp_path / "qlora", device_map="cpu", attn_implementation="eager"
+    adapted = peft.get_peft_model(families.plain(folder / "packed", device_map="cpu"), lora)
+    adapted.save_pretrained(folder / "qlora")
+    return peft.AutoPeftModelForCausalLM.from_pretrained(
+        folder / "qlora", device_map="cpu", attn_implementation="eager"
     )
 
+
+@pytest.mark.filterwarnings("ignore:Taking the slower")
+def test_an_adapter_on_an_8_bit_base_matches_peft(base, tmp_path):
+    expected = save_adapter(base, tmp_path, load_in_8bit=True)
+    model = il.load(tmp_path / "qlora")
+    tokens = torch.arange(5, 25)
+    torch.testing.assert_close(
+        model(tokens[None])[0], plain_reference.logits(expected, tokens), atol=1e-3, rtol=0
+    )
+    prompt = il.encode(model, TEXTS[1], chat=False)
+    span = prompt.spans["instruction"].indices
+    [reply] = il.generate(model, prompt, steer=il.InstABoost(3.0), max_new_tokens=4)
+    assert torch.equal(reply.with_end, plain_reference.greedy(expected, prompt.tokens, span, 3.0, 4))
+    assert adapter_of(model).provenance().dtype == "float32, quantised (bitsandbytes, 8-bit)"
+
+
+@pytest.mark.parametrize(
+    ("unquantised", "message"),
+    [([], "can't read its quantised weights"), (["query_key_value"], "leave out a part of its adapter")],
+)
+def test_a_bridge_never_loses_an_adapter_on_a_fused_matrix(tmp_path, unquantised, message):
+    skipped = ["embed_out", "lm_head", *unquantised]
+    save_adapter(
+        families.save("gpt_neox", tmp_path), tmp_path, load_in_8bit=True, llm_int8_skip_modules=skipped
+    )
+    with pytest.raises(il.ModelError, match=rf"{message}.*il\.Lens"):
+        il.load(tmp_path / "qlora")
+
+
+def test_a_qlora_adapter_on_a_4_bit_base_matches_peft(base, tmp_path):
+    expected = save_adapter(
+        base, tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
     model = il.load(tmp_path / "qlora")
     tokens = torch.arange(5, 20)
     torch.testing.assert_close(

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -55,13 +55,19 @@ class Location:
         """Whether the name is that of a GGUF file. On the hub, that is "owner/repository/file.gguf"."""
         return self.name.lower().endswith(".gguf") and not os.path.isdir(self.name)
 
-    @property
-    def as_arguments(self) -> dict[str, Any]:
-        """What names this place to a `from_pretrained` of transformers."""
+    @contextmanager
+    def as_arguments(self) -> Iterator[dict[str, Any]]:
+        """What names this place to a `from_pretrained` of transformers, within a `with` block.
+
+        transformers prefers the files beside a GGUF file to what that holds, so it is shown the file alone. It gets the
+        whole path, since it looks for a bare name in the working directory first.
+        """
         if not self.is_gguf:
-            return {"pretrained_model_name_or_path": self.name, "revision": self.revision}
+            yield {"pretrained_model_name_or_path": self.name, "revision": self.revision}
+            return
         file = self.gguf_file()
-        return {"pretrained_model_name_or_path": str(file.parent), "gguf_file": file.name}
+        with _folder_of([file]) as folder:
+            yield {"pretrained_model_name_or_path": folder, "gguf_file": os.path.join(folder, file.name)}
 
     def gguf_file(self) -> Path:
         """The path of the GGUF file that this names, which is downloaded if it is on the hub."""
@@ -104,7 +110,8 @@ class Checkpoint:
         """The full model's config, with `settings` changed."""
         from transformers import AutoConfig
 
-        return AutoConfig.from_pretrained(**self.base.as_arguments, trust_remote_code=False, **settings)
+        with self.base.as_arguments() as place:
+            return AutoConfig.from_pretrained(**place, trust_remote_code=False, **settings)
 
     def tokenizer(self) -> Location:
         """Where the tokenizer is. Given no files, transformers would make an empty one."""
@@ -175,13 +182,12 @@ def read_weights(model_class: type["PreTrainedModel"], base: Location, **options
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     if base.is_gguf:
         options |= _unpacking()
-    with _without_adapter(base) as source:
-        model, report = model_class.from_pretrained(**source.as_arguments, **options)
+    with _without_adapter(base) as source, source.as_arguments() as place:
+        model, report = model_class.from_pretrained(**place, **options)
         if any(key.startswith("module.") or "_orig_mod." in key for key in report["unexpected_keys"]):
             del model
-            model, report = model_class.from_pretrained(
-                **source.as_arguments, key_mapping=_WRAPPERS, **options
-            )
+            model, report = model_class.from_pretrained(**place, key_mapping=_WRAPPERS, **options)
+    model.name_or_path = base.name
     missing = sorted(report["missing_keys"])
     unused = sorted(report["unexpected_keys"])
     if report["mismatched_keys"]:
@@ -225,11 +231,17 @@ def _without_adapter(base: Location) -> Iterator[Location]:
     if not (base.is_folder and base.has(ADAPTER_CONFIG)):
         yield base
         return
-    with TemporaryDirectory() as links:
-        for file in Path(base.name).resolve().iterdir():
-            if file.name != ADAPTER_CONFIG:
-                Path(links, file.name).symlink_to(file)
-        yield Location(links)
+    with _folder_of(file for file in Path(base.name).iterdir() if file.name != ADAPTER_CONFIG) as folder:
+        yield Location(folder)
+
+
+@contextmanager
+def _folder_of(files: Iterable[Path]) -> Iterator[str]:
+    """A passing folder that holds a link to each of these files, and nothing else."""
+    with TemporaryDirectory() as folder:
+        for file in files:
+            Path(folder, file.name).symlink_to(file.resolve())
+        yield folder
 
 
 def refusal(name: str, reason: str) -> ModelError:

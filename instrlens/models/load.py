@@ -16,19 +16,27 @@ from instrlens.models.checkpoint import (
     load_errors,
     read_weights,
     refusal,
+    summary,
 )
 from instrlens.models.kinds import adapt, context_length, prepends_bos
-from instrlens.models.peft_adapters import is_for_multimodal, merge_adapter, read_adapter_config
+from instrlens.models.peft_adapters import (
+    adapter_layers_that_run,
+    apply_adapter,
+    is_for_multimodal,
+    read_adapter_config,
+)
+from instrlens.models.quantised import quantisation
 from instrlens.prompts import Encoder
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 Dtype = Literal["float32", "bfloat16", "float16", "float64"]
 DTYPES = get_args(Dtype)
 Device = str | torch.device
 DeviceMap = str | dict[str, Device | int]
+_USE_LENS = "Load it with transformers, and pass il.Lens(model, tokenizer=tokenizer) as the model."
 # The bridges of these need torchvision, and those of their text models don't.
 _TEXT_PARTS = {
     "Qwen3_5ForConditionalGeneration": "Qwen3_5ForCausalLM",
@@ -47,7 +55,7 @@ def load(
     """Load a model. Weights are not folded or centred, so logits equal those of transformers.
 
     Args:
-        name: A hub id or a folder, of a whole model or of a PEFT adapter, which is merged into its base.
+        name: A hub id or a folder, of a whole model or of a PEFT adapter, which is put on its base.
             A GGUF file is named by its path, or as "owner/repository/file.gguf", and is unpacked to `dtype`.
             TransformerLens's short names, such as "gpt2-small", work too.
         device: Where to put the weights, such as "cuda:1". By default CUDA when present, otherwise the CPU.
@@ -79,11 +87,9 @@ def load_encoder(name: str, *, chat: bool | None = None, revision: str | None = 
 
     from transformers import AutoTokenizer
 
-    with load_errors(checkpoint.given.name):
+    with load_errors(checkpoint.given.name), checkpoint.tokenizer().as_arguments() as place:
         config = checkpoint.config()
-        tokenizer = AutoTokenizer.from_pretrained(
-            **checkpoint.tokenizer().as_arguments, trust_remote_code=False
-        )
+        tokenizer = AutoTokenizer.from_pretrained(**place, trust_remote_code=False)
     n_vocab = None if checkpoint.has_adapter else getattr(config.get_text_config(), "vocab_size", None)
     return Encoder(tokenizer, context_length(config), prepends_bos(config), chat, n_vocab=n_vocab)
 
@@ -117,11 +123,7 @@ def _boot(
     try:
         architecture = sources.transformers.determine_architecture_from_hf_config(config)
     except ValueError as error:
-        raise refusal(
-            name,
-            f"TransformerLens has no bridge for {config.model_type}. Load it with transformers, and pass "
-            "il.Lens(model, tokenizer=tokenizer) as the model.",
-        ) from error
+        raise refusal(name, f"TransformerLens has no bridge for {config.model_type}. {_USE_LENS}") from error
     if architecture in _TEXT_PARTS and not (checkpoint.has_adapter and is_for_multimodal(checkpoint.given)):
         architecture = _TEXT_PARTS[architecture]
     family = ArchitectureAdapterFactory.select_architecture_adapter(
@@ -140,7 +142,7 @@ def _boot(
             name, f"device_map parts {misplaced[0][0]} from its tied weights. Give them one device."
         )
     if adapter_config is not None:
-        model = merge_adapter(model, checkpoint.given, adapter_config)
+        model = apply_adapter(model, checkpoint.given, adapter_config)
     if device_map is None:
         model.to(device)
     multi_gpu.maybe_cast_floating_params(model, dtype)
@@ -149,23 +151,49 @@ def _boot(
 
     tokenizer = _read_tokenizer(tokenizer_files)
     entry = model.get_input_embeddings().weight.device
-    bridge = sources.build_bridge_from_module(
-        model, architecture, hf_config=copy.deepcopy(model.config), tokenizer=tokenizer, model_name=name
-    )
+    bridge = _bridge_around(model, architecture, tokenizer, name)
     bridge.cfg.device = "cpu" if entry.type == "meta" else str(entry)
     bridge.cfg.n_devices = multi_gpu.count_unique_devices(model)
+    return bridge
+
+
+def _bridge_around(
+    model: "PreTrainedModel", architecture: str, tokenizer: "PreTrainedTokenizerBase", name: str
+) -> "TransformerBridge":
+    """A bridge splits fused matrices into copies. It can't read a quantised one, and a copy would lack an adapter."""
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+    adapted = adapter_layers_that_run(model, model.device)
+    config = copy.deepcopy(model.config)
+    try:
+        bridge = build_bridge_from_module(
+            model, architecture, hf_config=config, tokenizer=tokenizer, model_name=name
+        )
+    except RuntimeError as error:
+        if not quantisation(model):
+            raise
+        reason = f"TransformerLens can't read its quantised weights ({summary(error)}). {_USE_LENS}"
+        raise refusal(name, reason) from error
+    if adapter_layers_that_run(bridge, model.device) != adapted:
+        raise refusal(name, f"TransformerLens would leave out a part of its adapter. {_USE_LENS}")
     return bridge
 
 
 def _read_tokenizer(location: Location) -> "PreTrainedTokenizerBase":
     from transformer_lens.utilities.hf_utils import autotokenizer_with_special_token_compat as read
 
-    options = location.as_arguments | {"trust_remote_code": False}
-    name = options.pop("pretrained_model_name_or_path")
-    try:
-        return read(name, add_bos_token=True, **options)  # A bridge expects this.
-    except ValueError:  # It has no BOS to add.
-        return read(name, **options)
+    with location.as_arguments() as place:
+        name = place.pop("pretrained_model_name_or_path")
+        try:
+            tokenizer = read(
+                name, add_bos_token=True, trust_remote_code=False, **place
+            )  # A bridge expects this.
+        except ValueError:  # It has no BOS to add.
+            return read(name, trust_remote_code=False, **place)
+    # A GGUF file overrules the argument, and the bridge would then look for a tokenizer in the file's folder.
+    if location.is_gguf:
+        tokenizer.init_kwargs["add_bos_token"] = True
+    return tokenizer
 
 
 def _check_placement(checkpoint: Checkpoint, devices: Iterable[Device | int]) -> None:

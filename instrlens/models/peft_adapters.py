@@ -1,12 +1,13 @@
 """PEFT adapters: merge a saved one into a model's weights, and tell the state of those that lie in its layers.
 
-A bridge copies fused matrices, and would lose an adapter that wasn't merged. One that lies in the layers can change
-with no write to a weight.
+A bridge copies fused matrices, and would lose an adapter there that wasn't merged. One that lies in the layers can
+change with no write to a weight.
 """
 
 import re
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,10 @@ def read_adapter_config(adapter: Location) -> "PeftConfig":
         raise refusal(
             adapter.name, f"its adapter adds virtual tokens, which can't be merged into weights. {_MERGEABLE}"
         )
+    if getattr(config, "alora_invocation_tokens", None):
+        raise refusal(
+            adapter.name, f"its adapter acts on some tokens only, and can't be merged. {_MERGEABLE}"
+        )
     if not (adapter.has("adapter_model.safetensors") or adapter.has("adapter_model.bin")):
         raise refusal(adapter.name, "it has an adapter_config.json but no adapter_model.safetensors. Add it.")
     config.inference_mode = True
@@ -54,14 +59,30 @@ def is_for_multimodal(adapter: Location) -> bool:
     )
 
 
-def merge_adapter(model: "PreTrainedModel", adapter: Location, config: "PeftConfig") -> "PreTrainedModel":
-    """`model`, changed to compute what it would with the adapter at `adapter`, whose settings are `config`."""
-    from peft.tuners.tuners_utils import BaseTunerLayer
+def apply_adapter(model: "PreTrainedModel", adapter: Location, config: "PeftConfig") -> "PreTrainedModel":
+    """`model`, changed to compute what it would with the adapter at `adapter`, whose settings are `config`.
 
-    if how := quantisation(model):
+    bitsandbytes' 8-bit layers round their inputs too, which no plain matrix does. So there the adapter isn't merged.
+    """
+    stays_packed = getattr(model, "is_loaded_in_8bit", False)
+    if (how := quantisation(model)) and not stays_packed:
         _unpack(model, adapter, how)
     _resize_embeddings(model, adapter)
     adapted = _attach(model, adapter, config)
+    changed = adapted.get_base_model() if stays_packed else _merge(adapted, adapter)
+    if any(table.weight.isnan().any() for table in _embeddings(changed)):
+        raise refusal(
+            adapter.name,
+            "its adapter adds tokens, but lacks some of their weights. "
+            "Save it with both the embedding and the output layer in modules_to_save.",
+        )
+    return changed
+
+
+def _merge(adapted: "PeftModel", adapter: Location) -> "PreTrainedModel":
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    model = adapted.get_base_model()
     tokens = torch.arange(1, 9, device=model.device)[None]
     with torch.no_grad():
         expected = adapted(input_ids=tokens).logits.float()
@@ -74,12 +95,6 @@ def merge_adapter(model: "PreTrainedModel", adapter: Location, config: "PeftConf
         except (NotImplementedError, AttributeError, ValueError) as error:
             raise refusal(adapter.name, f"its adapter can't be merged ({error}). {_MERGEABLE}") from error
         found = merged(input_ids=tokens).logits.float()
-    if any(table.weight.isnan().any() for table in _embeddings(merged)):
-        raise refusal(
-            adapter.name,
-            "its adapter adds tokens, but lacks some of their weights. "
-            "Save it with both the embedding and the output layer in modules_to_save.",
-        )
     if (found - expected).norm() > max(1e-3, 8 * torch.finfo(merged.dtype).eps) * expected.norm():
         raise refusal(adapter.name, f"merging its adapter changes the logits. {_MERGEABLE}")
     for weight in merged.parameters():
@@ -143,9 +158,25 @@ def _embeddings(model: "PreTrainedModel") -> tuple[nn.Embedding, nn.Linear]:
     return model.get_input_embeddings(), model.get_output_embeddings()
 
 
+def adapter_layers_that_run(model: nn.Module, device: torch.device) -> set[nn.Module]:
+    """Those layers with an adapter in them that a pass of a few tokens goes through."""
+    layers = _adapter_layers(model.modules())
+    found: set[nn.Module] = set()
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda module, _: found.add(module)))
+        if layers:
+            model(torch.arange(1, 9, device=device)[None])
+    return found
+
+
+def _adapter_layers(modules: Iterable[nn.Module]) -> list[Any]:
+    return [module for module in modules if "_disable_adapters" in vars(module)]
+
+
 def adapter_state(modules: Iterable[nn.Module]) -> str:
     """Which adapters act, with a checksum of their scales and weights. Empty for a model that has none."""
-    layers: list[Any] = [module for module in modules if "_disable_adapters" in vars(module)]
+    layers = _adapter_layers(modules)
     if not layers:
         return ""
     names = sorted({name for layer in layers for name in _acting(layer)})
