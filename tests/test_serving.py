@@ -183,7 +183,7 @@ class Config(SimpleNamespace):
 
 def config():
     return Config(
-        model_config=Config(runner_type="generate", tokenizer_mode="auto"),
+        model_config=Config(runner_type="generate"),
         parallel_config=Config(distributed_executor_backend="mp", tensor_parallel_size=2),
         cache_config=Config(cache_dtype="auto"),
         additional_config={},
@@ -198,7 +198,7 @@ def config():
         ("model_config.is_multimodal_model", True, "a multimodal"),
         ("model_config.is_diffusion", True, "a diffusion model"),
         ("model_config.quantization", "awq", "quantised weights"),
-        ("model_config.tokenizer_mode", "mistral", "transformers' tokenizer"),
+        ("model_config.skip_tokenizer_init", True, "without a tokenizer"),
         ("cache_config.cache_dtype", "fp8", "fp8"),
         ("speculative_config", object(), "a draft model"),
         ("lora_config", object(), "LoRA"),
@@ -209,16 +209,43 @@ def config():
 )
 def test_an_untested_setting_is_refused(setting, value, message):
     settings = config()
-    check_config(settings, may_use_rust=False)
+    check_config(settings, tokenizer_mode="hf", may_use_rust=False)
     *parents, name = setting.split(".")
     setattr(reduce(getattr, parents, settings), name, value)
     with pytest.raises(il.ModelError, match=message):
-        check_config(settings, may_use_rust=False)
+        check_config(settings, tokenizer_mode="hf", may_use_rust=False)
+
+
+def test_a_tokenizer_that_is_not_transformers_is_refused():
+    with pytest.raises(il.ModelError, match=r"mode 'mistral' \(pass --tokenizer-mode hf"):
+        check_config(config(), tokenizer_mode="mistral", may_use_rust=False)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_cache_in_half_precision_is_not_taken_for_a_quantised_one(dtype):
+    settings = config()
+    settings.cache_config.cache_dtype = dtype
+    check_config(settings, tokenizer_mode="hf", may_use_rust=False)
+    check_backend(attention_layer("FLASH_ATTN", 136, dtype))
+    with pytest.raises(il.ModelError, match="quantised cache"):
+        check_backend(attention_layer("FLASH_ATTN", 136, "fp8"))
+
+
+def attention_layer(name, width, cache="auto"):
+    """One of vLLM's, whose back end says that it takes any width."""
+    backend = Config(get_name=lambda: name, supports_head_size=lambda _: True)
+    return Config(attn_backend=backend, head_size=width, kv_cache_dtype=cache)
+
+
+def test_flash_attention_is_refused_above_256_whatever_vllm_says_of_it():
+    check_backend(attention_layer("TRITON_ATTN", 256 + EXTRA))
+    with pytest.raises(il.ModelError, match=r"FLASH_ATTN, which takes no heads 264 wide .*TRITON_ATTN"):
+        check_backend(attention_layer("FLASH_ATTN", 256 + EXTRA))
 
 
 def test_the_rust_front_end_is_refused():
     with pytest.raises(il.ModelError, match="VLLM_USE_RUST_FRONTEND=0"):
-        check_config(config(), may_use_rust=True)
+        check_config(config(), tokenizer_mode="hf", may_use_rust=True)
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,13 @@ from typing import Any
 
 from instrlens.errors import ModelError
 
+_PLAIN_CACHES = ("auto", "float16", "bfloat16")
+# vLLM says that FlashAttention takes heads up to 512 wide, but the kernel takes none between this and that.
+_WIDEST_IN_FLASH = 256
 
-def check_config(config: Any, *, may_use_rust: bool) -> None:
-    """Refuse a `VllmConfig`."""
+
+def check_config(config: Any, *, tokenizer_mode: str, may_use_rust: bool) -> None:
+    """Refuse a `VllmConfig`. `tokenizer_mode` is what vLLM makes of the config's, which may be "auto"."""
     model = config.model_config
     parallel = config.parallel_config
     other_parallelism = [
@@ -25,9 +29,9 @@ def check_config(config: Any, *, may_use_rust: bool) -> None:
             "a diffusion model": model.is_diffusion,
             "a model that doesn't generate text": model.runner_type != "generate",
             "quantised weights": model.quantization,
-            "a server without transformers' tokenizer": model.skip_tokenizer_init
-            or model.tokenizer_mode not in ("auto", "hf"),
-            "a quantised cache, such as fp8": config.cache_config.cache_dtype != "auto",
+            "a server without a tokenizer": model.skip_tokenizer_init,
+            f"the tokenizer mode {tokenizer_mode!r} (pass --tokenizer-mode hf)": tokenizer_mode != "hf",
+            "a quantised cache, such as fp8": config.cache_config.cache_dtype not in _PLAIN_CACHES,
             "speculative decoding or a draft model": config.speculative_config,
             "LoRA adapters": config.lora_config,
             "a cache that is sent elsewhere": config.kv_transfer_config,
@@ -56,13 +60,16 @@ def check_layer(settings: Mapping[str, Any]) -> None:
 
 def check_backend(layer: Any) -> None:
     """Refuse a layer that has been made, if its cache or its back end can't take the wider heads."""
-    backend = f"the back end {layer.attn_backend.get_name()}, which takes no heads {layer.head_size} wide"
+    name = layer.attn_backend.get_name()
+    width = layer.head_size
+    fits = layer.attn_backend.supports_head_size(width) and (
+        name != "FLASH_ATTN" or width <= _WIDEST_IN_FLASH
+    )
+    advice = "on a GPU, pass --attention-backend TRITON_ATTN"
     _refuse_any(
         {
-            "a quantised cache, such as fp8": layer.kv_cache_dtype != "auto",
-            f"{backend} (on a GPU, pass --attention-backend TRITON_ATTN)": not layer.attn_backend.supports_head_size(
-                layer.head_size
-            ),
+            "a quantised cache, such as fp8": layer.kv_cache_dtype not in _PLAIN_CACHES,
+            f"the back end {name}, which takes no heads {width} wide ({advice})": not fits,
         }
     )
 

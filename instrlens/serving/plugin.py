@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
+from vllm.tokenizers.registry import tokenizer_args_from_config
 
 from instrlens.results import short_name
 from instrlens.serving import front_end, worker
@@ -21,7 +22,10 @@ def install(registered: str) -> None:
     @around(EngineArgs, "create_engine_config")
     def create_engine_config(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         config = create(*args, **kwargs)
-        check_config(config, may_use_rust=envs.VLLM_USE_RUST_FRONTEND is not False)
+        tokenizer_mode, *_ = tokenizer_args_from_config(config.model_config)
+        check_config(
+            config, tokenizer_mode=tokenizer_mode, may_use_rust=envs.VLLM_USE_RUST_FRONTEND is not False
+        )
         worker.biases_of(tables, config)  # A table of another shape is refused before any weight is read.
         _warn_of_other_models(tables, config.model_config.model)
         # This is a part of the compile cache's key, and each worker checks its own tables against it.

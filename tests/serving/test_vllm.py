@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -199,6 +200,23 @@ def test_what_would_be_wrong_or_is_untested_stops_the_start(
     model = tiny.save(family, tmp_path / "model", head_dim=32)
     with pytest.raises(RuntimeError, match=message):
         offline(environment(windowed[2]), tmp_path, model, [], **options)
+
+
+def test_mistrals_files_are_served_with_transformers_tokenizer_alone_and_a_cache_may_be_half(
+    environment, windowed, tmp_path
+):
+    model, methods, tables = windowed
+    both = shutil.copytree(model, tmp_path / "both")
+    (both / "consolidated.safetensors").symlink_to("model.safetensors")
+    (both / "tekken.json").write_text("{}")
+    options = {"config_format": "hf", "load_format": "safetensors"}
+    with pytest.raises(RuntimeError, match="tokenizer mode 'mistral'"):
+        offline(environment(tables), tmp_path, str(both), [], **options)
+    options |= {"tokenizer_mode": "hf", "kv_cache_dtype": "float16"}
+    found = offline(environment(tables), tmp_path, str(both), [[request(LONG, "table", count=2)]], **options)
+    [[reply]] = found["batches"]
+    tokens, log_probs = attached(model, LONG, methods["table"], 2)
+    assert reply["tokens"] == tokens and reply["log_probs"] == pytest.approx(log_probs, abs=0.02)
 
 
 @pytest.fixture(scope="module")
