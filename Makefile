@@ -4,6 +4,9 @@ BIN := .venv/bin
 LEGACY := .venv/legacy
 # Once these are installed, transformers and peft import them in every process. So only their own tests see them.
 QUANTISERS := .venv/quantisers
+# The lowest and the highest transformers that pyproject.toml allows, each with the packages that it needs.
+TRANSFORMERS := .venv/transformers
+ENDS := lowest-direct highest
 # An environment of its own, with the lowest version that pyproject.toml allows of each direct dependency.
 LOWEST := .venv/lowest
 # An environment of its own, with vLLM's own wheel. That is built for CUDA, and its Python code runs without.
@@ -12,7 +15,7 @@ VLLM := .venv/vllm
 unexport PYTHONDONTWRITEBYTECODE
 export UV_HTTP_TIMEOUT ?= 180
 
-.PHONY: test test-current test-legacy test-quantised test-lowest test-vllm lint docs browser demo bench
+.PHONY: test test-current test-legacy test-quantised test-transformers test-lowest test-vllm lint docs browser demo bench
 
 # pip installs torch, so that its settings choose the build. uv is several times as fast for the rest.
 .venv/ready: pyproject.toml Makefile
@@ -29,6 +32,11 @@ $(QUANTISERS)/ready: .venv/ready
 	$(BIN)/uv pip install --quiet --python .venv --upgrade --no-deps --target $(QUANTISERS) bitsandbytes torchao
 	touch $@
 
+$(TRANSFORMERS)-%/ready: .venv/ready
+	$(BIN)/uv pip install --quiet --python .venv --upgrade --resolution $* --target $(@D) \
+		"$$(grep -o 'transformers>=[^"]*' pyproject.toml)"
+	touch $@
+
 # The floors have wheels for Python 3.10 and 3.11. On Linux, torch's is a CUDA build of several gigabytes.
 # The tools of the tests have no floors, so they come afterwards, at their newest.
 $(LOWEST)/ready: pyproject.toml Makefile
@@ -39,13 +47,13 @@ $(LOWEST)/ready: pyproject.toml Makefile
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) pytest pytest-timeout pytest-xdist playwright ruptures
 	touch $@
 
-# Of vLLM's requirements, those that follow torch are for GPUs.
+# vLLM names its own torch, which on Linux is a CUDA build of several gigabytes. The requirements after it are for GPUs.
 $(VLLM)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(VLLM)
-	$(VLLM)/bin/pip install --quiet --no-compile --no-deps torch==2.13.0 uv
+	$(VLLM)/bin/pip install --quiet uv
 	$(VLLM)/bin/uv pip install --quiet --python $(VLLM) --no-deps vllm==0.36.0
-	sed -n '/^Requires-Dist: torch==/q; s/^Requires-Dist: //p' $(VLLM)/lib/*/site-packages/vllm-*/METADATA >$(VLLM)/needs.txt
-	$(VLLM)/bin/uv pip install --quiet --python $(VLLM) --requirements $(VLLM)/needs.txt torch==2.13.0 triton \
+	sed -n 's/^Requires-Dist: //p; /^torch==/q' $(VLLM)/lib/*/site-packages/vllm-*/METADATA >$(VLLM)/needs.txt
+	$(VLLM)/bin/uv pip install --quiet --python $(VLLM) --requirements $(VLLM)/needs.txt \
 		pytest pytest-timeout --editable .
 	touch $@
 
@@ -78,6 +86,13 @@ test-quantised: $(QUANTISERS)/ready
 test-legacy: $(LEGACY)/ready browser
 	PYTHONPATH=$(abspath $(LEGACY)) INSTRLENS_EXPECT_LEGACY=1 $(BIN)/pytest -m model -p no:cacheprovider \
 		>$(LEGACY)/tests.log 2>&1; status=$$?; cat $(LEGACY)/tests.log; exit $$status
+
+# `make test` leaves this target out. The lowest transformers needs a hub library that has no plugin for pytest.
+test-transformers: $(ENDS:%=$(TRANSFORMERS)-%/ready)
+	for end in $(ENDS); do \
+		PYTHONPATH=$(abspath $(TRANSFORMERS))-$$end $(BIN)/pytest -n 2 -m "not real" -p no:cacheprovider -p no:huggingface_hub \
+			$(patsubst %,tests/test_%.py,hybrids lora attach precision gguf) || exit; \
+	done
 
 # Between them, these files use every direct dependency. `make test` leaves this target out.
 test-lowest: $(LOWEST)/ready browser
