@@ -1,20 +1,15 @@
 """An OpenAI-compatible endpoint as a judge."""
 
 import os
-import time
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-from instrlens.errors import InputError, ModelError, check_count, check_finite
+from instrlens.errors import InputError, ModelError, check_count, check_finite, warn
 from instrlens.judges.base import MAX_TOKENS, ChatJudge
 from instrlens.judges.rubric import opens_with_verdict
 
-# Seconds before asking again for a response that had no choice. It doubles with each attempt.
-_FIRST_WAIT = 0.5
-_LONGEST_WAIT = 8.0
 _BASE_URL = "base URL, which often ends in /v1"
 _ADVICE = {
     400: "Check that it is a chat model, with room for the text and max_tokens more",
@@ -25,13 +20,6 @@ _ADVICE = {
 }
 
 
-class Completion(NamedTuple):
-    """A reply. It is `unfinished` if a limit on tokens ended it before its verdict."""
-
-    text: str
-    unfinished: bool
-
-
 class Endpoint(ChatJudge):
     """A chat model behind an OpenAI-compatible API. It replies at temperature 0, or warns if the server refuses that.
 
@@ -40,7 +28,7 @@ class Endpoint(ChatJudge):
         base_url: By default OPENAI_BASE_URL, else OpenAI's.
         api_key: By default OPENAI_API_KEY. A server of your own may need none.
         timeout: Seconds for each attempt.
-        retries: Further attempts after a time-out, a rate limit, a server error or a response with no choice.
+        retries: The further attempts that the openai client makes after a time-out, a rate limit or a server error.
         workers: The number of requests in flight.
         max_tokens: The cap on a reply, with its reasoning. Reaching it before a verdict is an error. None sends
             no cap; a reply that the server's own limit cuts off is then unparseable, with a warning.
@@ -109,41 +97,26 @@ class Endpoint(ChatJudge):
 
     def reply(self, prompts: Sequence[str]) -> list[str]:
         with ThreadPoolExecutor(self._workers) as pool:
-            completions = list(pool.map(self._complete, prompts))
+            replies = list(pool.map(self._ask, prompts))
         if "temperature" not in self._parameters:
-            warnings.warn(
-                f"The judge {self.name} refuses temperature 0, so it samples and its verdicts can vary.",
-                stacklevel=1,
+            warn(f"The judge {self.name} refuses temperature 0, so it samples and its verdicts can vary.")
+        if unfinished := sum(is_cut_off for _, is_cut_off in replies):
+            warn(
+                f"The server's limit on tokens cut off {unfinished} of {len(replies)} replies of the judge "
+                f"{self.name} before a verdict. They count as unparseable."
             )
-        if unfinished := sum(completion.unfinished for completion in completions):
-            warnings.warn(
-                f"The server's limit on tokens cut off {unfinished} of {len(completions)} replies of the judge "
-                f"{self.name} before a verdict. They count as unparseable.",
-                stacklevel=2,
-            )
-        return [completion.text for completion in completions]
+        return [text for text, _ in replies]
 
-    def _complete(self, prompt: str) -> Completion:
-        completion = self._ask(prompt)
-        if self._max_tokens is not None and completion.unfinished:
-            raise ModelError(
-                f"The judge {self.name} was cut off before its verdict, with max_tokens={self._max_tokens}. "
-                "Reasoning counts too: give il.judges.Endpoint a larger max_tokens, or None for no cap."
-            )
-        return completion
-
-    def _ask(self, prompt: str) -> Completion:
+    def _ask(self, prompt: str) -> tuple[str, bool]:
+        """The reply, and whether the server's own limit on tokens ended it before its verdict."""
         import openai
 
         attempts = f"(attempts: {self._client.max_retries + 1})"
         try:
-            # The client tries again after a failed request, but to it every status of 200 is a success.
-            for attempt in range(self._client.max_retries + 1):
-                if attempt:
-                    time.sleep(min(_FIRST_WAIT * 2 ** (attempt - 1), _LONGEST_WAIT))
-                if (completion := _read_completion(self._send(prompt))) is not None:
-                    return completion
-            problem = f"gave no chat completion {attempts}. Raise retries, or check the {_BASE_URL}"
+            choice = self._send(prompt).choices[0]
+            if choice.finish_reason == "error":
+                raise ValueError("The server gave up in the middle of its reply.")
+            text = _text(choice.message.content)
         except openai.APITimeoutError:
             problem = f"timed out {attempts}. Raise timeout or lower workers"
         except openai.APIConnectionError:
@@ -151,12 +124,20 @@ class Endpoint(ChatJudge):
         except openai.APIStatusError as error:
             advice = _ADVICE.get(error.status_code, "Try again later")
             problem = f"answered HTTP {error.status_code}. {advice}"
-        except (openai.OpenAIError, AttributeError, KeyError, TypeError, ValueError):
-            problem = f"did not answer with a chat completion. Check the {_BASE_URL}"
+        except (openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError):
+            problem = f"did not answer with a chat completion. Try again, or check the {_BASE_URL}"
+        else:
+            is_cut_off = choice.finish_reason == "length" and not opens_with_verdict(text)
+            if self._max_tokens is None or not is_cut_off:
+                return text, is_cut_off
+            problem = (
+                f"was cut off before its verdict, with max_tokens={self._max_tokens}. "
+                "Reasoning counts too: give il.judges.Endpoint a larger max_tokens, or None for no cap"
+            )
         # Raised out here, and without the server's words: both can quote the key.
         raise ModelError(f"The judge {self.name} {problem}.")
 
-    def _send(self, prompt: str) -> object:
+    def _send(self, prompt: str) -> Any:
         """Make a request, without what the server refuses. Later requests start from what it accepted."""
         import openai
 
@@ -174,19 +155,6 @@ class Endpoint(ChatJudge):
                 if parameters != first:  # Else this could undo what another thread has learnt.
                     self._parameters = parameters
                 return response
-
-
-def _read_completion(response: object) -> Completion | None:
-    """The first choice of a response. None if the server gave none, which a further attempt may mend."""
-    choices = getattr(response, "choices", None)
-    if not isinstance(choices, list) or not choices:
-        return None
-    message = getattr(choices[0], "message", None)
-    reason = getattr(choices[0], "finish_reason", None)
-    if message is None or reason == "error":
-        return None
-    text = _text(message.content)
-    return Completion(text, unfinished=reason == "length" and not opens_with_verdict(text))
 
 
 def _text(content: object) -> str:

@@ -49,7 +49,6 @@ def server(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("instrlens.judges.endpoint._FIRST_WAIT", 0.001)
     done = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -160,14 +159,18 @@ def test_content_of_no_known_shape_is_an_error(server, content):
     "body",
     [{"choices": None}, {"choices": []}, {}, {"choices": [{"message": None}]}, completion("0", "error")],
 )
-def test_a_response_with_no_choice_is_asked_for_again(server, body):
-    judge = judges.Endpoint("m", base_url=server.url, retries=2)
-    server.faults += [body] * 2
-    assert judge.probability(["1"], "joy") == [1.0]
-    server.faults += [body] * 3
-    with pytest.raises(ModelError, match=r"no chat completion \(attempts: 3\)"):
-        judge.probability(["1"], "joy")
-    assert len(server.seen) == 6
+def test_a_response_with_no_choice_is_an_error_and_never_a_verdict(server, body):
+    server.faults.append(body)
+    with pytest.raises(ModelError, match="did not answer with a chat completion"):
+        judges.Endpoint("m", base_url=server.url, retries=2).probability(["1"], "joy")
+    assert len(server.seen) == 1
+
+
+def test_retries_bounds_the_requests_for_one_text(server):
+    server.faults += [500, 429, {"choices": []}] * 3
+    with pytest.raises(ModelError):
+        judges.Endpoint("m", base_url=server.url, retries=2).probability(["1"], "joy")
+    assert len(server.seen) == 3
 
 
 @pytest.mark.parametrize(
