@@ -1,5 +1,6 @@
 """Checks from judges, from IFEval's checkers and from strings."""
 
+import inspect
 import json
 import os
 import pickle
@@ -103,7 +104,7 @@ def test_an_endpoints_check_is_pickled_and_named_without_the_key(monkeypatch):
     spec = "openai:small@http://127.0.0.1:1/hidden/v1"  # No request is made.
     check = il.judges.parse(spec).check("joy")
     assert b"sk-made-up" not in pickle.dumps(check)
-    assert copied(check).judge._client.api_key == "sk-made-up"
+    assert copied(check).args[0]._client.api_key == "sk-made-up"
     assert parse_check(spec, trait="joy").__name__ == "openai:small@127.0.0.1('joy') >= 0.5"
 
 
@@ -200,6 +201,28 @@ def test_a_files_check_is_found_from_its_folder_wherever_it_is_unpickled(checks,
     assert [copied(check)(reply) for reply in ("a cat", "a dog")] == [True, False]
     assert check.__name__ == "json.py:has_cat"
     assert sys.modules["json"] is json
+
+
+def test_a_parsed_check_asks_for_the_messages_if_its_function_does(checks):
+    (checks / "echo.py").write_text("echoes = lambda reply, messages: reply == messages[-1]['content']")
+    check = copied(parse_check("echo.py:echoes", folder=checks))
+    assert list(inspect.signature(check).parameters) == ["reply", "messages"]
+    assert [check(reply, [{"role": "user", "content": "Hi"}]) for reply in ("Hi", "Bye")] == [True, False]
+    for alone in (
+        parse_check("json.py:has_cat", folder=checks),
+        parse_check("regex:a"),
+        Reads().check("joy"),
+    ):
+        parameters = inspect.signature(copied(alone)).parameters.values()
+        assert sum(one.default is one.empty for one in parameters) == 1
+
+
+def test_a_file_that_was_edited_is_run_again(checks):
+    verdicts = []
+    for source in ("ok = lambda reply: True", "ok = lambda reply: False"):
+        (checks / "edited.py").write_text(source)
+        verdicts.append(copied(parse_check("edited.py:ok", folder=checks))("Hi"))
+    assert verdicts == [True, False]
 
 
 def test_a_modules_function_and_a_pattern():

@@ -1,6 +1,8 @@
 """Judges of generated text: classifiers, chat models, and measures of fluency and relevance."""
 
 from instrlens.judges.base import ChatJudge, Judge
+from instrlens.judges.base import named_check as named_check
+from instrlens.judges.base import without_cached as without_cached
 from instrlens.judges.classifiers import Classifier, ZeroShot
 from instrlens.judges.endpoint import Endpoint
 from instrlens.judges.local import ChatModel

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from instrlens.errors import InputError, ModelError, check_finite
@@ -86,7 +86,8 @@ class Judge(ABC):
                 raise InputError(f"A check's rubric needs 2 to 10 levels, not {len(trait.levels)}.")
         elif not isinstance(trait, str) or not trait.strip():
             raise InputError(f"trait must be a label, such as 'anger', not {trait!r:.80}.")
-        return JudgeCheck(self, trait, threshold)
+        asked = trait.question if isinstance(trait, Rubric) else trait
+        return named_check(f"{self.name}({asked!r}) >= {threshold:g}", _finds, self, trait, threshold)
 
     __getstate__ = without_cached
 
@@ -155,27 +156,24 @@ class ChatJudge(Judge):
         return self.rate(yes_or_no, [""] * len(texts), texts)
 
 
-class JudgeCheck:
-    """Whether a judge finds a trait in a reply. Unlike a closure, it can be pickled."""
+def named_check(name: str, function: Callable[..., Any], *first: Any) -> Any:
+    """`function` with its `first` arguments filled in, under a `__name__`. Unlike a closure, it can be pickled."""
+    check: Any = partial(function, *first)
+    check.__name__ = name
+    return check
 
-    def __init__(self, judge: Judge, trait: str | Rubric, threshold: float) -> None:
-        self.judge = judge
-        self.trait = trait
-        self.threshold = threshold
-        asked = trait.question if isinstance(trait, Rubric) else trait
-        self.__name__ = f"{judge.name}({asked!r}) >= {threshold:g}"
 
-    def __call__(self, reply: str) -> bool:
-        if isinstance(self.trait, Rubric):
-            assert isinstance(self.judge, ChatJudge)
-            [level] = self.judge.rate(self.trait, [""], [reply])
-            score = None if level is None else level / (len(self.trait.levels) - 1)
-        else:
-            [score] = self.judge.probability([reply], self.trait)
-        if score is None or not 0 <= score <= 1:
-            said = "an unparseable verdict" if score is None else f"{score}, which is no probability"
-            raise ModelError(f"The judge {self.judge.name} gave {said}. Choose another judge.")
-        return bool(score >= self.threshold)
+def _finds(judge: Any, trait: str | Rubric, threshold: float, reply: str) -> bool:
+    """Whether a judge finds a trait in a reply."""
+    if isinstance(trait, Rubric):
+        [level] = judge.rate(trait, [""], [reply])
+        score = None if level is None else level / (len(trait.levels) - 1)
+    else:
+        [score] = judge.probability([reply], trait)
+    if score is None or not 0 <= score <= 1:
+        said = "an unparseable verdict" if score is None else f"{score}, which is no probability"
+        raise ModelError(f"The judge {judge.name} gave {said}. Choose another judge.")
+    return bool(score >= threshold)
 
 
 def on_hub(source: object) -> bool:

@@ -2,7 +2,6 @@
 
 from instrlens.tasks.catalog import NAMES, get, options
 from instrlens.tasks.catalog import TaskName as TaskName
-from instrlens.tasks.check_specs import ParsedCheck as ParsedCheck
 from instrlens.tasks.check_specs import parse_check as parse_check
 from instrlens.tasks.checks import WHOLES as WHOLES
 from instrlens.tasks.checks import Check as Check

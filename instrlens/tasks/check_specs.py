@@ -23,55 +23,31 @@ _FORMS = (
 )
 
 
-class ParsedCheck:
-    """The check that a string names. A pickle holds the string, and the copy loads the function on first use.
+class _Imported:
+    """The function that "FILE.py:FUNCTION" or "MODULE:FUNCTION" names. A pickled copy imports it on first use."""
 
-    Attributes:
-        spec: The string.
-        trait: What a judge is asked about.
-        folder: The absolute folder from which a relative file is found.
-    """
-
-    def __init__(self, spec: str, trait: str | None, folder: Path) -> None:
-        self.spec = spec
-        self.trait = trait
+    def __init__(self, spec: str, folder: Path) -> None:
+        self.__name__ = spec
         self.folder = folder
-        function = self._function
-        # A judge's string may hold a URL with a key, which the judge's own name leaves out.
-        self.__name__ = spec if trait is None else function.__name__
 
-    def __call__(self, reply: str) -> Any:
-        return self._function(reply)
+    def __call__(self, *arguments: Any) -> Any:
+        return self.__wrapped__(*arguments)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_function"}
+    __getstate__ = judges.without_cached
 
     @cached_property
-    def _function(self) -> Callable[[str], Any]:
-        kind, _, rest = self.spec.partition(":")
-        if self.trait is not None:
-            judge = judges.parse(self.spec)
-            check = judge.check(self.trait)
-            judge.probability([], self.trait)  # With no texts, a classifier only looks for the label.
-            return check
-        if kind == "regex" and rest:
-            try:
-                return re.compile(rest).search
-            except re.error as error:
-                raise InputError(f"{rest!r} is not a regular expression: {error}.") from error
-        if kind == "ifeval" and rest:
-            return _ifeval(rest)
-        where, _, name = self.spec.rpartition(":")
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The function. Under this name, `inspect.signature` finds whether it asks for the messages."""
+        where, _, name = self.__name__.rpartition(":")
         if not where or not name.isidentifier():
             raise InputError(_FORMS)
-        module = _import(where, self.folder)
-        function = getattr(module, name, None)
+        function = getattr(_import(where, self.folder), name, None)
         if not callable(function) or inspect.isclass(function):
             raise InputError(f"{where} has no function {name!r}. Name one that takes a reply's text.")
         return function
 
 
-def parse_check(spec: str, *, trait: str | None = None, folder: tables.Location = ".") -> ParsedCheck:
+def parse_check(spec: str, *, trait: str | None = None, folder: tables.Location = ".") -> Callable[..., Any]:
     """The check that a string names. A Python file is run now, and no judge's weights are loaded yet.
 
     Args:
@@ -81,7 +57,8 @@ def parse_check(spec: str, *, trait: str | None = None, folder: tables.Location 
         folder: Where a relative FILE is found from.
 
     Returns:
-        A function from a reply's text to its verdict, which can be pickled.
+        A function from a reply's text to its verdict, which can be pickled. It takes the messages too if the
+            function that it names does.
 
     Raises:
         InputError: The string has none of those forms or names nothing, or only one of a judge and a trait is given.
@@ -89,12 +66,27 @@ def parse_check(spec: str, *, trait: str | None = None, folder: tables.Location 
     """
     if not isinstance(spec, str):
         raise InputError(_FORMS)
-    is_judge = spec.partition(":")[0] in _JUDGES
-    if is_judge and trait is None:
-        raise InputError("A judge needs a trait to look for (in a command, --trait), such as 'anger'.")
-    if trait is not None and not is_judge:
+    kind, _, rest = spec.partition(":")
+    if kind in _JUDGES:
+        if trait is None:
+            raise InputError("A judge needs a trait to look for (in a command, --trait), such as 'anger'.")
+        judge = judges.parse(spec)
+        # It keeps the judge's name, since the string may hold a URL with a key.
+        check = judge.check(trait)
+        judge.probability([], trait)  # With no texts, a classifier only looks for the label.
+        return check
+    if trait is not None:
         raise InputError("A trait is for a judge, such as 'zero-shot' or 'chat:MODEL'. Leave it out.")
-    return ParsedCheck(spec, trait, tables.as_path(folder).absolute())
+    if kind == "regex" and rest:
+        try:
+            return judges.named_check(spec, re.compile(rest).search)
+        except re.error as error:
+            raise InputError(f"{rest!r} is not a regular expression: {error}.") from error
+    if kind == "ifeval" and rest:
+        return judges.named_check(spec, _ifeval(rest))
+    imported = _Imported(spec, tables.as_path(folder).absolute())
+    _ = imported.__wrapped__  # A string that names no function is refused now.
+    return imported
 
 
 def _ifeval(text: str) -> Callable[[str], bool]:

@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 from instrlens.errors import InputError
+from instrlens.judges import named_check
 from instrlens.tasks.checks import Check
 from instrlens.tasks.examples import Example
 from instrlens.tasks.scorers import by_rule
@@ -87,24 +88,14 @@ def _need_sentence_data(kind: str) -> None:
         raise InputError(f"{kind} needs NLTK's sentence data. {GET_SENTENCES}")
 
 
-class IFEvalCheck:
-    """IFEval's strict verdict on one constraint. It holds no checker: unpickling one would download NLTK's data."""
-
-    def __init__(self, kind: str, arguments: dict[str, Any], rule: str) -> None:
-        self.kind = kind
-        self.arguments = arguments
-        self.rule = rule
-        self.__name__ = (
-            f"ifeval:{kind}{json.dumps(arguments, ensure_ascii=False, default=repr) if arguments else ''}"
-        )
-
-    def __call__(self, reply: str) -> bool:
-        with _seeded(0):
-            checker, _ = _built(self.kind, self.arguments)
-            return bool(reply.strip() and checker.check_following(reply))
+def _follows(kind: str, arguments: Mapping[str, Any], reply: str) -> bool:
+    """IFEval's strict verdict. The checker is built anew, since unpickling one would download NLTK's data."""
+    with _seeded(0):
+        checker, _ = _built(kind, arguments)
+        return bool(reply.strip() and checker.check_following(reply))
 
 
-def ifeval_check(kind: str, **arguments: Any) -> IFEvalCheck:
+def ifeval_check(kind: str, **arguments: Any) -> Any:
     """Make a `check=` from one of IFEval's checkers. It is strict and deterministic, and a blank reply fails.
 
     Args:
@@ -134,7 +125,10 @@ def ifeval_check(kind: str, **arguments: Any) -> IFEvalCheck:
                 f"The checker of {kind} can't use {arguments!r:.100}, and would draw a value at random. Give another."
             )
     _need_sentence_data(kind)
-    return IFEvalCheck(kind, arguments, rule)
+    shown = json.dumps(arguments, ensure_ascii=False, default=repr) if arguments else ""
+    check = named_check(f"ifeval:{kind}{shown}", _follows, kind, arguments)
+    check.rule = rule
+    return check
 
 
 def constrained(
