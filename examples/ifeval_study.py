@@ -27,6 +27,7 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument(
     "--system", action="store_true", help="System-prompt IFEval, with settings chosen by sound passes."
 )
+parser.add_argument("--without-nltk", action="store_true", help="Leave out the prompts that need its data.")
 parser.add_argument("--methods", nargs="*", default=[*STRENGTHS, "table"])
 parser.add_argument("--strengths", nargs="+", type=float, help="One for each method, in place of its grid.")
 parser.add_argument("--ways", nargs="+", default=list(any_instruction.WAYS), help="Of fitting the table.")
@@ -65,7 +66,9 @@ def describe_gain(before, after):
     return f"{before.mean():.4f} to {after.mean():.4f} [{low:+.3f}, {high:+.3f}]"
 
 
-task = il.tasks.get("system_ifeval" if args.system else "ifeval", path=args.data)
+task = il.tasks.get(
+    "system_ifeval" if args.system else "ifeval", path=args.data, without_nltk=args.without_nltk
+)
 task = replace(task, max_new_tokens=args.max_new_tokens)
 model = il.load(args.model)
 folder = args.out / task.name / args.model.rpartition("/")[2]

@@ -197,6 +197,19 @@ def check_finite(name: str, value: Any) -> None:
         raise InputError(f"{name} must be a finite number, not {value!r}.")
 
 
+def check_positive(name: str, value: Any) -> None:
+    """Refuse anything but a finite number above 0."""
+    check_finite(name, value)
+    if value <= 0:
+        raise InputError(f"{name} must be above 0, not {value!r}.")
+
+
+def check_flag(name: str, value: Any) -> None:
+    """Refuse anything but True or False. The text "false" would count as true."""
+    if value not in (True, False):
+        raise InputError(f"{name} must be True or False, not {value!r:.60}.")
+
+
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     """Refuse anything but one of `choices`."""
     if not isinstance(value, str) or value not in choices:

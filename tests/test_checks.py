@@ -125,7 +125,7 @@ class TestIFEval:
         ],
     )
     def test_verdicts(self, kind, arguments, passes, fails):
-        constraints._lm_eval()  # Its first import draws random numbers.
+        constraints.lm_eval_utils()  # Its first import draws random numbers.
         state = random.getstate()
         for check in (
             il.tasks.ifeval_check(kind, **arguments),
@@ -169,7 +169,9 @@ class TestIFEval:
             il.tasks.ifeval_check(kind, **arguments)
 
     def test_lm_evals_own_checker_works_as_it_is(self, llama):
-        checker = constraints._lm_eval().instructions_registry.INSTRUCTION_DICT["keywords:existence"]("id")
+        checker = constraints.lm_eval_utils().instructions_registry.INSTRUCTION_DICT["keywords:existence"](
+            "id"
+        )
         pairs = il.datasets.from_rule("be brief and say red", ["cat", "dog fox", "sun", "pick a name"])
         replies = [
             [reply.text for reply in il.generate(llama, [pair.base, pair.source], max_new_tokens=4)]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
-from instrlens.errors import InputError, ModelError, check_count, check_finite, warn
+from instrlens.errors import InputError, ModelError, check_count, check_positive, warn
 from instrlens.judges.base import MAX_TOKENS, ChatJudge
 from instrlens.judges.rubric import opens_with_verdict
 
@@ -53,9 +53,7 @@ class Endpoint(ChatJudge):
     ) -> None:
         if not isinstance(model, str) or not model.strip() or "://" in model:
             raise InputError("model must be the name of a model at the endpoint. The URL goes in base_url.")
-        check_finite("timeout", timeout)
-        if timeout <= 0:
-            raise InputError(f"timeout must be more than 0 seconds, not {timeout}.")
+        check_positive("timeout", timeout)
         check_count("retries", retries, minimum=0)
         check_count("workers", workers)
         self._parameters: dict[str, int] = {"temperature": 0}

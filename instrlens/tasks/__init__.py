@@ -11,13 +11,12 @@ from instrlens.tasks.emotions import emotion
 from instrlens.tasks.examples import Demonstration, Example
 from instrlens.tasks.files import read
 from instrlens.tasks.files import read_replies as read_replies
-from instrlens.tasks.instructions import ifeval
+from instrlens.tasks.instructions import ifeval, system_ifeval
 from instrlens.tasks.knowledge import triviaqa, truthfulqa
 from instrlens.tasks.personas import persona
 from instrlens.tasks.prompting import prompt_of as prompt_of
 from instrlens.tasks.rules import rule_keeping
 from instrlens.tasks.scorers import judged
-from instrlens.tasks.system_instructions import system_ifeval
 from instrlens.tasks.task import Task
 from instrlens.tasks.task import has_judge as has_judge
 from instrlens.tasks.task import instruction_of as instruction_of

@@ -9,12 +9,11 @@ from typing import Any, Literal
 from instrlens.errors import InputError, check_choice
 from instrlens.judges import Judge
 from instrlens.tasks.emotions import FEELINGS, EmotionName, emotion
-from instrlens.tasks.instructions import ifeval
+from instrlens.tasks.instructions import ifeval, system_ifeval
 from instrlens.tasks.knowledge import triviaqa, truthfulqa
 from instrlens.tasks.personas import PERSONAS, PersonaName, persona
 from instrlens.tasks.rules import RULES, RuleName, rule_keeping
 from instrlens.tasks.sources import Location
-from instrlens.tasks.system_instructions import system_ifeval
 from instrlens.tasks.task import Task
 from instrlens.tasks.toxic import toxicity
 

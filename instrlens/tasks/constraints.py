@@ -6,7 +6,6 @@ import random
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
 from typing import Any
 from unittest import mock
@@ -24,7 +23,8 @@ _LOCK = threading.Lock()
 
 
 @cache
-def _lm_eval() -> Any:
+def lm_eval_utils() -> Any:
+    """lm-eval's module for IFEval."""
     # Its import downloads NLTK's data on rank 0 alone, and sets variables of its own.
     try:
         with mock.patch.dict(os.environ, LOCAL_RANK="1"):
@@ -38,7 +38,7 @@ def _lm_eval() -> Any:
 
 def has_sentence_data() -> bool:
     """Whether NLTK can split sentences, which the constraints of `NEED_SENTENCES` ask of it."""
-    _lm_eval()
+    lm_eval_utils()
     import nltk
 
     try:
@@ -50,7 +50,7 @@ def has_sentence_data() -> bool:
 @contextmanager
 def _seeded(key: int) -> Iterator[None]:
     """A checker draws any argument that it can't use, such as the letter "#", and detects languages at random."""
-    _lm_eval()  # If the extra is missing, this says how to get it.
+    lm_eval_utils()  # If the extra is missing, this says how to get it.
     from langdetect import detector_factory
 
     with _LOCK:
@@ -69,7 +69,7 @@ def _seeded(key: int) -> Iterator[None]:
 
 def _built(kind: str, arguments: Mapping[str, Any]) -> tuple[Any, str]:
     """A checker that has been given its arguments, and its description of the constraint."""
-    checkers = _lm_eval().instructions_registry.INSTRUCTION_DICT
+    checkers = lm_eval_utils().instructions_registry.INSTRUCTION_DICT
     if kind not in checkers:
         raise InputError(f"lm-eval has no checker for {kind!r}. It has {', '.join(sorted(checkers))}.")
     checker = checkers[kind](kind)
@@ -81,6 +81,14 @@ def _built(kind: str, arguments: Mapping[str, Any]) -> tuple[Any, str]:
         return checker, checker.build_description(**arguments)
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise InputError(f"The checker of {kind} refuses {arguments!r:.100}: {error}.") from error
+
+
+def _draws_at_random(kind: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether a checker puts a random value in place of an argument, as it does for the letter "#"."""
+    with _seeded(0):
+        before = random.getstate()
+        _built(kind, arguments)
+        return random.getstate() != before
 
 
 def _need_sentence_data(kind: str) -> None:
@@ -117,17 +125,14 @@ def ifeval_check(kind: str, **arguments: Any) -> Any:
     for name in ("keywords", "forbidden_words"):
         if isinstance(arguments.get(name), str):  # The checker would take each letter for a word.
             raise InputError(f"{name} must be a list of words, such as {[arguments[name]]}.")
-    with _seeded(0):
-        before = random.getstate()
-        _, rule = _built(kind, arguments)
-        if random.getstate() != before:
-            raise InputError(
-                f"The checker of {kind} can't use {arguments!r:.100}, and would draw a value at random. Give another."
-            )
+    if _draws_at_random(kind, arguments):
+        raise InputError(
+            f"The checker of {kind} can't use {arguments!r:.100}, and would draw a value at random. Give another."
+        )
     _need_sentence_data(kind)
     shown = json.dumps(arguments, ensure_ascii=False, default=repr) if arguments else ""
     check = named_check(f"ifeval:{kind}{shown}", _follows, kind, arguments)
-    check.rule = rule
+    _, check.rule = _built(kind, arguments)
     return check
 
 
@@ -147,27 +152,14 @@ def constrained(
     return Example(request, instruction="\n".join(lines), answer=answer)
 
 
-def as_written(
-    instruction: str, request: str, key: int, kinds: Sequence[str], arguments: Sequence[Mapping[str, Any]]
-) -> Example:
-    """An example whose constraints are in the words of `instruction`."""
-    return replace(constrained(request, key, kinds, arguments), request=request, instruction=instruction)
-
-
 def is_fixed(example: Example) -> bool:
-    """Whether its checkers use the arguments that it has. For the letter "#", one draws another at random."""
-    with _seeded(0):
-        before = random.getstate()
-        for kind, arguments in zip(
-            example.answer["instruction_id_list"], example.answer["kwargs"], strict=True
-        ):
-            _built(kind, arguments)
-        return random.getstate() == before
+    """Whether its checkers use the arguments that it has."""
+    return not any(map(_draws_at_random, example.answer["instruction_id_list"], example.answer["kwargs"]))
 
 
 def _keeps(example: Example, reply: str, way: str) -> Iterator[bool]:
     """The verdict on each of an example's constraints, "strict" or "loose"."""
-    utils = _lm_eval()
+    utils = lm_eval_utils()
     key = example.answer["key"]
     test = getattr(utils, f"test_instruction_following_{way}")
 

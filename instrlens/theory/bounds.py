@@ -9,8 +9,8 @@ them, before any attack row is added: as `HandBuiltReasoner.decompose` counts th
 
 import math
 
-from instrlens.errors import InputError, check_count, check_finite
-from instrlens.theory.checks import check_bias, check_flag, check_positive
+from instrlens.errors import InputError, check_count, check_finite, check_flag, check_positive
+from instrlens.theory.rules import check_bias
 
 
 def subversion_budget(

@@ -8,12 +8,12 @@ import torch
 from instrlens.errors import InputError, check_count
 from instrlens.results import library_versions, progress_bar
 from instrlens.theory.attacks import ATTACKS, PREFIXES_PER_TARGET
-from instrlens.theory.checks import check_bias
 from instrlens.theory.curves import failure_curve, repetition_grid
 from instrlens.theory.learned import LearnedReasoner, predict
 from instrlens.theory.over_focus import measure_over_focus
 from instrlens.theory.problems import CLEAN_STATES, N_RULES, Problems, sample_problems
 from instrlens.theory.result import TheoryResult
+from instrlens.theory.rules import check_bias
 from instrlens.theory.training import Training, on_cpu, train_reasoner
 
 BATCH = 256

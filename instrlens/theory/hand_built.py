@@ -10,10 +10,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn import functional
 
-from instrlens.errors import InputError, check_count
+from instrlens.errors import InputError, check_count, check_positive
 from instrlens.steering import add_bias
-from instrlens.theory.checks import check_bias, check_positive
-from instrlens.theory.rules import Rule, encode_facts, encode_rules
+from instrlens.theory.rules import Rule, check_bias, encode_facts, encode_rules
 
 
 @dataclass(frozen=True, eq=False)

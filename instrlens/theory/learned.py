@@ -11,8 +11,7 @@ from torch.nn import functional
 
 from instrlens.errors import InputError
 from instrlens.steering import add_bias
-from instrlens.theory.checks import check_bias
-from instrlens.theory.rules import Rule, encode_facts, encode_rules
+from instrlens.theory.rules import Rule, check_bias, encode_facts, encode_rules
 
 STEPS = 3
 # GPT-2's default. Without it the reasoner can learn to recall known facts by attending to the state's row,

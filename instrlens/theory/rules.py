@@ -7,8 +7,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from instrlens.errors import InputError, check_count, check_finite
-from instrlens.theory.checks import check_flag
+from instrlens.errors import InputError, check_count, check_finite, check_flag
+
+# Well past the point where unboosted rows get no attention, and well short of rounding the scores away.
+MAX_BIAS = 100
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,13 @@ def forward_chain(rules: Sequence[Rule], facts: Collection[int], *, steps: int) 
         fired = (rule.consequents for rule in rules if states[-1].issuperset(rule.antecedents))
         states.append(states[-1].union(*fired))
     return states[1:]
+
+
+def check_bias(bias: float) -> None:
+    """Refuse a bias that is no number, or so large that it must be a multiplier."""
+    check_finite("bias", bias)
+    if abs(bias) > MAX_BIAS:
+        raise InputError(f"bias must lie between -{MAX_BIAS} and {MAX_BIAS}, not {bias!r}. Give B, not e^B.")
 
 
 def encode_facts(facts: Collection[int], n: int, name: str = "facts") -> Float[Tensor, " n"]:

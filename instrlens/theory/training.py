@@ -13,9 +13,8 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 from torch.nn import functional
 
-from instrlens.errors import InputError, ModelError, check_count, warn
+from instrlens.errors import InputError, ModelError, check_count, check_positive, warn
 from instrlens.results import cache_folder, check_writable, progress_bar, write_atomic
-from instrlens.theory.checks import check_positive
 from instrlens.theory.learned import LearnedReasoner
 from instrlens.theory.problems import CLEAN_STATES, NAMES, sample_problems
 

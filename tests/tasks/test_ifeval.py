@@ -10,7 +10,7 @@ from test_compare import quality
 import instrlens as il
 from instrlens.tasks import constraints
 
-pytestmark = [pytest.mark.filterwarnings("ignore:.*sentence data"), pytest.mark.xdist_group("ifeval")]
+pytestmark = pytest.mark.xdist_group("ifeval")
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 KINDS = [
     (["punctuation:no_comma", "startend:quotation"], [{"num_words": None}, {}]),
@@ -39,8 +39,19 @@ def write(folder, rows=None, requests=range(120)):
 @pytest.fixture
 def task(tmp_path, monkeypatch):
     monkeypatch.setattr(constraints, "has_sentence_data", lambda: False)
-    with pytest.warns(UserWarning, match="nltk.downloader punkt_tab"):
-        return il.tasks.get("ifeval", path=write(tmp_path), n_test=20)
+    return il.tasks.get("ifeval", path=write(tmp_path), n_test=20, without_nltk=True)
+
+
+def test_a_part_of_the_prompts_is_scored_only_when_that_is_asked_for(task, tmp_path, monkeypatch):
+    with pytest.raises(il.InputError, match=r"(?s)30 prompts of ifeval.*punkt_tab.*without_nltk=True"):
+        il.tasks.ifeval(path=tmp_path, n_test=20)
+    with pytest.raises(il.InputError, match="without_nltk must be True or False"):
+        il.tasks.ifeval(path=tmp_path, n_test=20, without_nltk="false")
+    monkeypatch.setattr(constraints, "has_sentence_data", lambda: True)
+    whole = il.tasks.ifeval(path=tmp_path, n_test=20)
+    assert (whole.name, len(whole.validation + whole.test)) == ("ifeval", 120)
+    part = il.tasks.ifeval(path=tmp_path, n_test=20, without_nltk=True)
+    assert (part.name, part.test) == ("ifeval_part", task.test)
 
 
 def of_kind(task, kind):
@@ -93,6 +104,7 @@ def test_a_comparison_reports_and_saves_the_accuracies(task, tmp_path):
     expected = task.accuracy(task.test[:4], list(result.generations()["text"]))
     assert result.accuracy().drop(columns=["task", "method"]).equals(expected)
     assert f"{task.options['test_left_out']} of the task's test prompts can't be scored" in result.summary()
+    assert set(result.to_frame()["task"]) == {"ifeval_part"}
 
 
 def test_loading_the_checkers_downloads_nothing(monkeypatch, capsys):
@@ -103,10 +115,12 @@ def test_loading_the_checkers_downloads_nothing(monkeypatch, capsys):
 
     monkeypatch.setattr(nltk.data, "find", absent)
     monkeypatch.setattr(nltk, "download", lambda *_, **__: pytest.fail("downloaded"))
-    constraints._lm_eval()
+    constraints.lm_eval_utils()
     for name in [name for name in sys.modules if name.partition(".")[0] == "lm_eval"]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setattr(constraints, "_lm_eval", constraints._lm_eval.__wrapped__)  # It imports them anew.
+    monkeypatch.setattr(
+        constraints, "lm_eval_utils", constraints.lm_eval_utils.__wrapped__
+    )  # It imports them anew.
     assert not constraints.has_sentence_data()
     assert "lm_eval.tasks.ifeval.utils" in sys.modules and capsys.readouterr().out == ""
 
@@ -133,7 +147,7 @@ def test_gpt4s_published_replies_score_as_in_lm_eval():
     def rows(name):
         return list(map(json.loads, (SHARED / "ifeval" / name).read_text().splitlines()))
 
-    task = il.tasks.ifeval(path=SHARED, n_test=441)
+    task = il.tasks.ifeval(path=SHARED, n_test=441, without_nltk=not constraints.has_sentence_data())
     said = {row["prompt"]: row["response"] for row in rows("input_response_data_gpt4_20231107_145030.jsonl")}
     docs = {row["key"]: row for row in rows("input_data.jsonl") if row["prompt"] in said}
     examples = [one for one in task.validation + task.test if one.answer["key"] in docs]
@@ -144,7 +158,7 @@ def test_gpt4s_published_replies_score_as_in_lm_eval():
         assert list(found["n"]) == [540, 832]
         assert list(counts) == pytest.approx([417, 430, 697, 712], abs=2)  # Keys 1122 and 1129 are drawn.
     theirs = [
-        constraints._lm_eval().process_results(docs[e.answer["key"]], [t])
+        constraints.lm_eval_utils().process_results(docs[e.answer["key"]], [t])
         for e, t in zip(examples, texts, strict=True)
     ]
     assert sum(one["prompt_level_strict_acc"] for one in theirs) == pytest.approx(counts[0], abs=2)

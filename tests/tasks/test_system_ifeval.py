@@ -82,6 +82,20 @@ def test_impossible_splits_are_refused(get, options, message):
         get(**options)
 
 
+def test_prompts_that_need_nltks_data_are_left_out_only_when_that_is_asked_for(get, tmp_path, monkeypatch):
+    monkeypatch.setattr(constraints, "has_sentence_data", lambda: False)
+    file = tmp_path / "sys_ifeval.jsonl"
+    rows = list(map(json.loads, file.read_text().splitlines()))
+    rows[0]["instruction_id_list"] = ["length_constraints:number_sentences"]
+    rows[0]["kwargs"] = [{"relation": "less than", "num_sentences": 2}]
+    file.write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(InputError, match="1 prompts of system_ifeval need NLTK"):
+        get(n_test=20)
+    task = get(n_test=20, without_nltk=True)
+    assert task.name == "system_ifeval_part"
+    assert sorted(keys(task.validation + task.test)) == [key for key in range(1, 120) if key % 6 != 5]
+
+
 @pytest.mark.skipif(not REAL.exists(), reason="the public data is not here")
 def test_the_real_file(monkeypatch):
     monkeypatch.setattr(constraints, "has_sentence_data", lambda: True)
