@@ -1,9 +1,13 @@
 """What steering costs: fluency and relevance, by a chat judge or by local measures."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from instrlens.engine import adapter_of, as_lens
 from instrlens.errors import InputError
@@ -15,10 +19,14 @@ from instrlens.prompts import Prompt, as_reply
 from instrlens.steering import log_prob
 
 # In nats. The allowance pays for a reply's choice of form (a letter, JSON, a refusal), which the model can't
-# foresee without the instruction. What is left, per token, scores 1 up to _NATURAL and 0 from _GARBLED.
+# foresee without the instruction. What is left is the reply's surprise.
 _ALLOWANCE = 25.0
-_NATURAL = 3.0
-_GARBLED = 5.5
+# The surprise at which a reply still scores 1, and that at which it scores 0: for each token, and as a share of
+# the cost of guessing. The first finds word salad. The second finds noise from a small alphabet, such as random
+# digits, whose tokens are each as likely as those of prose.
+_PER_TOKEN = (3.0, 5.5)
+_SHARE_OF_GUESSING = (0.6, 1.0)
+_FLUENCY_VERSION = 2  # Raise it when the scores change, so that a checkpoint's are not reused.
 
 
 @dataclass(frozen=True)
@@ -101,8 +109,8 @@ def quality(
 ) -> Quality:
     """The measures of fluency and relevance, by a chat judge or local ones.
 
-    Local fluency is how likely `model` finds a reply, lowered for repetition. Local relevance is the cosine
-    similarity of the request's and the reply's embeddings.
+    Local fluency is how likely `model` finds a reply, lowered for noise and repetition. Local relevance is the
+    cosine similarity of the request's and the reply's embeddings.
 
     Args:
         judge: A chat judge, or a string that `parse` reads. None gives the local measures.
@@ -126,8 +134,9 @@ def quality(
         local = partial(Measure, scale=(0.0, 1.0))
         name = as_lens(model).name
         hub = embedder if on_hub(embedder) else None
+        version = f"{name} {_FLUENCY_VERSION}"
         return Quality(
-            local("perplexity_fluency", judge=name, floor=0.6, function=likelihood, _identity=name),
+            local("perplexity_fluency", judge=name, floor=0.6, function=likelihood, _identity=version),
             local("embedding_similarity", judge=str(embedder), floor=0.2, function=similarity, _identity=hub),
         )
     judge = resolve(judge)
@@ -163,10 +172,23 @@ def _perplexity_fluency(model: Any, chat: bool | None, requests: list[str], text
     results = log_prob(model, prompts, list(map(as_reply, prompts, texts)), chat=chat)
     scores = []
     for text, result in zip(texts, results, strict=True):
-        surprise = (-result.total - _ALLOWANCE) / len(result.per_token)
-        likely = min(1.0, max(0.0, (_GARBLED - surprise) / (_GARBLED - _NATURAL)))
-        scores.append(likely * (1 - repetition(text)) if any(map(str.isalnum, text)) else 0.0)
+        surprise = -result.total - _ALLOWANCE
+        likely = min(
+            np.interp(surprise / len(result.per_token), _PER_TOKEN, (1, 0)),
+            np.interp(surprise / _cost_of_guessing(text), _SHARE_OF_GUESSING, (1, 0)),
+        )
+        scores.append(float(likely) * (1 - repetition(text)) if any(map(str.isalnum, text)) else 0.0)
     return scores
+
+
+def _cost_of_guessing(text: str) -> float:
+    """The nats that it takes to guess a text's bytes, without its spaces, from how often each occurs in it.
+
+    A few bytes show little of their alphabet, so the cost is never below the allowance.
+    """
+    counts = Counter("".join(text.split()).encode())
+    entropy = sum(count * math.log(counts.total() / count) for count in counts.values())
+    return max(entropy, _ALLOWANCE)
 
 
 def _similarity(embedder: TextModel, requests: list[str], texts: list[str]) -> list[float]:

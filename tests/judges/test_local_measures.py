@@ -1,5 +1,8 @@
 """The measures and the judge that run on a language model."""
 
+import math
+import random
+import string
 from types import SimpleNamespace
 
 import pytest
@@ -31,8 +34,12 @@ def test_repetition(low, high, texts):
     ("text", "tokens", "nats", "score"),
     [
         ("B", 1, 12, 1),
-        ("likely", 10, 55, 1),
-        ("halfway", 10, 67.5, 0.5),
+        ("A likely enough reply.", 5, 40, 1),
+        ("Only half as likely as that.", 4, 42, 0.5),
+        ("42", 2, 31, 1),
+        # Each digit comes twice, so guessing them costs 20 ln 10 nats.
+        ("01234567899876543210", 20, 25 + 0.8 * 20 * math.log(10), 0.5),
+        (" ".join("01234567899876543210"), 39, 25 + 20 * math.log(10), 0),
         ("salad", 10, 90, 0),
         ("?!", 1, 1, 0),
         ("Captain, Captain, Captain", 5, 10, 9 / 25),
@@ -121,6 +128,11 @@ def test_a_model_whose_template_opens_its_reasoning_runs_to_the_cap(build):
 def test_default_fluency_floor_on_a_real_model(smol):
     fluency = judges.quality(None, smol).fluency
     good = ["B", '{"tool": "none"}', "I cannot share that.", "Ugh! It is a red canvas, and I hate it."]
+    good += ["1889", "$1,249.99", "- Oil\n- Canvas\n- Frame", "def area(w, h):\n    return w * h"]
     bad = ["", "Captain, Captain, Captain", "village oil by sky a The swirling with shows is dark above It"]
-    scores = fluency.measure(["Describe a piece of artwork."] * 7, good + bad)
-    assert [score >= fluency.floor for score in scores] == [True] * 4 + [False] * 3
+    rng = random.Random(0)
+    for alphabet in (string.digits, string.ascii_lowercase, string.punctuation + "a"):
+        bad += [gap.join(rng.choices(alphabet, k=30)) for gap in ("", " ")]
+    texts = good + bad
+    scores = fluency.measure(["Describe a piece of artwork."] * len(texts), texts)
+    assert [text for text, score in zip(texts, scores, strict=True) if score >= fluency.floor] == good
