@@ -23,7 +23,7 @@ TABLE = torch.arange(16.0).reshape(4, 4)
 @pytest.fixture
 def fit(command, llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("instrlens.cli.common.load_model", lambda *_: llama)
+    monkeypatch.setattr("instrlens.cli.common.ModelOptions.load", lambda *_: llama)
     rows = [{"request": word, "reply": "red"} for word in ("sun", "moon", "rain", "snow")]
     Path("rows.json").write_text(json.dumps(rows))
     shared = ["--model", "m", "--data", "rows.json", "--instruction", "say red", "--out", OUT]

@@ -51,7 +51,9 @@ def run(command, folder, llama, tmp_path, monkeypatch):
         return command(name, "--model", folder("llama"), *arguments)
 
     run.loaded = []
-    monkeypatch.setattr("instrlens.cli.common.load_model", lambda name, *_: run.loaded.append(name) or llama)
+    monkeypatch.setattr(
+        "instrlens.cli.common.ModelOptions.load", lambda given: run.loaded.append(given.model) or llama
+    )
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
     Path("requests.txt").write_text("\n".join(REQUESTS))

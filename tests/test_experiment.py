@@ -104,8 +104,8 @@ def test_ctrl_c_in_the_confirming_run_keeps_every_estimate(planted_model, plante
 def test_the_sites_command_saves_a_partial_result(
     planted_model, planted_pairs, ctrl_c, command, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("instrlens.cli.common.load_model", lambda *_: planted_model)
-    monkeypatch.setattr("instrlens.cli.data.load_dataset", lambda *_, **__: planted_pairs)
+    monkeypatch.setattr("instrlens.cli.common.ModelOptions.load", lambda *_: planted_model)
+    monkeypatch.setattr("instrlens.cli.data.DatasetOptions.read", lambda *_, **__: planted_pairs)
     status, *_ = command("sites", "--model", "m", "--dataset", "d", "--no-chat", "--out", tmp_path / "r.json")
     assert status == 130 and il.load_result(tmp_path / "r.partial.json").n_pairs == 3
 

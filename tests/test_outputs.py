@@ -76,7 +76,7 @@ def desk(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("INSTRLENS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    for work in ("cli.common.load_model", "tasks.get", "theory.run_theory", "studies.run.Schedule"):
+    for work in ("cli.common.ModelOptions.load", "tasks.get", "theory.run_theory", "studies.run.Schedule"):
         monkeypatch.setattr(f"instrlens.{work}", start)
     for name, text in FILES.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)

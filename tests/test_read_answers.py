@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import instrlens as il
-from instrlens.cli.data import load_dataset
+from instrlens.cli.data import DatasetOptions
 from instrlens.datasets import from_frame, from_huggingface, from_template
 from instrlens.studies.config import read_config
 
@@ -192,12 +192,11 @@ def test_a_template_takes_ids_and_lists():
 def test_the_option_in_a_command_and_a_study(tmp_path, capsys):
     file = tmp_path / "ids.csv"
     pd.DataFrame([row(5335, 1757)]).to_csv(file)
-    flags = {"n": None, "seed": 0, "column": None, "encoding": None, "match_case": False}
-    assert answers(load_dataset(str(file), token_ids=True, **flags)) == [(5335, 1757)]
-    load_dataset(str(file), **flags)
+    assert answers(DatasetOptions(token_ids=True).read(str(file))) == [(5335, 1757)]
+    DatasetOptions().read(str(file))
     assert "--token-ids" in capsys.readouterr().err
     with pytest.raises(il.InputError, match="--no-token-ids applies to files"):
-        load_dataset("key_value", token_ids=False, **flags)
+        DatasetOptions(token_ids=False).read("key_value")
 
     study = tmp_path / "study.toml"
     study.write_text('datasets = [{name = "ids.csv", token_ids = true}]')

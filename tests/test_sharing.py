@@ -112,8 +112,8 @@ def test_ctrl_c_in_the_statistics_keeps_every_pair(planted_model, planted_pairs,
 def test_the_command_saves_a_partial_result_under_a_name_that_says_so(
     planted_model, planted_pairs, ctrl_c, command, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("instrlens.cli.common.load_model", lambda *_: planted_model)
-    monkeypatch.setattr("instrlens.cli.data.load_dataset", lambda *_, **__: planted_pairs)
+    monkeypatch.setattr("instrlens.cli.common.ModelOptions.load", lambda *_: planted_model)
+    monkeypatch.setattr("instrlens.cli.data.DatasetOptions.read", lambda *_, **__: planted_pairs)
     out = tmp_path / "r.json"
     status, *_ = command("onset", "--model", "m", "--dataset", "d", "--no-chat", "--out", out)
     assert status == 130 and not out.exists()

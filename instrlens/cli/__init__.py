@@ -8,12 +8,11 @@ from contextlib import contextmanager
 
 import typer
 
+from instrlens.cli.analyses import onset, sites
 from instrlens.cli.check import check
 from instrlens.cli.compare import compare
 from instrlens.cli.fit import fit
 from instrlens.cli.generate import generate
-from instrlens.cli.onset import onset
-from instrlens.cli.sites import sites
 from instrlens.cli.study import study
 from instrlens.cli.theory import theory
 from instrlens.errors import InstrlensError

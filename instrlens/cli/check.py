@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -32,19 +32,13 @@ _ADVICE = {
 _PADDED = "Padding evens out only the instruction. Make the text outside the tags the same."
 
 
+@common.with_groups
 def check(
     model: common.ModelName,
-    dataset: data.Name,
-    column: data.Column = None,
-    encoding: data.Encoding = None,
-    match_case: data.MatchCase = False,
-    token_ids: data.TokenIds = None,
-    n: data.Size = None,
-    shots: data.Shots = 0,
-    wording: data.Wording = "default",
+    dataset: Annotated[str, typer.Option(help=data.DATASET_HELP)],
+    reading: data.DatasetOptions,
     align: data.Align = None,
     chat: common.Chat = None,
-    seed: common.Seed = 0,
     revision: common.Revision = None,
 ) -> None:
     """Show which pairs don't align under a model's tokenizer. No weights are loaded."""
@@ -52,17 +46,7 @@ def check(
     from instrlens.models import load_encoder
 
     check_alignment(align)
-    pairs = data.load_dataset(
-        dataset,
-        n=n,
-        seed=seed,
-        column=column,
-        encoding=encoding,
-        match_case=match_case,
-        token_ids=token_ids,
-        shots=shots,
-        wording=wording,
-    )
+    pairs = reading.read(dataset)
     found = verdicts(load_encoder(model, chat=chat, revision=revision), pairs, align)
     drops = [verdict for verdict in found if isinstance(verdict, Drop)]
     if sample := next((verdict for verdict in found if not isinstance(verdict, Drop)), None):

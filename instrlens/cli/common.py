@@ -1,13 +1,14 @@
 """Options and steps that several commands share."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
 
 ModelName = Annotated[str, typer.Option("--model", help="A hub id or a folder.")]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ...  [default: cuda when present]")]
-Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.  [default: float32 on a CPU]")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Out = Annotated[Path | None, typer.Option(help="Save the result as JSON, for il.load_result.")]
 Html = Annotated[Path | None, typer.Option(help="Save the figure and table as a page that opens offline.")]
@@ -19,12 +20,48 @@ SystemTurn = Annotated[
 ]
 
 
-def load_model(name: str, device: str | None, dtype: str | None, revision: str | None) -> Any:
-    """Import the library and load a model."""
-    from instrlens.models import Dtype as DtypeName
-    from instrlens.models import load
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let commands share options. Typer sees each field of a parameter that is a dataclass as one option."""
+    parameters = inspect.signature(command, eval_str=True).parameters
+    groups: dict[str, Any] = {
+        name: one.annotation for name, one in parameters.items() if is_dataclass(one.annotation)
+    }
 
-    return load(name, device=device, dtype=cast(DtypeName | None, dtype), revision=revision)
+    def run(**given: Any) -> None:
+        made = {
+            name: group(**{one.name: given.pop(one.name) for one in fields(group)})
+            for name, group in groups.items()
+        }
+        command(**made, **given)
+
+    options: list[inspect.Parameter] = []
+    for name, one in parameters.items():
+        options += inspect.signature(groups[name]).parameters.values() if name in groups else [one]
+    signature = inspect.Signature([one.replace(kind=one.KEYWORD_ONLY) for one in options])
+    vars(run).update(__signature__=signature)
+    run.__name__ = command.__name__
+    run.__doc__ = command.__doc__
+    return run
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Which model a command loads, and how."""
+
+    model: ModelName
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda, cuda:1, ...  [default: cuda when present]")
+    ] = None
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, bfloat16 or float16.  [default: float32 on a CPU]")
+    ] = None
+    revision: Revision = None
+
+    def load(self) -> Any:
+        """Import the library and load the model."""
+        from instrlens.models import load
+
+        return load(self.model, device=self.device, dtype=cast(Any, self.dtype), revision=self.revision)
 
 
 def judge_models(spec: str | None) -> list[str]:

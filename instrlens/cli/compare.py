@@ -14,8 +14,9 @@ from instrlens.errors import InputError, check_choice
 _JUDGES = "chat:MODEL or openai:MODEL[@URL]"
 
 
+@common.with_groups
 def compare(
-    model: common.ModelName,
+    loading: common.ModelOptions,
     task: Annotated[list[str], typer.Option(help="A built-in task, such as privacy. Repeat it for several.")],
     out: common.Out = None,
     html: common.Html = None,
@@ -43,6 +44,10 @@ def compare(
     filler: Annotated[
         list[int] | None, typer.Option(min=0, help="Sentences of filler. Repeat it for several.")
     ] = None,
+    without_nltk: Annotated[
+        bool,
+        typer.Option("--without-nltk", help="Score only the IFEval prompts that need no data of NLTK's."),
+    ] = False,
     n_validation: Annotated[
         int | None, typer.Option(min=1, help="At most this many validation examples.")
     ] = None,
@@ -65,9 +70,6 @@ def compare(
         typer.Option(help="A folder for finished steps, from which a rerun resumes.  [default: OUT.steps]"),
     ] = None,
     seed: common.Seed = 0,
-    device: common.Device = None,
-    dtype: common.Dtype = None,
-    revision: common.Revision = None,
 ) -> None:
     """Tune steering methods on tasks, and compare them on test examples."""
     from instrlens import evaluation, judges, tasks
@@ -82,7 +84,7 @@ def compare(
         out,
         html,
         formats=[evaluation.Comparison.format],
-        models=[model, *common.judge_models(judge), *common.judge_models(task_judge)],
+        models=[loading.model, *common.judge_models(judge), *common.judge_models(task_judge)],
         checkpoint=checkpoint,
     )
     asked = None if questions is None else read_questions(questions)
@@ -92,6 +94,7 @@ def compare(
         "judge": ("--task-judge", [success_judge]),
         "conflict": ("--conflict", [conflict]),
         "filler": ("--filler", [*filler] if filler else [None]),
+        "without_nltk": ("--without-nltk", [without_nltk or None]),
     }
     names = cast(list[TaskName], task)
     accepted = {name: [key for key in flags if key in tasks.options(name)] for name in names}
@@ -104,7 +107,7 @@ def compare(
         for values in product(*(flags[key][1] for key in keys))
     ]
     result = evaluation.compare(
-        common.load_model(model, device, dtype, revision),
+        loading.load(),
         [replace(one, max_new_tokens=max_new_tokens or one.max_new_tokens) for one in chosen],
         methods=cast(list[MethodName] | None, method or None),
         judge=quality_judge,

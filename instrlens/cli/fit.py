@@ -25,8 +25,9 @@ UNFINISHED = "unfinished"
 REFUSED = "refused"
 
 
+@common.with_groups
 def fit(
-    model: common.ModelName,
+    loading: common.ModelOptions,
     data: Annotated[
         Path,
         typer.Option(
@@ -93,9 +94,6 @@ def fit(
     memory_mb: Annotated[float | None, typer.Option(help="The working memory to aim for.")] = None,
     chat: common.Chat = None,
     seed: common.Seed = 0,
-    device: common.Device = None,
-    dtype: common.Dtype = None,
-    revision: common.Revision = None,
 ) -> None:
     """Fit a HeadBoost that keeps an instruction, from replies that follow it or from a check."""
     from instrlens.steering import METHOD, HeadBoost
@@ -108,7 +106,7 @@ def fit(
             raise InputError(f"{flag} goes with --check. Give both, or neither.")
     if preserve is not None and preserve_questions:
         raise InputError("--preserve doesn't go with --preserve-questions. Leave one of them out.")
-    models = [model, *([teacher] if teacher else []), *common.judge_models(check)]
+    models = [loading.model, *([teacher] if teacher else []), *common.judge_models(check)]
     outputs.check_outputs(out, None, formats=[METHOD], models=models, labels=[UNFINISHED, REFUSED])
     parsed = None if check is None else parse_check(check, trait=trait)
 
@@ -134,14 +132,14 @@ def fit(
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     options |= {} if max_harm is None else {"max_harm": _budget(max_harm)}
     replies = None if gather else _replies(data, examples)
-    loaded = common.load_model(model, device, dtype, revision)
+    loaded = loading.load()
     with _saving_tables(out):
         boost = HeadBoost.fit(
             loaded,
             [prompt_of(one, one.instruction, system_turn) for one in examples],
             replies,
             check=parsed,
-            teacher=None if teacher is None else common.load_model(teacher, device, dtype, None),
+            teacher=None if teacher is None else replace(loading, model=teacher, revision=None).load(),
             preserve=preserve_questions
             or [prompt_of(one, one.instruction, system_turn) for one in preserved],
             preserve_weight=preserve_weight,

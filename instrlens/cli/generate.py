@@ -9,8 +9,9 @@ from instrlens.cli import common
 from instrlens.errors import InputError
 
 
+@common.with_groups
 def generate(
-    model: common.ModelName,
+    loading: common.ModelOptions,
     prompt: Annotated[
         str, typer.Option(help="The user's turn. Mark the instruction with [INSTR]...[/INSTR].")
     ],
@@ -35,9 +36,6 @@ def generate(
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     chat: common.Chat = None,
     seed: common.Seed = 0,
-    device: common.Device = None,
-    dtype: common.Dtype = None,
-    revision: common.Revision = None,
 ) -> None:
     """Answer a prompt, steered by each method that is given."""
     if bias is not None and multiplier is not None:
@@ -77,7 +75,7 @@ def generate(
         raise InputError("--compare needs a method to compare with, such as --bias 2.")
     if steer is None and marked:
         typer.echo("No method is given, so this answer is unsteered. Add one, such as --bias 2.", err=True)
-    loaded = common.load_model(model, device, dtype, revision)
+    loaded = loading.load()
     options: dict[str, Any] = {
         "max_new_tokens": max_new_tokens,
         "stop": stop or (),

@@ -1,20 +1,19 @@
 """`instrlens theory`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from instrlens.cli import outputs
+from instrlens.cli import common, outputs
 
 
 def theory(
-    out: Annotated[Path | None, typer.Option(help="Save the result as JSON.")] = None,
-    html: Annotated[Path | None, typer.Option(help="Save a page with the figure and the table.")] = None,
+    out: common.Out = None,
+    html: common.Html = None,
     quick: Annotated[
         bool, typer.Option("--quick", help="Use a small reasoner (16 propositions, not the paper's 64).")
     ] = False,
-    seed: Annotated[int, typer.Option(help="Seed of the training and of the test problems.")] = 0,
+    seed: common.Seed = 0,
 ) -> None:
     """Train a rule reasoner, and measure how boosting its rules resists three attacks.
 

@@ -222,9 +222,9 @@ def _system_examples(file: Path) -> list[Example]:
     def example(key: int, row: tables.Record) -> Example:
         kinds, arguments = _constraints_of(row)
         messages = tables.as_messages("messages", row.get("messages"))
-        if [one["role"] for one in messages] != ["system", "user"] or not messages[0]["content"]:
+        if [one["role"] for one in messages] != ["system", "user"] or not messages[0]["content"].strip():
             raise row.fault("messages must be a system turn and then a user's turn")
-        instruction, request = (one["content"] for one in messages)
+        instruction, request = (one["content"].strip() for one in messages)
         # The file often has the request of plain IFEval here, which the model never sees and so can't repeat.
         arguments = [
             {**some, "prompt_to_repeat": request} if some.get("prompt_to_repeat") else some

@@ -8,6 +8,7 @@ import tiny
 from test_compare import quality
 
 import instrlens as il
+from instrlens.studies import read_config
 from instrlens.tasks import constraints
 
 pytestmark = pytest.mark.xdist_group("ifeval")
@@ -105,6 +106,23 @@ def test_a_comparison_reports_and_saves_the_accuracies(task, tmp_path):
     assert result.accuracy().drop(columns=["task", "method"]).equals(expected)
     assert f"{task.options['test_left_out']} of the task's test prompts can't be scored" in result.summary()
     assert set(result.to_frame()["task"]) == {"ifeval_part"}
+
+
+def test_commands_and_studies_refuse_a_part_unless_it_is_asked_for(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(constraints, "has_sentence_data", lambda: False)
+    rows = [
+        {"key": key, "instruction_id_list": KINDS[key % 4][0], "kwargs": arguments(key)} for key in range(500)
+    ]
+    write(tmp_path, rows, range(500))
+    compare = ["compare", "--model", tmp_path / "absent", "--task", "ifeval", "--data", tmp_path]
+    code, _, err = command(*compare)
+    assert code == 1 and "125 prompts of ifeval need" in err and "--without-nltk" in err
+    assert "absent" in command(*compare, "--without-nltk")[2]  # It gets as far as the model.
+    study = tmp_path / "s.toml"
+    study.write_text('tasks = [{name = "ifeval", path = "."}]')
+    assert "125 prompts of ifeval need" in command("study", study)[2]
+    study.write_text('tasks = [{name = "ifeval", path = ".", without_nltk = true}]')
+    assert [task.name for task in read_config(study)["tasks"]] == ["ifeval_part"]
 
 
 def test_loading_the_checkers_downloads_nothing(monkeypatch, capsys):
