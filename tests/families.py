@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers as hf
+from packaging.version import Version
 
 FAMILIES = """
 apertus arcee bamba bitnet bloom codegen cohere cohere2 deepseek_v2 deepseek_v3 deepseek_v32 ernie4_5 ernie4_5_moe
@@ -149,6 +150,10 @@ def config(family, **overrides):
     """A family's tiny config."""
     if family in ("deepseek_v32", "glm_moe_dsa") and "deepseek_v32" not in hf.CONFIG_MAPPING:
         pytest.skip("This transformers lacks DeepSeek V3.2, and its GLM's sparse attention is not causal.")
+    if family == "nemotron_h" and Version(hf.__version__) < Version("5.15"):
+        pytest.skip(
+            "This transformers gives wrong logits for Nemotron-H, after its first chunk and with padding."
+        )
     text, encoder = _MULTIMODAL.get(family, (family, None))
     kind = hf.CONFIG_MAPPING[text]
     known = kind().to_dict()
