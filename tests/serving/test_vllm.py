@@ -212,11 +212,11 @@ def test_mistrals_files_are_served_with_transformers_tokenizer_alone_and_a_cache
     options = {"config_format": "hf", "load_format": "safetensors"}
     with pytest.raises(RuntimeError, match="tokenizer mode 'mistral'"):
         offline(environment(tables), tmp_path, str(both), [], **options)
-    options |= {"tokenizer_mode": "hf", "kv_cache_dtype": "float16"}
+    options |= {"tokenizer_mode": "hf", "dtype": "float16", "kv_cache_dtype": "float16"}
     found = offline(environment(tables), tmp_path, str(both), [[request(LONG, "table", count=2)]], **options)
     [[reply]] = found["batches"]
     tokens, log_probs = attached(model, LONG, methods["table"], 2)
-    assert reply["tokens"] == tokens and reply["log_probs"] == pytest.approx(log_probs, abs=0.02)
+    assert reply["tokens"] == tokens and reply["log_probs"] == pytest.approx(log_probs, abs=0.05)
 
 
 @pytest.fixture(scope="module")
