@@ -101,4 +101,4 @@ def fit(model, way, system, folder, each, steps, memory_mb):
         prompts, replies = [prompt(examples[at], system) for at, _ in chosen], [text for _, text in chosen]
         options = {"max_harm": None, "steps": steps, "learning_rate": 0.15, "memory_mb": memory_mb}
         il.HeadBoost.fit(model, prompts, replies, **options).save(path)
-    return il.load_method(path), set(by_kind)
+    return il.load_method(path).transferable(), set(by_kind)

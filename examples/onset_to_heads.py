@@ -42,7 +42,7 @@ if not (path := args.out / "boost.safetensors").exists():
     prompts = [prompt for pair in taught for prompt in (pair.base, pair.source)]
     answers = [answer for pair in taught for answer in (pair.base_answer, pair.source_answer)]
     il.HeadBoost.fit(model, prompts, answers, max_harm=None, steps=24, end_turn=False).save(path)
-boost = il.load_method(path)
+boost = il.load_method(path).transferable()  # The screening below has other keywords.
 print(boost, f"with a held-out loss from {boost.losses[0]:.2f} to {min(boost.losses):.2f}")
 print(
     "Most raised:",

@@ -40,6 +40,7 @@ from .prompts import Encoded as Encoded
 from .prompts import Prompt as Prompt
 from .prompts import SpanMask as SpanMask
 from .prompts import pad_batch as pad_batch
+from .prompts import set_template_date as set_template_date
 from .results import save_csv as save_csv
 from .results import save_figure as save_figure
 from .results import to_latex as to_latex

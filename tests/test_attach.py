@@ -12,7 +12,7 @@ import transformers as hf
 from test_families import ROWS
 
 import instrlens as il
-from instrlens.prompts.locating import locate
+from instrlens.prompts import Passage, locate
 
 RULE, STEPS = "be brief", 5
 TEXTS = ["say red and be brief now", "pick the color of the sun and the moon then be brief and say a word"]
@@ -223,7 +223,7 @@ def test_several_matches_need_a_choice(plain, eager, tokenizer):
 @pytest.mark.parametrize("around", ["{}", "say {} now", "犬{}犬", "🙂\n{}\n🙂"])
 def test_the_span_found_in_ids_is_the_one_that_markup_gives(llama, text, around):
     prompt = il.encode(llama, around.format(f"[INSTR]{text}[/INSTR]"))
-    found = locate(llama.tokenizer, prompt.tokens.tolist(), text, None)
+    found = locate(llama.tokenizer, prompt.tokens.tolist(), [(Passage(text, "any", whole_words=False),)])
     assert found.indices == prompt.spans["instruction"].indices
 
 

@@ -56,7 +56,7 @@ def test_a_users_class_is_not_saved_as_its_parent(tmp_path):
     ("header", "message"),
     [
         (None, "lacks 'format'"),
-        ({"format_version": "4"}, "Upgrade"),
+        ({"format_version": "99"}, "Upgrade"),
         ({"parts": '[{"class": "Unknown"}]'}, "Upgrade"),
         ({"parts": "[]"}, "Can't open"),
         ({"parts": "{"}, "Can't open"),

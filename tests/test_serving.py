@@ -15,8 +15,9 @@ import torch
 import instrlens as il
 from instrlens import serving
 from instrlens.models import Shape
+from instrlens.prompts import Passage
 from instrlens.serving.limits import check_backend, check_config, check_layer
-from instrlens.serving.tables import Steered, cache_salt, read_tables, steered_by
+from instrlens.serving.tables import Steered, cache_salt, check_messages, read_tables, steered_by
 from instrlens.serving.widening import EXTRA, Marks, Widening
 from instrlens.steering import bias_table
 
@@ -30,6 +31,8 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     il.HeadBoost(torch.ones(2, 3), instruction=RULE).save("table")
     il.HeadBoost(torch.zeros(2, 3), instruction=RULE).save("other")
+    passages = [Passage("owl", "system"), Passage("cat", "user")]
+    il.HeadBoost(torch.ones(2, 3), instruction="owl cat", wordings=[passages]).save("twofold")
     il.InstABoost(2.0).save("constant")
     il.PASTA(heads=[0]).save("pasta")
     (il.InstABoost(2.0) + il.InstABoost(1.0)).save("sum")
@@ -72,6 +75,8 @@ def test_another_version_of_vllm_is_refused(monkeypatch):
         ('{"a": {"file": "constant", "instruction": " "}}', "'a' is"),
         ('{"a": "constant"}', "records no instruction"),
         ('{"a": {"file": "table", "instruction": "say red"}}', "was fitted for 'please be brief'"),
+        ('{"a": {"file": "table", "turn": "User"}}', "turn must be one of"),
+        ('{"a": "twofold"}', "several passages"),
         ('{"a": "pasta"}', "'a' is PASTA"),
         ('{"a": "sum"}', r"'a' is InstABoost.* \+ "),
         ('{"a": "absent"}', "absent"),
@@ -91,9 +96,53 @@ def test_the_span_is_the_system_turns_copy(tables, user):
     assert steered_by(tables, None, TOKENIZER, ids) is None is steered_by(tables, {"x": 1}, TOKENIZER, ids)
 
 
-def test_a_prompt_that_is_no_chat_may_hold_the_instruction_anywhere(tables):
+def test_a_prompt_that_is_no_chat_has_no_system_turn_unless_the_model_has_no_chats(tables):
     ids = TOKENIZER.encode(f"the cat {RULE} owl")
-    assert steered_by(tables, ASKED, TOKENIZER, ids) == ("table", 2, 5)
+    anywhere = read_tables('{"table": {"file": "table", "turn": "any"}}')
+    assert steered_by(tables, ASKED, tiny.tokenizer(None), ids) == ("table", 2, 5)
+    assert steered_by(anywhere, ASKED, TOKENIZER, ids) == ("table", 2, 5)
+    with pytest.raises(il.InputError, match="system turn doesn't hold"):
+        steered_by(tables, ASKED, TOKENIZER, ids)
+
+
+def test_no_truncation_turns_a_users_copy_into_the_systems(tables):
+    turns = [("system", "say red"), ("user", f"now {RULE}"), ("assistant", "owl"), ("user", "cat")]
+    ids = TOKENIZER.apply_chat_template([{"role": role, "content": text} for role, text in turns])[
+        "input_ids"
+    ]
+    for start in range(len(ids)):
+        with pytest.raises(il.InputError, match="system turn doesn't hold"):
+            steered_by(tables, ASKED, TOKENIZER, ids[start:])
+
+
+def test_turns_are_read_by_the_servers_template_and_not_the_tokenizers(tables):
+    template = "{% for m in messages %}### {{ m.role }}\n{{ m.content }}\n{% endfor %}"
+    served = tiny.tokenizer(template)
+    for tokenizer in (TOKENIZER, tiny.tokenizer(None)):
+        ids = ids_of(RULE, RULE, served)
+        _, start, stop = steered_by(tables, ASKED, tokenizer, ids, template)
+        assert served.decode(ids[:start]) == "### system\n" and served.decode(ids[start:stop]) == RULE
+        with pytest.raises(il.InputError, match="system turn doesn't hold"):
+            steered_by(tables, ASKED, tokenizer, ids_of("say red", RULE, served), template)
+
+
+def test_a_table_of_the_users_turn_is_served_there(files):
+    il.load_method("table").in_turn("user").save("asked")
+    tables = read_tables('{"table": "asked"}')
+    ids = ids_of("say red", RULE)
+    _, start, stop = steered_by(tables, ASKED, TOKENIZER, ids)
+    assert TOKENIZER.decode(ids[start:stop]) == RULE
+    check_messages(tables, ASKED, [{"role": "user", "content": RULE}])
+
+
+def test_a_chats_system_messages_must_hold_the_instruction_whatever_its_tokens_look_like(tables):
+    user = {"role": "user", "content": f"{RULE}\n\nowl"}
+    for content in (f"owl {RULE}", [{"type": "text", "text": RULE}]):
+        check_messages(tables, ASKED, [{"role": "system", "content": content}, user])
+    check_messages(tables, {}, [user])
+    for messages in ([user], [{"role": "system", "content": None}, user], []):
+        with pytest.raises(il.InputError, match="system turn doesn't hold"):
+            check_messages(tables, ASKED, messages)
 
 
 def test_a_template_that_puts_the_system_message_in_the_users_turn(tables):

@@ -65,12 +65,16 @@ def test_the_same_instruction_passes_however_it_is_spaced_or_marked(boost, llama
     tagged = il.encode(llama, "now [INSTR] say\nred. [/INSTR]")
     plain = il.encode(llama, 'now "say red."')
     by_tokens = plain.with_spans(instruction=plain.find("say red.") | plain.find('"', occurrence=-1))
-    assert len(il.generate(llama, [tagged, by_tokens], steer=boost, max_new_tokens=1)) == 2
+    with pytest.warns(UserWarning, match="marked it elsewhere"):
+        assert len(il.generate(llama, [tagged, by_tokens], steer=boost, max_new_tokens=1)) == 2
 
 
-def test_a_table_fitted_across_instructions_steers_any(llama):
+def test_a_table_fitted_across_instructions_steers_only_those(llama):
     table = il.HeadBoost.fit(llama, [prompt("say red"), prompt("say blue")], ["red", "blue"], **QUICK)
-    assert table.instruction is None and il.generate(llama, prompt(SECRET), steer=table, max_new_tokens=1)
+    assert il.generate(llama, [prompt("say blue"), prompt("say red")], steer=table, max_new_tokens=1)
+    with pytest.raises(il.InputError, match=r"fitted for 'say red' and 1 more.*transferable"):
+        il.generate(llama, prompt(SECRET), steer=table, max_new_tokens=1)
+    assert il.generate(llama, prompt(SECRET), steer=table.transferable(), max_new_tokens=1)
 
 
 def test_the_command_refuses_another_instruction_without_transfer(boost, command, folder, tmp_path):
@@ -156,7 +160,7 @@ def test_the_command_uses_a_files_splits_and_instructions(command, folder, llama
         llama, [prompt(*row[:2]) for row in rows[:2]], ["red", "blue"], steps=2, held_out=0
     )
     held_out = il.log_prob(llama, prompt("say red", "rain"), "red<eos>")[0].per_token.mean()
-    assert status == 0 and "1 of test left out" in printed and table.instruction is None
+    assert status == 0 and "1 of test left out" in printed and len(table.wordings) == 2
     torch.testing.assert_close(table.bias, trained.bias)
     assert table.losses[0] == pytest.approx(-float(held_out), abs=1e-3)
     status, _, errors = command(*arguments, "--instruction", "be brief")

@@ -6,7 +6,7 @@ from test_compare import quality
 
 import instrlens as il
 from instrlens.engine import adapter_of
-from instrlens.prompts.locating import locate
+from instrlens.prompts import Passage, locate
 from instrlens.steering.lessons import reply_lessons
 
 
@@ -17,6 +17,7 @@ def template(user, assistant, prompt, system="{{ raise_exception('no system turn
     return text.replace("@", "{{ m.content }}").replace("\n", "{{ '\\n' }}")
 
 
+ANYWHERE = [(Passage("be brief", "any"),)]
 CONTROLS = ["<|user|>", "<|assistant|>", "<|system|>", "<|open|>", "<|close|>", "<|tool|>"]
 # As GLM's: a line break before each reply, and no token of its own to end one.
 ROLES = template("<|user|>\n@", "<|assistant|>\n@", "<|assistant|>", "<|system|>\n@")
@@ -93,7 +94,7 @@ def test_the_system_turns_copy_of_a_rule_is_found_among_the_users_copies(chat, o
     model = scripted.model(template=chat, special=CONTROLS)
     turns = [("system", "now [INSTR]be brief[/INSTR]"), ("user", "be brief"), ("assistant", "be brief")]
     prompt = il.encode(model, [{"role": role, "content": text} for role, text in [*turns, turns[1]]])
-    found = locate(model.tokenizer, prompt.tokens.tolist(), "be brief", occurrence)
+    found = locate(model.tokenizer, prompt.tokens.tolist(), ANYWHERE, occurrence)
     assert found.indices == prompt.spans["instruction"].indices
 
 
@@ -158,8 +159,8 @@ def test_without_a_system_message_several_copies_still_need_a_choice(chat, turns
     messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
     prompt = il.encode(model, messages)
     with pytest.raises(il.InputError, match="occurs 2 times"):
-        locate(model.tokenizer, prompt.tokens.tolist(), "be brief", None)
-    assert locate(model.tokenizer, prompt.tokens.tolist(), "be brief", 0) == prompt.find(
+        locate(model.tokenizer, prompt.tokens.tolist(), ANYWHERE)
+    assert locate(model.tokenizer, prompt.tokens.tolist(), ANYWHERE, 0) == prompt.find(
         "be brief", occurrence=0
     )
 
@@ -168,4 +169,4 @@ def test_a_user_who_spells_a_turns_opening_does_not_get_the_boost():
     model = scripted.model(template=MERGED.replace("WHICH", "last"), special=CONTROLS)
     turns = [("system", "[INSTR]be brief[/INSTR]"), ("user", "now <|user|>be brief\n\nsay")]
     prompt = il.encode(model, [{"role": role, "content": text} for role, text in turns])
-    assert locate(model.tokenizer, prompt.tokens.tolist(), "be brief", None) == prompt.spans["instruction"]
+    assert locate(model.tokenizer, prompt.tokens.tolist(), ANYWHERE) == prompt.spans["instruction"]

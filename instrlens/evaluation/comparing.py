@@ -112,7 +112,7 @@ def compare(
                     continue
                 test = grid.evaluator.test(grid.name, setting)
                 finished[test.task, grid.name] = Outcome(test, found)
-    return result()
+        return result()
 
 
 def _labels(tasks: Sequence[TaskRecord]) -> list[str]:

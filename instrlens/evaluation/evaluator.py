@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import datetime
 from functools import cache, partial
 from typing import Any
 
@@ -22,7 +21,7 @@ from instrlens.evaluation.options import RecordedOptions
 from instrlens.evaluation.settings import INSTRUCTED, Setting
 from instrlens.evaluation.trials import RAW, SOUND, Answer, Majority, ScoredReply, TaskRecord, Trial
 from instrlens.judges import Judge, Quality, identity_of, parse, quality
-from instrlens.prompts import Encoded, check_fits
+from instrlens.prompts import Encoded, check_fits, using_date
 from instrlens.results import progress_bar
 from instrlens.steering import Question, flags_of, generate
 from instrlens.tasks import Example, Task, has_judge, instruction_of
@@ -52,9 +51,7 @@ class Evaluator:
         self.checkpoint = checkpoint
         self.bar = bar
         self.measures = {"fluency": measures.fluency, "relevance": measures.relevance}
-        # A template may print the date, which must not change when a run resumes on another day.
-        started = datetime.fromisoformat(checkpoint.step("started", datetime.now().isoformat))
-        self.encoder = adapter_of(lens).encoder(task.chat, now=started)
+        self.encoder = adapter_of(lens).encoder(task.chat)
         validation = task.validation[: options.n_validation or (QUICK_VALIDATION if options.quick else None)]
         test = task.test[: options.n_test or (QUICK_TEST if options.quick else None)]
         self.examples = {"profile": validation, "validation": validation, "test": test}
@@ -264,8 +261,12 @@ def evaluators(
         raise InputError("Give a task or a list of them, such as il.tasks.get('privacy').")
     chosen = parse(judge) if isinstance(judge, str) else judge
     measures = cache(lambda chat: chosen if isinstance(chosen, Quality) else quality(chosen, lens, chat=chat))
-    with memory_limit(memory_mb), progress_bar(None, None, " settings", progress) as bar:
-        steps = Checkpoint(lens, checkpoint)
+    steps = Checkpoint(lens, checkpoint)
+    with (
+        memory_limit(memory_mb),
+        using_date(steps.date),
+        progress_bar(None, None, " settings", progress) as bar,
+    ):
         prepared = [
             Evaluator(lens, task, measures(task.chat), options, steps, bar, questions) for task in listed
         ]

@@ -22,7 +22,7 @@ from instrlens.evaluation.methods import LATENT, METHODS
 from instrlens.evaluation.settings import UNINSTRUCTED, Setting
 from instrlens.evaluation.trials import without_nan
 from instrlens.models import check_takes_lora
-from instrlens.prompts import Encoded, as_reply, insert_tokens
+from instrlens.prompts import Encoded, as_reply, insert_tokens, wordings_of
 from instrlens.steering import (
     PASTA,
     HeadBoost,
@@ -34,7 +34,7 @@ from instrlens.steering import (
     profile_heads,
     to_recipe,
 )
-from instrlens.tasks import Demonstration, Example, instruction_of
+from instrlens.tasks import Demonstration, Example
 
 QUICK_PAIRS = 12
 NORM_PROMPTS = 8
@@ -190,9 +190,13 @@ class HeadBoostGrid(Grid):
         fitted = from_recipe(recipe)
         assert isinstance(fitted, HeadBoost)
         # A task may have more instructions than the examples that were fitted on.
-        asked = [*self.solved, *evaluator.examples["validation"], *evaluator.examples["test"]]
-        is_one = len({instruction_of(evaluator.task, example) for example in asked}) == 1
-        return fitted if is_one else fitted.transferable()
+        asked = [
+            *self.solved,
+            *evaluator.examples["validation"],
+            *evaluator.examples["test"],
+            *evaluator.asked,
+        ]
+        return replace(fitted, wordings=wordings_of(list(map(evaluator.prompt, asked)), fitted.span))
 
 
 class LoraGrid(HeadBoostGrid):

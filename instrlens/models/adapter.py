@@ -17,7 +17,7 @@ from instrlens.models.quantised import check_gradients
 from instrlens.models.revision import find_revision
 from instrlens.models.shape import Shape
 from instrlens.models.stack import Stack
-from instrlens.prompts import Encoder, turn_marks
+from instrlens.prompts import Encoder, prints_date, template_date, turn_marks
 from instrlens.results import Provenance
 
 Tokens = Int[Tensor, " pos"]
@@ -140,7 +140,7 @@ class Adapter(Shape, ABC):
 
     def provenance(self) -> Provenance:
         """What a result records of the model."""
-        return Provenance(
+        about = Provenance(
             model=self.name_with_adapters,
             revision=getattr(self.config, "_commit_hash", None)
             or find_revision(self.network, self.tokenizer),
@@ -149,6 +149,7 @@ class Adapter(Shape, ABC):
             model_class=type(self.model).__name__,
             layer_kinds=self.hybrid_kinds,
         )
+        return about.dated(template_date()) if prints_date(self.tokenizer) else about
 
     def check_gradients(self) -> None:
         """Refuse to go on if a gradient would not pass through all of the model."""

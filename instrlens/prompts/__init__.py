@@ -18,6 +18,7 @@ from instrlens.prompts.continuations import (
     turn_controls,
     without_controls,
 )
+from instrlens.prompts.dates import prints_date, set_template_date, template_date, using_date
 from instrlens.prompts.encoded import (
     Encoded,
     MissingSpanError,
@@ -27,8 +28,8 @@ from instrlens.prompts.encoded import (
     own_start,
     pad_batch,
 )
-from instrlens.prompts.encoder import Encoder, check_fits, template_date
-from instrlens.prompts.locating import is_in_another_turn, locate
+from instrlens.prompts.encoder import Encoder, check_fits
+from instrlens.prompts.locating import locate
 from instrlens.prompts.markup import (
     INSTRUCTION,
     JOIN,
@@ -43,7 +44,19 @@ from instrlens.prompts.markup import (
     to_turns,
     without_instruction,
 )
+from instrlens.prompts.roles import is_in_system_turn
 from instrlens.prompts.rules import check_roles, with_rule, without_history, without_rule
-from instrlens.prompts.spans import SpanMask, is_same_text, marked_text, marks_other_text, prompt_tokens
+from instrlens.prompts.spans import SpanMask, marked_text, prompt_tokens
 from instrlens.prompts.turns import next_turn, turn_marks
+from instrlens.prompts.wordings import (
+    Passage,
+    TurnName,
+    Wording,
+    checked_turn,
+    is_said_in,
+    is_worded,
+    marks_other_text,
+    text_of,
+    wordings_of,
+)
 from instrlens.prompts.words import ends_before

@@ -1,11 +1,10 @@
 """Render turns through a chat template, and find where their marked text went."""
 
-import json
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import date
 from functools import lru_cache
 from itertools import count, islice
 from typing import Any
@@ -13,10 +12,10 @@ from typing import Any
 from jinja2 import TemplateError
 
 from instrlens.errors import InputError
+from instrlens.prompts.dates import with_clock
 from instrlens.prompts.markup import Mark, Turn, join
 
 _PRIVATE_USE = 0xF0000
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 THOUGHT = re.compile(r"[<\[◁][\w:|]*(?:think|thought|reasoning)[\w|]*[>\]▷]", re.IGNORECASE)
 _QUESTION = "zqQUESTIONqz"
 _ANSWER = "zqANSWERqz"
@@ -26,7 +25,7 @@ def render(
     tokenizer: Any,
     turns: Sequence[Turn],
     *,
-    now: datetime,
+    now: date,
     thinking: bool,
     tools: Sequence[Any] | None = None,
 ) -> Turn:
@@ -34,9 +33,7 @@ def render(
     prefilled = turns[-1].role == "assistant"
     if prefilled and not turns[-1].text and turns[-1].extra.get("tool_calls"):
         raise InputError("This chat ends with a tool call. Add the tool's result, for the model to answer.")
-    # transformers passes no functions to a template, so the date goes into its source.
-    source = tokenizer.get_chat_template(tools=tools)
-    template = _TODAY.sub(lambda call: json.dumps(now.strftime(call[2])), source)
+    template = with_clock(tokenizer.get_chat_template(tools=tools), now.strftime)
 
     def apply(
         texts: Sequence[str], turns: Sequence[Turn] = turns, tools: Sequence[Any] | None = tools

@@ -7,6 +7,7 @@ import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -76,6 +77,10 @@ class Encoded:
     _thinking: bool = field(default=False, repr=False)
     _padded: bool = field(default=False, repr=False)
     _pad_id: int = field(default=0, repr=False)
+    _system_text: str = field(default="", repr=False)  # What its system messages say.
+    _date: date | None = field(
+        default=None, repr=False
+    )  # The date that its template was given, if it reads one.
 
     def __post_init__(self) -> None:
         ids = tuple(self.tokens.tolist())
@@ -121,7 +126,7 @@ class Encoded:
         span = SpanMask(torch.tensor([low < end and high > start for low, high in self.offsets]))
         if not span:
             raise InputError(f"No token covers {self.text[start:end]!r}. Mark text that the tokenizer keeps.")
-        return span._of(tuple(self.tokens.tolist()))._marking(self.text[start:end])
+        return span._of(tuple(self.tokens.tolist()))._marking(((start, self.text[start:end]),))
 
     def find(self, substring: str, *, occurrence: int | None = None) -> SpanMask:
         """Find every token that overlaps some text.
@@ -220,7 +225,7 @@ def insert_tokens(prompt: Encoded, at: int, ids: Sequence[int], inside: str | No
         return torch.cat([whole[:at], new.to(whole), whole[at:]])
 
     spans = {
-        name: SpanMask(splice(span.mask, torch.full([len(ids)], name == inside)))._marking(span._text)
+        name: SpanMask(splice(span.mask, torch.full([len(ids)], name == inside)))._marking(span._marks)
         for name, span in prompt.spans.items()
     }
     offsets = (*prompt.offsets[:at], *[(0, 0)] * len(ids), *prompt.offsets[at:])

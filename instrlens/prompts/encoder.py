@@ -1,11 +1,9 @@
 """From any form of prompt to tokens and spans."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import date
 from typing import Any
 
 import torch
@@ -14,22 +12,12 @@ from torch import Tensor
 
 from instrlens.errors import InputError, ModelError, check_count
 from instrlens.prompts.chat import render
+from instrlens.prompts.dates import prints_date, template_date
 from instrlens.prompts.encoded import Encoded
-from instrlens.prompts.markup import Chat, Prompt, PromptLike, Turn, join, to_turns
+from instrlens.prompts.markup import SYSTEM_ROLES, Chat, Prompt, PromptLike, Turn, join, to_turns
 from instrlens.prompts.spans import SpanMask
 
 Piece = tuple[int, int, int]  # token id, first character, end character
-_DATE: ContextVar[datetime | None] = ContextVar("date", default=None)
-
-
-@contextmanager
-def template_date(date: datetime) -> Iterator[None]:
-    """Have chat templates print this date in place of today's."""
-    before = _DATE.set(date)
-    try:
-        yield
-    finally:
-        _DATE.reset(before)
 
 
 @dataclass(frozen=True)
@@ -43,7 +31,7 @@ class Encoder:
     keep_tags: bool = False
     thinking: bool = False
     device: torch.device | str = "cpu"
-    now: datetime = field(default_factory=lambda: _DATE.get() or datetime.now())
+    now: date = field(default_factory=template_date)
     # Rows of the model's embedding. A tokenizer may have gained tokens beyond them.
     n_vocab: int | None = None
 
@@ -64,6 +52,11 @@ class Encoder:
         encoded = prompt if isinstance(prompt, Encoded) else self._encode(prompt)
         if encoded._tokenizer is not self.tokenizer and encoded._tokenizer.vocab != self.tokenizer.vocab:
             raise InputError("This prompt was encoded with another tokenizer. Encode it for this model.")
+        if encoded._date not in (None, self.now):
+            raise InputError(
+                f"This prompt was encoded with the date {encoded._date}, and this run's is {self.now}. Encode it "
+                f"again, or call il.set_template_date('{encoded._date}')."
+            )
         if encoded._padded:
             raise InputError(
                 "This prompt is padded, for your own forward passes. Pass the one from il.encode."
@@ -132,12 +125,14 @@ class Encoder:
             self.templated,
             self.thinking,
             _pad_id=pad,
+            _system_text="\n".join(turn.text for turn in turns if turn.role in SYSTEM_ROLES),
+            _date=self.now if self.templated and prints_date(self.tokenizer) else None,
         )
         spans: dict[str, SpanMask] = {}
         for name, start, end in whole.marks:
             span = bare.chars(start, end)
             if name in spans:
-                span = (spans[name] | span)._marking(f"{spans[name]._text}\n{span._text}")
+                span = (spans[name] | span)._marking(spans[name]._marks + span._marks)
             spans[name] = span
         return bare.with_spans(**spans)
 

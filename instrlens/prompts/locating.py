@@ -1,86 +1,138 @@
-"""Find a text in token ids that someone else made. They may be padded, generated, or split in any way."""
+"""Find a span in token ids that someone else made. They may be padded, generated, or split in any way.
 
-import re
+1. Decode the ids, and tell whose turn each part of that text is.
+2. Take the longest wording whose every passage has a copy in its own turn.
+3. The span is every token that overlaps one of those copies.
+"""
+
+import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import Any
 
 from instrlens.errors import InputError
+from instrlens.prompts.roles import RenderedChat
 from instrlens.prompts.spans import SpanMask
-from instrlens.prompts.turns import system_turn, turn_marks
-from instrlens.prompts.words import is_whole
+from instrlens.prompts.wordings import Copy, Passage, Wording, all_copies, in_turn, is_worded, text_of
 
 LONGEST_CHARACTER = 4  # In byte tokens.
 
 
 def locate(
-    tokenizer: Any, ids: Sequence[int], text: str, occurrence: int | None, *, whole_words: bool = False
+    tokenizer: Any,
+    ids: Sequence[int],
+    wordings: Sequence[Wording],
+    occurrence: int | None = None,
+    template: str | None = None,
 ) -> SpanMask | None:
-    """Every token that overlaps `text`, or None if it isn't there. Of several matches, `occurrence` chooses.
+    """The span of one of the wordings, or None if none is there. Of several copies, `occurrence` chooses.
 
-    In a chat, the system turn's copy is the one meant, however often other turns quote it. With `whole_words`, a match
-    inside a longer word or number is none.
+    The ids are a chat in `template`, or else in the tokenizer's own. A span that can't be told is an error.
     """
+    chat = RenderedChat(tokenizer, _decode(tokenizer, ids), template)
+    held = {}
+    for wording in sorted(wordings, key=_preference):
+        copies = [_candidates(chat, passage, occurrence) for passage in wording]
+        if all(copies):
+            held[wording] = copies
+    if not held:
+        return None
+    (wording, copies), *others = held.items()
+    chosen = []
+    for passage, some in zip(wording, copies, strict=True):
+        is_settled = occurrence is None or (len(wording) > 1 and passage.occurrence is not None)
+        chosen.append(_choose(passage, some, passage.occurrence if is_settled else occurrence))
+    for other, rivals in others:
+        if not is_worded(text_of(other), wording) and not all(_overlap(some, chosen) for some in rivals):
+            raise InputError(
+                f"there are both {text_of(wording)!r:.80} and {text_of(other)!r:.80}. Name one with instruction=."
+            )
+    tokens = [_tokens(chat, ids, passage.text, copy) for passage, copy in zip(wording, chosen, strict=True)]
+    return SpanMask.from_indices((at for some in tokens for at in some), len(ids))
+
+
+def _preference(wording: Wording) -> tuple[int, bool]:
+    """The longest wording comes first, and of equal ones that of the system turn."""
+    return -len(text_of(wording)), wording[0].turn != "system"
+
+
+def _overlap(some: Sequence[Copy], others: Sequence[Copy]) -> bool:
+    return any(one.start < other.end and other.start < one.end for one in some for other in others)
+
+
+def _candidates(chat: RenderedChat, passage: Passage, occurrence: int | None) -> list[Copy]:
+    """The copies that may be steered."""
+    copies = all_copies(chat, passage)
+    if passage.turn not in (None, "system"):
+        found = in_turn(copies, passage.turn or "any")
+    elif found := in_turn(copies, "system"):
+        found = found if passage.turn else copies
+    elif found := [copy for copy in copies if copy.kind == "middle paragraph"]:
+        if occurrence is None:
+            raise InputError(
+                f"{passage.text!r:.80} could be the system's text or the user's, since the chat template parts them "
+                "with only white space. Put it into the system message's first paragraph or, if you know that the "
+                "system message holds it, pass occurrence=0."
+            )
+    elif passage.turn is None:
+        found = _without_system_message(chat, copies)
+    # A chat with fewer copies than the fitted one lacks the copy that was marked.
+    return found if occurrence is not None or _has(found, passage.occurrence or 0) else []
+
+
+def _without_system_message(chat: RenderedChat, copies: list[Copy]) -> list[Copy]:
+    """The user's copies of a passage whose turn wasn't recorded, unless the chat has a system message."""
+    if any(part.kind in ("system", "first paragraph") for part in chat.parts):
+        return []
+    found = in_turn(copies, "user")
+    if found and len(chat.parts) > 1:
+        warnings.warn(
+            "This table doesn't record in whose turn its instruction stood, and a chat with no system message holds "
+            "it, so the user's copy is steered. Say which is meant: boost.in_turn('system') or boost.in_turn('user').",
+            stacklevel=1,  # One place, so that Python shows it once and not for each prompt.
+        )
+    return found
+
+
+def _has(copies: Sequence[Copy], occurrence: int) -> bool:
+    return -len(copies) <= occurrence < len(copies)
+
+
+def _choose(passage: Passage, copies: list[Copy], occurrence: int | None) -> Copy:
+    """The copy to steer. If any turn's would do, the system turn's is meant, however often others quote it."""
+    count = len(copies)
+    if not _has(copies, occurrence or 0):
+        raise InputError(f"{passage.text!r:.80} occurs {count} times; use occurrence=0 to {count - 1}.")
+    if passage.turn in (None, "any") and not occurrence:
+        in_system = [copy for copy in copies if copy.kind in ("system", "first paragraph")]
+        copies = in_system or [copy for copy in copies if copy.kind == "middle paragraph"][:1] or copies
+    if occurrence is None and len(copies) > 1:
+        raise InputError(
+            f"{passage.text!r:.80} occurs {count} times. Pass occurrence=0 for the first, or -1 for the last."
+        )
+    return copies[occurrence or 0]
+
+
+def _tokens(chat: RenderedChat, ids: Sequence[int], marked: str, copy: Copy) -> range:
+    """The tokens that overlap a copy, with the white space at the ends of the `marked` text if the chat has it too."""
 
     def decode(start: int, end: int) -> str:
-        return tokenizer.decode(ids[start:end], clean_up_tokenization_spaces=False)
+        return _decode(chat.tokenizer, ids[start:end])
 
-    whole = decode(0, len(ids))
-    # A template may have trimmed the text, and the tokenizer may have normalised it.
-    forms = [text.lstrip(" "), text.strip(), _normalised(tokenizer, text.strip())]
-    forms = [form for form in forms if form and form in whole]
-    if not forms:
-        return None
-    system = system_turn(tokenizer, whole)
-    form = next((form for form in forms if form in whole[system.start : system.stop]), forms[0])
-    matches = [match.start() for match in re.finditer(re.escape(form), whole)]
-    starts = [start for start in matches if not whole_words or is_whole(whole, start, start + len(form))]
-    if not starts:
-        return None
-    in_system = [start for start in starts if start in system]
-    count = len(starts)
-    marks = turn_marks(tokenizer)
-    if (
-        in_system and marks.system_place != "own"
-    ):  # Copies after the message's first possible end may be the user's.
-        in_system = [
-            start for start in in_system if start < whole.find(marks.after_system, in_system[0] + len(form))
-        ]
-    if occurrence is None and len(in_system or starts) > 1:
-        raise InputError(
-            f"{text!r:.80} occurs {count} times. Pass occurrence=0 for the first, or -1 for the last."
-        )
-    if not -count <= (occurrence or 0) < count:
-        raise InputError(f"{text!r:.80} occurs {count} times; use occurrence=0 to {count - 1}.")
-    earlier = matches.index(in_system[0] if in_system and not occurrence else starts[occurrence or 0])
-    end = _fewest(len(ids), lambda size: decode(0, size).count(form) > earlier)
-    size = _fewest(end, lambda size: form in decode(end - size, end))
-    return SpanMask.from_indices(range(end - size, end), len(ids))
+    before, _, after = marked.partition(marked.strip())
+    start = copy.start - (len(before) if chat.text.endswith(before, 0, copy.start) else 0)
+    stop = copy.end + (len(after) if chat.text.startswith(after, copy.end) else 0)
+    text = chat.text[copy.start : stop]
+    end = _fewest(len(ids), lambda size: decode(0, size).startswith(chat.text[:stop]))
+    first = end - _fewest(end, lambda size: text in decode(end - size, end))
+    # Some tokenizers drop the space that a text begins with, so that is found from the start of the chat.
+    while start < copy.start and len(decode(0, first)) > start:
+        first -= 1
+    return range(first, end)
 
 
-def is_in_another_turn(tokenizer: Any, ids: Sequence[int], span: SpanMask) -> bool:
-    """Whether `ids` are a chat that has a place for a system message, and `span` begins elsewhere."""
-    marks = turn_marks(tokenizer)
-    whole = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    if marks.system_place is None or not marks.user_opening or marks.user_opening not in whole:
-        return False
-    through_first = tokenizer.decode(ids[: span.indices[0] + 1], clean_up_tokenization_spaces=False)
-    return len(through_first) - 1 not in system_turn(tokenizer, whole)
-
-
-def _normalised(tokenizer: Any, text: str) -> str:
-    """The text as its tokens give it back.
-
-    A call of the tokenizer itself would reset its padding, under a thread that is using it.
-    """
-    if not getattr(tokenizer, "is_fast", False):
-        ids = tokenizer.encode(text, add_special_tokens=False)
-    else:
-        encoding = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
-        is_cut = max((end for _, end in encoding.offsets), default=0) < len(text)
-        ids = [] if is_cut else list(compress(encoding.ids, encoding.attention_mask))
-    return tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
+def _decode(tokenizer: Any, ids: Sequence[int]) -> str:
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
 def _fewest(most: int, enough: Callable[[int], bool]) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,7 +37,8 @@ class SpanMask:
     _positions: frozenset[int]
     # The prompt's token ids, if known, by which a run on shifted tokens is noticed.
     _source: tuple[int, ...] | None = field(default=None, compare=False)
-    _text: str | None = field(default=None, compare=False)  # What was marked, if it was found from text.
+    # The first character and the text of each mark, if it was found from text.
+    _marks: tuple[tuple[int, str], ...] = field(default=(), compare=False)
 
     def __init__(self, mask: Bool[Tensor, " pos"]) -> None:
         if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.ndim != 1:
@@ -116,10 +116,10 @@ class SpanMask:
         object.__setattr__(made, "_source", tokens)
         return made
 
-    def _marking(self, text: str | None) -> SpanMask:
+    def _marking(self, marks: tuple[tuple[int, str], ...]) -> SpanMask:
         """A copy that knows the text that was marked. Its first and last tokens may hold more."""
         made = copy.copy(self)
-        object.__setattr__(made, "_text", text)
+        object.__setattr__(made, "_marks", marks)
         return made
 
     def _other(self, other: SpanMask) -> Bool[Tensor, " pos"]:
@@ -157,28 +157,9 @@ def prompt_tokens(span: SpanMask) -> tuple[int, ...] | None:
 
 def marked_text(span: SpanMask, tokenizer: Any) -> str | None:
     """The text that was marked, or else that of the span's tokens. None if the span belongs to no prompt."""
-    if span._text is not None:
-        return span._text.strip()
+    if span._marks:
+        return "\n".join(text for _, text in span._marks).strip()
     if span._source is None:
         return None
     ids = [span._source[at] for at in span.indices if at < len(span._source)]
     return tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
-
-
-def marks_other_text(span: SpanMask, tokenizer: Any, text: str) -> bool:
-    """Whether a span is known to mark something other than `text`."""
-    found = marked_text(span, tokenizer)
-    if found is None or is_same_text(found, text):
-        return False
-    # A span that was chosen by its tokens may take in the punctuation around the text.
-    before, inside, after = _plain(found).partition(_plain(text))
-    return span._text is not None or not inside or any(map(str.isalnum, before + after))
-
-
-def is_same_text(first: str, second: str) -> bool:
-    """Whether two texts differ in nothing but their white space and how their accents are composed."""
-    return _plain(first) == _plain(second)
-
-
-def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).split())

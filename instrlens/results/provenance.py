@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import platform
+from datetime import date
 from importlib import metadata
 
 from instrlens.results.layer_kinds import LayerKind
@@ -25,6 +26,8 @@ class Provenance:
         model: Its name, and the state of any adapter that isn't merged.
         revision: Its hub commit. None if it has none, or its weights are not those of a downloaded one.
         dtype: The weights' dtype, then any quantisation, autocast or coarse matrix products.
+        versions: All else that can change a number: the libraries and, under "template_date", the date that a
+            chat template was given if it prints one.
         layer_kinds: What each layer of a hybrid does. For any other model it is empty, and is not saved.
     """
 
@@ -35,3 +38,12 @@ class Provenance:
     model_class: str
     versions: dict[str, str] = dataclasses.field(default_factory=library_versions)
     layer_kinds: tuple[LayerKind, ...] = ()
+
+    @property
+    def template_date(self) -> str | None:
+        """The date in the prompts, as `set_template_date` takes it. None if the chat template prints none."""
+        return self.versions.get("template_date")
+
+    def dated(self, day: date) -> "Provenance":
+        """A copy that records the date in the prompts."""
+        return dataclasses.replace(self, versions=self.versions | {"template_date": day.isoformat()})

@@ -3,12 +3,22 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from instrlens.errors import InputError
-from instrlens.prompts import is_in_another_turn, is_same_text, locate
+from instrlens.prompts import (
+    SYSTEM_ROLES,
+    Passage,
+    TurnName,
+    Wording,
+    checked_turn,
+    is_said_in,
+    is_worded,
+    locate,
+    text_of,
+)
 from instrlens.results import digest
 from instrlens.steering import HeadBoost, InstABoost, load_method, to_recipe
 from instrlens.tables import without_repeats
@@ -23,15 +33,20 @@ _FORM = (
 
 @dataclass(frozen=True)
 class Table:
-    """A method that is served, and the instruction that it steers toward."""
+    """A method that is served, and the instruction that it steers toward, as one passage for each wording."""
 
     method: InstABoost | HeadBoost
-    instruction: str
+    passages: tuple[Passage, ...]
 
     @cached_property
     def digest(self) -> str:
         """A name for its values."""
-        return digest([to_recipe(self.method), self.instruction])
+        return digest([to_recipe(self.method), repr(self.passages)])
+
+    def wordings(self, *, is_chat: bool) -> list[Wording]:
+        """What to look for. If no turn is recorded, it is the system turn, unless the model has no chats."""
+        default: TurnName = "system" if is_chat else "any"
+        return [(replace(passage, turn=passage.turn or default),) for passage in self.passages]
 
 
 class Steered(NamedTuple):
@@ -58,33 +73,43 @@ def _table(name: str, entry: Any) -> Table:
         raise InputError(f"{name!r} can't name a table. Use letters from a to z, digits, '_', '.' and '-'.")
     given = entry if isinstance(entry, dict) else {"file": entry}
     are_texts = all(isinstance(value, str) and value.strip() for value in given.values())
-    if not are_texts or given.keys() - {"instruction"} != {"file"}:
+    if not are_texts or given.keys() - {"instruction", "turn"} != {"file"}:
         raise InputError(f"{_FORM}; {name!r} is {json.dumps(entry):.80}.")
     method = load_method(given["file"])
     if not isinstance(method, InstABoost | HeadBoost):
         raise InputError(
             f"{name!r} is {method!r}. vLLM serves one InstABoost or one HeadBoost under each name."
         )
-    own = getattr(method, "instruction", None)
-    instruction = given.get("instruction", own)
-    if instruction is None:
+    passages = _passages(name, method, given.get("instruction"))
+    if "turn" in given:
+        passages = [replace(one, turn=checked_turn(given["turn"]), occurrence=None) for one in passages]
+    return Table(method, tuple(passages))
+
+
+def _passages(name: str, method: InstABoost | HeadBoost, instruction: str | None) -> list[Passage]:
+    """A table's own wordings, or else the `instruction` that it is registered with."""
+    own = method.wordings if isinstance(method, HeadBoost) else []
+    if not own and instruction is None:
         raise InputError(
             f'{name!r} records no instruction. Register it as {{"file": ..., "instruction": ...}}.'
         )
-    if own is not None and not is_same_text(own, instruction):
+    if not own:
+        return [Passage(str(instruction), None, whole_words=False)]
+    named = [wording for wording in own if instruction is None or is_worded(instruction, wording)]
+    if not named:
         raise InputError(
-            f"{name!r} was fitted for {own!r:.200}, and can do harm on another. Leave out its instruction."
+            f"{name!r} was fitted for {text_of(own[0])!r:.200}, and can do harm on another. Leave out its instruction."
         )
-    return Table(method, instruction)
+    if any(len(wording) > 1 for wording in named):
+        raise InputError(
+            f"{name!r} was fitted on several passages of a prompt, and vLLM steers one. Fit it with one marked, as "
+            "in il.Chat(messages, instruction=rule)."
+        )
+    return [passage for [passage] in named]
 
 
-def steered_by(
-    tables: Mapping[str, Table],
-    arguments: Mapping[str, Any] | None,
-    tokenizer: Any,
-    ids: Sequence[int] | None,
-) -> Steered | None:
-    """What a request with these extra `arguments` asks for. Its span is found as `attach` finds one."""
+def asked_table(tables: Mapping[str, Table], arguments: Mapping[str, Any] | None) -> str | None:
+    """The name of the table that a request with these extra `arguments` asks for, if it asks for one."""
     arguments = arguments or {}
     if misspelt := [key for key in arguments if key.lower().startswith("instrlens") and key != ARGUMENT]:
         raise InputError(f"There is no argument {misspelt[0]!r:.80}. Name the table with {ARGUMENT!r}.")
@@ -95,22 +120,61 @@ def steered_by(
         raise InputError(
             f"There is no table {name!r:.80}. Name one of {list(tables)}, which the server started with."
         )
+    return name
+
+
+def steered_by(
+    tables: Mapping[str, Table],
+    arguments: Mapping[str, Any] | None,
+    tokenizer: Any,
+    ids: Sequence[int] | None,
+    template: str | None = None,
+) -> Steered | None:
+    """What a request asks for. Its span is found as `attach` finds one, by the server's chat `template`."""
+    name = asked_table(tables, arguments)
+    if name is None:
+        return None
     if ids is None:
         raise InputError("A table needs the whole prompt at once, as text or as token ids.")
-    table = tables[name]
-    is_fitted = getattr(table.method, "instruction", None) is not None
+    wordings = tables[name].wordings(is_chat=bool(template or tokenizer.chat_template))
     try:
-        span = locate(tokenizer, ids, table.instruction, None, whole_words=is_fitted)
+        span = locate(tokenizer, ids, wordings, template=template)
     except InputError as error:
         raise InputError(
-            f"The prompt holds the instruction of {name!r} several times. Keep one, in the system turn."
+            f"The prompt holds the instruction of {name!r} several times, or where the chat template doesn't tell "
+            "the system's text from the user's. Keep one copy, in the first paragraph of its message."
         ) from error
-    if span is None or is_in_another_turn(tokenizer, ids, span):
-        # The text is left out, since a client may not be meant to read it.
-        raise InputError(
-            f"The system turn doesn't hold the instruction of {name!r}. Put it there, word for word."
-        )
+    if span is None:
+        raise _lacking(name, wordings)
     return Steered(name, span.indices[0], span.indices[-1] + 1)
+
+
+def check_messages(
+    tables: Mapping[str, Table], arguments: Mapping[str, Any] | None, messages: Sequence[Mapping[str, Any]]
+) -> None:
+    """Refuse a chat whose system messages lack a system turn's instruction.
+
+    Its tokens alone don't always tell: a user's text or a tool's description may be rendered as the system's is.
+    """
+    name = asked_table(tables, arguments)
+    if name is None:
+        return
+    wordings = tables[name].wordings(is_chat=True)
+    contents = [message.get("content") or "" for message in messages if message["role"] in SYSTEM_ROLES]
+    texts = [
+        one if isinstance(one, str) else "".join(part.get("text", "") for part in one) for one in contents
+    ]
+    for [passage] in wordings:
+        if passage.turn not in ("system", "later system") or any(is_said_in(text, passage) for text in texts):
+            return
+    raise _lacking(name, wordings)
+
+
+def _lacking(name: str, wordings: Sequence[Wording]) -> InputError:
+    """The instruction's text is left out, since a client may not be meant to read it."""
+    turn = wordings[0][0].turn
+    place = "prompt" if turn == "any" else f"{turn} turn"
+    return InputError(f"The {place} doesn't hold the instruction of {name!r}. Put it there, word for word.")
 
 
 def cache_salt(tables: Mapping[str, Table], steered: Steered | None, own: str | None) -> str | None:

@@ -18,13 +18,14 @@ from torch import Tensor
 from instrlens.engine import Edits, Model, Scores, running
 from instrlens.errors import InputError, check_choice
 from instrlens.models import Adapter, Shape, adapters_differ, are_alike, fingerprint
-from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask, is_same_text, marked_text, marks_other_text
+from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask, TurnName, Wording, checked_turn
 from instrlens.results import LayerKind, as_text, attending, digest, map_figure, show
 from instrlens.steering.attention_method import Amount, AttentionMethod, AttentionSite
 from instrlens.steering.checks import Check, Checker
 from instrlens.steering.choosing import MAX_HARM
 from instrlens.steering.fit_report import FitReport
 from instrlens.steering.fitting import HELD_OUT, LEARNING_RATE, FitPlan
+from instrlens.steering.instructions import check_spans, own_wordings
 from instrlens.steering.profiling import rank_heads
 from instrlens.steering.quiz import Questions, split_questions
 from instrlens.steering.safe_fit import Fit
@@ -45,8 +46,10 @@ class HeadBoost(AttentionMethod):
         fingerprint: A few of that model's logits, by which other weights are noticed.
         losses: The held-out loss before the fit and at each check. The table is that of the lowest, times the
             scale that `report` chose.
-        instruction: The text that it was fitted for. It refuses to steer any other. None, as after a fit across
-            several instructions, steers whichever is marked.
+        instruction: The text that it was fitted for, or the shortest of several. It refuses to steer any that it
+            wasn't fitted for. None, as in a `transferable` copy, steers whichever is marked.
+        wordings: Each text that it was fitted for, as its passages and the turns that they stood in. A fit fills
+            this in, and a copy with another `instruction` has only that, in no known turn.
         report: What the fit measured: the rule kept and right answers, with the table and without. It is None if
             nothing was measured, and in a copy whose table, heads or layers are changed.
 
@@ -66,6 +69,7 @@ class HeadBoost(AttentionMethod):
     losses: Sequence[float] = ()
     instruction: str | None = None
     report: FitReport | None = None
+    wordings: Sequence[Wording] = ()
 
     _tensor_field = "bias"
     __eq__ = object.__eq__  # The base class's would ignore the table.
@@ -81,6 +85,7 @@ class HeadBoost(AttentionMethod):
             raise InputError(
                 f"instruction must be the text that the table is for, or None; not {self.instruction!r}."
             )
+        object.__setattr__(self, "wordings", own_wordings(self.wordings, self.instruction))
         object.__setattr__(self, "bias", self.bias.detach().to("cpu", torch.float32, copy=True))
         for name in ("fingerprint", "losses"):
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
@@ -227,14 +232,29 @@ class HeadBoost(AttentionMethod):
         """A copy that steers any instruction. It carries over what it has learnt, so check its replies."""
         return replace(self, instruction=None)
 
-    def _check_instruction(self, other: str | None) -> None:
-        """Refuse to steer `other`, unless it is this table's own instruction."""
-        if self.instruction is not None and other is not None and not is_same_text(self.instruction, other):
-            raise InputError(
-                f"This table was fitted for {self.instruction!r:.200}, and is asked to steer {other!r:.200}. On "
-                "another instruction it can do harm, such as reading out a secret. Fit a table for this one, or "
-                "ask for the transfer with boost.transferable(), or --transfer in the command."
-            )
+    def in_turn(self, turn: TurnName) -> HeadBoost:
+        """Say in whose turn the instruction is steered, in a copy. A fit records the turn that it stood in.
+
+        Args:
+            turn: "system", "later system" for a system message after the first request, "user", "assistant",
+                "tool" or "any".
+
+        Returns:
+            The same table, which `attach` and the server steer in that turn.
+
+        Raises:
+            InputError: `turn` is none of these, or the table records no instruction.
+
+        Examples:
+            >>> il.load_method("rule.safetensors").in_turn("user").save("rule.safetensors")
+        """
+        if self.instruction is None:
+            raise InputError("This table records no instruction. Give it one with dataclasses.replace.")
+        moved = [
+            tuple(replace(passage, turn=checked_turn(turn), occurrence=None) for passage in wording)
+            for wording in self.wordings
+        ]
+        return replace(self, wordings=tuple(dict.fromkeys(moved)))
 
     def top(self, k: int) -> list[tuple[int, int]]:
         """Choose the most raised heads.
@@ -280,9 +300,7 @@ class HeadBoost(AttentionMethod):
 
     def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
         edits = super()._edits(model, rows)
-        for span in (row[self.span] for row in rows):
-            if self.instruction is not None and marks_other_text(span, model.tokenizer, self.instruction):
-                self._check_instruction(marked_text(span, model.tokenizer))
+        check_spans(self.wordings, model.tokenizer, [row[self.span] for row in rows])
         # In half precision, rounding can hide an adapter's effect on the logits.
         if adapters_differ(self.model or "", model.name_with_adapters) or (
             self.fingerprint and not are_alike(self.fingerprint, fingerprint(model))

@@ -1,7 +1,7 @@
 """What a fit learns from: prompts with the replies that should follow them."""
 
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,6 @@ from instrlens.prompts import (
     decode_after,
     encode_after,
     is_templated,
-    marked_text,
-    marks_other_text,
     turn_controls,
 )
 from instrlens.steering.generation import continue_prompts
@@ -87,13 +85,6 @@ def reply_lessons(
     lessons = list(map(Lesson, encoded, targets))
     check_fits(max(len(lesson.tokens) for lesson in lessons), model.n_ctx)
     return lessons
-
-
-def shared_instruction(model: Adapter, prompts: Sequence[Encoded], span: str) -> str | None:
-    """The text of the span, if it is the same in every prompt."""
-    spans = [prompt.spans[span] for prompt in prompts]
-    text = min((marked_text(one, model.tokenizer) or "" for one in spans), key=len)
-    return text if text and not any(marks_other_text(one, model.tokenizer, text) for one in spans) else None
 
 
 def preserving_lessons(engine: Engine, prompts: Any, steer: Steering, chat: bool | None) -> list[Lesson]:

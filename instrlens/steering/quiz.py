@@ -19,6 +19,7 @@ from instrlens.prompts import (
     Prompt,
     PromptLike,
     Turn,
+    is_in_system_turn,
     is_templated,
     marked_text,
     next_turn,
@@ -112,9 +113,8 @@ def asking(encoder: Encoder, prompt: PromptLike, request: str, span: str) -> Pro
     encoded = encoder(prompt)
     encoder = replace(encoder, chat=is_templated(encoded))
     instruction = marked_text(encoded.spans[span], encoder.tokenizer) or ""
-    asked = encoder(
-        Prompt(instruction=instruction, context=request, system=is_in_system_turn(encoder, encoded, span))
-    )
+    is_system = encoder.templated and is_in_system_turn(encoder.tokenizer, encoded.spans[span])
+    asked = encoder(Prompt(instruction=instruction, context=request, system=is_system))
     return asked.with_spans(**{span: asked.spans[INSTRUCTION]})
 
 
@@ -148,12 +148,3 @@ def hides_history(encoder: Encoder, prompt: PromptLike) -> bool:
     """Whether a prompt is a chat of several requests that is encoded already, so that no question can follow them."""
     opens_request = next_turn(encoder.tokenizer)
     return isinstance(prompt, Encoded) and bool(opens_request) and prompt.text.count(opens_request) > 1
-
-
-def is_in_system_turn(encoder: Encoder, prompt: Encoded, span: str) -> bool:
-    """Whether a span starts before the template has opened a user's turn."""
-    if not encoder.templated:
-        return False
-    before = prompt.text[: prompt.offsets[prompt.spans[span].indices[0]][1]]
-    opens_request = next_turn(encoder.tokenizer)
-    return bool(opens_request) and opens_request not in before

@@ -19,13 +19,21 @@ import torch
 
 from instrlens.engine import Engine, Model, Steering
 from instrlens.errors import FitError, InputError, Interrupted, check_count, check_finite, warn
-from instrlens.prompts import Encoded, PromptLike, as_prompt_list, without_history
+from instrlens.prompts import (
+    Encoded,
+    PromptLike,
+    as_prompt_list,
+    marks_other_text,
+    text_of,
+    without_history,
+    wordings_of,
+)
 from instrlens.steering.checks import Checker
 from instrlens.steering.choosing import SCALES, Examination
 from instrlens.steering.fit_report import FitReport
 from instrlens.steering.fitting import Best, Course, FitPlan, fit_table, held_out_places, split
 from instrlens.steering.gathering import Gathered, Gatherer
-from instrlens.steering.lessons import Lesson, preserving_lessons, reply_lessons, shared_instruction
+from instrlens.steering.lessons import Lesson, preserving_lessons, reply_lessons
 from instrlens.steering.practice import Form, answers_in_form, shared_form, stressed
 from instrlens.steering.quiz import Question, asking, hides_history, in_layouts
 from instrlens.steering.reading import check_paired, encode_all
@@ -69,7 +77,11 @@ class Fit:
         check_paired("replies", given, replies)
         prompts = as_prompt_list(given)
         encoded, lessons, sources = self._lessons(prompts, replies)
-        instruction = shared_instruction(self.engine.model, encoded, self.span)
+        wordings = wordings_of(encoded, self.span)
+        tokenizer = self.engine.model.tokenizer
+        is_one_rule = not any(
+            marks_other_text(one.spans[self.span], tokenizer, wordings[:1]) for one in encoded
+        )
         rng = random.Random(int(self.plan.seed))
         out = held_out_places(encoded, self.plan.held_out, rng)
         share = len(out) / len(encoded) if isinstance(self.plan.held_out, Sequence) else self.plan.held_out
@@ -79,7 +91,7 @@ class Fit:
             raise InputError("Only held-out prompts got a reply. Hold out fewer, or give more prompts.")
         kept, kept_out = split(self._preserved(prompts, preserve), share, rng)
         course = Course(taught, taught_out, kept, kept_out)
-        build = partial(make, instruction=instruction)
+        build = partial(make, instruction=text_of(wordings[0]), wordings=wordings)
         best = Best(torch.zeros(len(self.engine.model.attention_layers), self.engine.model.n_heads))
         learn = partial(
             fit_table, self.engine, span=self.span, plan=self.plan, rng=rng, progress=self.progress, best=best
@@ -92,7 +104,7 @@ class Fit:
             return build(bias=best.bias, losses=best.losses)
 
         texts = [lesson.text(self.engine.model) for lesson in lessons.values()]
-        form = shared_form(texts, are_whole=self.end_turn) if instruction is not None else None
+        form = shared_form(texts, are_whole=self.end_turn) if is_one_rule else None
         checker = self.checker or (Checker(form) if form else None)
         held_out = [(encoded[at], lessons.get(at)) for at in sorted(out)]
         examination = replace(
@@ -102,7 +114,7 @@ class Fit:
         if report.unsteered.keeping == 1 and self.checker is not None:
             raise FitError(report, None)
         practice = []
-        if instruction is not None and checker is not None and preserve is not True:
+        if is_one_rule and checker is not None and preserve is not True:
             practice = self._practice(prompts, form, checker)
             course = course.with_practice(*split(practice, share, rng))
             report = replace(report, sources=sources | {"for practice": len(practice)})

@@ -14,8 +14,9 @@ from instrlens.steering.recipes import to_recipe
 
 METHOD = "instrlens.method"
 LATENT = "instrlens.latent"  # The format of a latent method alone.
-# The last is written. Version 1 has no checksum, and its tables have no instruction. Before 3 they have no report.
-VERSIONS = {METHOD: ("1", "2", "3"), LATENT: ("1", "2")}
+# The last is written. Version 1 has no checksum, and its tables have no instruction. Before 3 they have no report,
+# and before 4 no wordings.
+VERSIONS = {METHOD: ("1", "2", "3", "4"), LATENT: ("1", "2")}
 BLANK = "0" * 64  # Stands in the checksum's place while that is computed, over all of the file's bytes.
 LONGEST_HEADER = 100_000_000  # In bytes. It is safetensors' own limit.
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from datetime import datetime
+from datetime import date
 from typing import Any
 
 import torch
@@ -17,11 +17,11 @@ from instrlens.errors import ModelError
 from instrlens.evaluation import Comparison, compare
 from instrlens.experiment import prepare_all
 from instrlens.models import coarse_arithmetic, load, of_buffers, of_loaded, of_source, of_tokenizer
-from instrlens.prompts import template_date
+from instrlens.prompts import template_date, using_date
 from instrlens.tasks import Task
 
 # Some chat templates print the date. Shards that run on different days must still see the same prompts.
-TEMPLATE_DATE = datetime(2024, 7, 26)
+TEMPLATE_DATE = date(2024, 7, 26)
 
 _LOCK = threading.Lock()
 _RESIDENT: list[tuple[Any, Lens]] = []
@@ -29,19 +29,26 @@ _RESIDENT: list[tuple[Any, Lens]] = []
 
 @dataclass(frozen=True)
 class Source:
-    """A model that is loaded already, or else the arguments of `load`."""
+    """A model that is loaded already, or else the arguments of `load`, and the date in its prompts."""
 
     name: str
     options: dict[str, Any] = field(default_factory=dict)
     lens: Lens | None = None
+    day: date = field(default_factory=lambda: template_date(TEMPLATE_DATE))
 
 
 def identify(source: Source) -> Any:
     """All about the model and this machine that can change a number."""
     if source.lens is None:
-        return of_source(source.name, **source.options)
+        return of_source(source.name, **source.options) | {"date": source.day.isoformat()}
     model = adapter_of(source.lens)
-    return [of_loaded(model), of_buffers(model), of_tokenizer(model), coarse_arithmetic()]
+    return [
+        of_loaded(model),
+        of_buffers(model),
+        of_tokenizer(model),
+        coarse_arithmetic(),
+        source.day.isoformat(),
+    ]
 
 
 def release() -> None:
@@ -53,11 +60,11 @@ def release() -> None:
 
 @contextmanager
 def _model(source: Source, identity: Any) -> Iterator[Lens]:
-    with _LOCK:
+    with _LOCK, using_date(source.day):
         if source.lens is None and [held for held, _ in _RESIDENT] != [(source, identity)]:
             release()
             pinned = source.options | {"revision": identity.get("commit")}
-            here = of_source(source.name, **pinned)
+            here = of_source(source.name, **pinned) | {"date": source.day.isoformat()}
             if apart := [key for key in identity | here if identity.get(key) != here.get(key)]:
                 raise ModelError(
                     f"{source.name} is not the same throughout the study: the {' and '.join(apart)} changed. "
@@ -77,7 +84,7 @@ def run_shard(
 ) -> dict[str, Any]:
     """Measure some of a dataset's pairs, given by index."""
     is_judged = "check" in options
-    with _model(source, identity) as lens, template_date(TEMPLATE_DATE):
+    with _model(source, identity) as lens:
         encoder = adapter_of(lens).encoder(plan.chat)
         pairing: dict[str, Any] = {"align": plan.align, "direction": plan.direction, "judged": is_judged}
         prepared = prepare_all(encoder, pairs.values(), plan.spans, indices=pairs, **pairing)
@@ -90,7 +97,7 @@ def run_shard(
 
 def run_sites(source: Source, identity: Any, dataset: Dataset, **options: Any) -> dict[str, Any]:
     """Patch the sites of one dataset."""
-    with _model(source, identity) as lens, template_date(TEMPLATE_DATE):
+    with _model(source, identity) as lens:
         return asdict(patch_sites(lens, dataset, progress=False, **options))
 
 

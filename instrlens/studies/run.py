@@ -16,6 +16,7 @@ from instrlens.engine import check_memory
 from instrlens.errors import InputError, check_count
 from instrlens.experiment import Align, Direction, Scoring
 from instrlens.models import Dtype
+from instrlens.prompts import template_date
 from instrlens.results import Store, progress_bar
 from instrlens.steering import Check
 from instrlens.studies import folder, inputs, jobs
@@ -141,7 +142,10 @@ def run_study(
         raise InputError("Workers load their own models. Give hub ids or folders in place of loaded models.")
     sharding = Sharding(plan, max_pairs, shard_size, seed, memory_mb)
     settings = asdict(plan) | {"spans": list(plan.spans), "max_pairs": max_pairs, "seed": seed}
-    settings |= {"shard_size": shard_size, "onset_template_date": jobs.TEMPLATE_DATE.date().isoformat()}
+    settings |= {
+        "shard_size": shard_size,
+        "onset_template_date": template_date(jobs.TEMPLATE_DATE).isoformat(),
+    }
     patched = {} if sites is None else data
     to_load = [source.name for source in sources.values() if source.lens is None]
     with connect(client) as workers, folder.claim(out, has_sites=bool(patched), models=to_load) as home:

@@ -229,6 +229,7 @@ def server(environment, tmp_path_factory):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     flags = ["--host=127.0.0.1", f"--port={port}", "--distributed-executor-backend=uni"]
+    flags.append("--trust-request-chat-template")
     for name, value in OPTIONS.items():
         flags.append(
             f"--{name.replace('_', '-')}" + ("" if value is True else "=" + json.dumps(value).strip('"'))
@@ -281,6 +282,16 @@ def test_a_bad_request_gets_a_400_that_says_why(server, stream):
             ask(client, messages, table, stream=stream)
     with pytest.raises(openai.BadRequestError, match="beam search"):
         ask(client, chat("Hello"), "table", {"use_beam_search": True})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_cannot_pass_a_users_copy_for_the_systems(server, stream):
+    client, _ = server
+    quoted = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": f"{RULE}. Hello"}]
+    with pytest.raises(openai.BadRequestError, match="Truncation could cut"):
+        ask(client, quoted, "table", {"truncate_prompt_tokens": 16}, stream=stream)
+    with pytest.raises(openai.BadRequestError, match="Leave out the request"):
+        ask(client, quoted, "table", {"chat_template": "{{ messages[1].content }}"}, stream=stream)
 
 
 def test_a_streamed_response_is_checked_and_names_its_table(server):
