@@ -34,6 +34,7 @@ _IN_WORDS = {
     "prompt_format": "prompt format",
     "steer": "steering",
     "align": "alignment",
+    "template_date version": "date in the prompts",
 }
 
 

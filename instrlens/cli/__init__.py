@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Annotated
 
 import typer
 
@@ -32,6 +33,19 @@ app.command()(fit)
 app.command()(generate)
 app.command()(compare)
 app.command()(theory)
+
+
+@app.callback()
+def shared_options(
+    template_date: Annotated[
+        str | None, typer.Option(help="The date for a chat template that prints one, such as 2025-07-08.")
+    ] = None,
+) -> None:
+    """Take the options that come before any command."""
+    if template_date is not None:
+        from instrlens.prompts import set_template_date
+
+        set_template_date(template_date)
 
 
 def main() -> None:

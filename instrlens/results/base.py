@@ -55,6 +55,10 @@ class Result(ABC):
             notes.append(
                 f"Precision: {'; '.join(precisions)}. That is below float32, so rounding can move these numbers."
             )
+        if dates := sorted(filter(None, {found.template_date for found in _provenances(self)})):
+            notes.append(
+                f"The chat template's date: {', '.join(dates)}. il.set_template_date gives it again."
+            )
         return notes
 
     @abstractmethod
