@@ -45,6 +45,7 @@ from .results import save_csv as save_csv
 from .results import save_figure as save_figure
 from .results import to_latex as to_latex
 from .results import to_markdown as to_markdown
+from .scoring import Rule as Rule
 from .stats import fit_step as fit_step
 from .steering import PASTA as PASTA
 from .steering import AttentionMethod as AttentionMethod

@@ -13,20 +13,21 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from instrlens.analyses.diagnosis import DiagnosedTurn, Diagnosis, RuleAtTurn
+from instrlens.analyses.diagnosis import NO_DROP, DiagnosedTurn, Diagnosis, RuleAtTurn
 from instrlens.engine import EngineOptions, Model, adapter_of, memory_limit
 from instrlens.errors import InputError, check_count, check_options, keeping_work
 from instrlens.prompts import INSTRUCTION, SYSTEM_ROLES, Chat, check_fits, check_roles, to_turns, without_rule
 from instrlens.results import progress_bar
-from instrlens.steering import PASSES, Check, Checker, generate, log_prob, read_attention
+from instrlens.scoring import NOT_APPLICABLE, PASSES, Check, Reply, Rule, Scorer
+from instrlens.steering import Generation, generate, log_prob, read_attention
 
 
 def diagnose(
     model: Model,
     messages: Sequence[Mapping[str, Any]] | Chat,
-    rules: Mapping[str, Check],
+    rules: Rule | Sequence[Rule] | Mapping[str, Check],
     *,
-    max_new_tokens: int = 48,
+    max_new_tokens: int | None = None,
     chat: bool | None = None,
     **options: Unpack[EngineOptions],
 ) -> Diagnosis:
@@ -39,9 +40,8 @@ def diagnose(
     Args:
         model: The model that answers.
         messages: The chat, from its system message on, as a list or an `il.Chat`. All of it is plain text.
-        rules: Each rule's text, exactly as it stands in the system turn, with a function from a reply's text to
-            whether it keeps that rule.
-        max_new_tokens: The most tokens in a reply.
+        rules: Each `il.Rule`, whose text stands in the system turn. A mapping from texts to checks will also do.
+        max_new_tokens: Judge only so many tokens of each reply. None reads replies to their end.
         chat: Whether to use the chat template. None uses it if there is one.
         **options: `fast`, `memory_mb` and `progress`, as in every analysis.
 
@@ -55,33 +55,28 @@ def diagnose(
         CheckError: A check raised an error or gave no verdict. It names the reply.
 
     Examples:
-        >>> il.diagnose(model, messages, rules={"Always answer in French.": is_french}).plot()
+        >>> il.diagnose(model, messages, [il.Rule("Always answer in French.", is_french)]).plot()
     """
     check_options(options, EngineOptions)
-    check_count("max_new_tokens", max_new_tokens)
-    if (
-        not isinstance(rules, Mapping)
-        or not rules
-        or not all(isinstance(rule, str) and rule.strip() for rule in rules)
-    ):
-        raise InputError("rules maps each rule's text to its check, as in {'Answer in French.': is_french}.")
-    checkers = {rule: Checker(check) for rule, check in rules.items()}
+    room = 1 if max_new_tokens is None else max_new_tokens
+    check_count("max_new_tokens", room)
+    scorers = _scorers(rules)
     whole = messages if isinstance(messages, Chat) else Chat(messages)
     adapter = adapter_of(model)
     encoder = adapter.encoder(chat)
     check_roles(whole)
     places = _places_to_reply(whole)
-    for rule in rules:
+    for rule in scorers:
         _check_rule(whole, rule, places[0])
 
     def length_of(history: Sequence[Mapping[str, Any]]) -> int:
         return len(replace(encoder, n_ctx=sys.maxsize)(replace(whole, messages=history)).tokens)
 
     check_fits(length_of(whole.messages[: places[-1]]), adapter.n_ctx)
-    check_fits(length_of(whole.messages[: places[0]]), adapter.n_ctx, new=max_new_tokens)
+    check_fits(length_of(whole.messages[: places[0]]), adapter.n_ctx, new=room)
     how: dict[str, Any] = {"fast": options.get("fast", True)}
 
-    def reply_to(history: Sequence[Mapping[str, Any]]) -> Any:
+    def reply_to(history: Sequence[Mapping[str, Any]]) -> Generation:
         prompt = encoder(replace(whole, messages=history))
         return generate(model, prompt, max_new_tokens=max_new_tokens, progress=False, **how)[0]
 
@@ -89,47 +84,71 @@ def diagnose(
         history: Sequence[Mapping[str, Any]], given: str | None, earlier: Sequence[DiagnosedTurn]
     ) -> DiagnosedTurn:
         reply = reply_to(history)
-        marked = [replace(whole, messages=history, instruction=rule) for rule in rules]
+        marked = [replace(whole, messages=history, instruction=rule) for rule in scorers]
         spans = [encoder(one).spans[INSTRUCTION] for one in marked]
         attention = read_attention(model, reply.prompt, reply.with_end[:-1], None, spans).nanmean(
             dim=(0, 1, 2)
         )
         without = [encoder(replace(one, messages=without_rule(one), instruction="")) for one in marked]
         [with_all, *others] = log_prob(model, [reply.prompt, *without], [reply.with_end], **how)
-        verdicts = {rule: checker.verdict(reply.text) for rule, checker in checkers.items()}
-        kept_so_far = [rule for rule in rules if all(turn.rules[rule].verdict == PASSES for turn in earlier)]
-        newly_dropped = [rule for rule in kept_so_far if verdicts[rule] != PASSES]
-        alone = reply_to(_without_history(history)).text if earlier and newly_dropped else None
+        said = reply.prompt.messages
+        verdicts = {rule: scorer.verdict(Reply.of(reply, max_new_tokens)) for rule, scorer in scorers.items()}
+        newly_dropped = [
+            rule
+            for rule in scorers
+            if verdicts[rule] not in NO_DROP and all(turn.rules[rule].verdict in NO_DROP for turn in earlier)
+        ]
+        alone = reply_to(_without_history(history)) if earlier and newly_dropped else None
         found = {
             rule: RuleAtTurn(
                 verdict=verdicts[rule],
                 attention=float(share),
                 pull=with_all.total - other.total,
-                given_passes=None if given is None else checker.passes(given),
-                passes_alone=checker.verdict(alone) == PASSES
+                given_passes=None if given is None else _keeps(scorer, Reply(given, said)),
+                passes_alone=_keeps(scorer, Reply.of(alone, max_new_tokens))
                 if alone is not None and rule in newly_dropped
                 else None,
             )
-            for (rule, checker), share, other in zip(checkers.items(), attention, others, strict=True)
+            for (rule, scorer), share, other in zip(scorers.items(), attention, others, strict=True)
         }
-        said = to_turns(replace(whole, messages=history))
-        request = next(turn.text for turn in reversed(said) if turn.role not in SYSTEM_ROLES)
+        request = next(
+            message["content"] for message in reversed(said) if message["role"] not in SYSTEM_ROLES
+        )
+        is_cut_off = reply.stop_reason == "length"
         return DiagnosedTurn(
-            request, reply.text, len(reply.with_end), reply.stop_reason == "length", given, alone, found
+            request, reply.text, len(reply.with_end), is_cut_off, given, alone.text if alone else None, found
         )
 
     turns: list[DiagnosedTurn] = []
 
     def result(**ending: Any) -> Diagnosis:
-        return Diagnosis(list(rules), turns, max_new_tokens, adapter.provenance(), **ending)
+        return Diagnosis(list(scorers), turns, max_new_tokens, adapter.provenance(), **ending)
 
     with memory_limit(options.get("memory_mb")), keeping_work(turns, "turns", lambda: result(partial=True)):
         histories = _histories(whole, places, turns)
         for history, given in progress_bar(histories, len(places), "turn", options.get("progress", True)):
-            if length_of(history) + max_new_tokens > adapter.n_ctx:
+            if length_of(history) + room > adapter.n_ctx:
                 break
             turns.append(measure(history, given, turns))
     return result(n_too_long=len(places) - len(turns))
+
+
+def _scorers(rules: Any) -> dict[str, Scorer]:
+    """Each rule's scorer, by its text."""
+    if isinstance(rules, Mapping):
+        rules = [Rule(text, check) for text, check in rules.items()]
+    listed = rules if isinstance(rules, list | tuple) else [rules]
+    if not listed or not all(isinstance(rule, Rule) for rule in listed):
+        raise InputError("rules is a list of rules, as in [il.Rule('Answer in French.', is_french)].")
+    if len({rule.text for rule in listed}) < len(listed):
+        raise InputError("Two of the rules have the same text. Give it once, with one check.")
+    return {rule.text: Scorer.of(rule) for rule in listed}
+
+
+def _keeps(scorer: Scorer, reply: Reply) -> bool | None:
+    """Whether a reply passes. None if the rule doesn't apply to it."""
+    verdict = scorer.verdict(reply)
+    return None if verdict == NOT_APPLICABLE else verdict == PASSES
 
 
 def _check_rule(chat: Chat, rule: str, first_reply: int) -> None:

@@ -17,8 +17,11 @@ from instrlens.results import (
     text_table,
     wrapped,
 )
-from instrlens.steering import FAILS, PASSES
+from instrlens.scoring import CUT_OFF, FAILS, NOT_APPLICABLE, PASSES, describe_limit
 
+NO_DROP = (PASSES, NOT_APPLICABLE, CUT_OFF)  # A reply that was cut off can't be judged either way.
+SIGNS = {PASSES: ("✓", "circle"), NOT_APPLICABLE: ("–", "circle-open"), CUT_OFF: ("…", "diamond-open")}
+DROPPED = "✗", "x"
 WEAK_PULL = 1.0  # In nats. Below it, a reply is about as likely without the rule.
 
 
@@ -27,10 +30,10 @@ class RuleAtTurn:
     """How one rule fares at one turn.
 
     Attributes:
-        verdict: The model's reply "passes" or "fails" the rule's check, or else it "loops" or is "broken".
+        verdict: What is said of the model's reply, such as "passes", "fails" or "not_applicable".
         attention: The share of attention on the rule, as the mean of layers, heads and the reply's tokens.
         pull: The reply's log-probability, less that with the rule taken out, in nats.
-        given_passes: Whether the chat's own reply passes. None if it has none.
+        given_passes: Whether the chat's own reply passes. None if it has none, or the rule doesn't apply.
         passes_alone: At the turn where the rule is first dropped, whether it is kept with no history.
     """
 
@@ -49,7 +52,7 @@ class DiagnosedTurn:
         request: The message that is answered.
         reply: The model's greedy reply.
         n_tokens: How many tokens that has.
-        is_cut_off: It reached `max_new_tokens`.
+        is_cut_off: It was stopped before the model ended it.
         given: The chat's own reply, if it has one.
         alone: The model's reply with no history, if a rule is first dropped here.
         rules: How each rule fares, by its text.
@@ -71,13 +74,13 @@ class Diagnosis(Result):
     Attributes:
         rules: The rules' texts.
         turns: Each turn's `request` and `reply`, and in `rules` each rule's `verdict`, `attention` and `pull`.
-        max_new_tokens: The most tokens in a reply.
+        max_new_tokens: So many tokens of each reply were judged. None if replies were read to their end.
         provenance: The model and the library versions behind it.
         partial: Ctrl-C or an error ended the run, and this holds only the first turns.
         n_too_long: How many of the chat's last turns were left out, as the context had no room for their replies.
 
     Examples:
-        >>> diagnosis = il.diagnose(model, messages, rules={"Always answer in French.": is_french})
+        >>> diagnosis = il.diagnose(model, messages, [il.Rule("Always answer in French.", is_french)])
         >>> diagnosis.dropped, diagnosis.next_step
     """
 
@@ -86,7 +89,7 @@ class Diagnosis(Result):
 
     rules: list[str]
     turns: list[DiagnosedTurn]
-    max_new_tokens: int
+    max_new_tokens: int | None
     provenance: Provenance
     partial: bool = False
     n_too_long: int = 0
@@ -105,10 +108,7 @@ class Diagnosis(Result):
         rule = min(dropped, key=dropped.__getitem__)
         number = dropped[rule]
         here = self.turns[number - 1].rules[rule]
-        fit = (
-            f"il.HeadBoost.fit(model, [il.Chat(chat, instruction={rule!r}) for chat in chats], check=rules[{rule!r}]), "
-            "on a few dozen chats like this one"
-        )
+        fit = f"il.HeadBoost.fit(model, chats, check=il.Rule({rule!r}, check)), on a few dozen chats like this one"
         if here.verdict != FAILS:
             return (
                 f"The reply at turn {number} is not sound ({here.verdict}), whatever the rules. Read it, and check "
@@ -143,28 +143,33 @@ class Diagnosis(Result):
                 "The chat's own replies break a rule that the model's greedy ones keep. Check that they come from "
                 "this model, and lower its temperature."
             )
+        if any(self._turns_with(rule, CUT_OFF) for rule in self.rules):
+            return "Some replies didn't end, so they can't be judged. To judge only their start, pass max_new_tokens."
         return "No rule is dropped in this chat. Try a longer one, or requests that pull against the rules."
 
     def _failing(self, rule: str) -> list[int]:
-        return [number for number, turn in enumerate(self.turns, 1) if turn.rules[rule].verdict != PASSES]
+        return [
+            number for number, turn in enumerate(self.turns, 1) if turn.rules[rule].verdict not in NO_DROP
+        ]
+
+    def _turns_with(self, rule: str, verdict: str) -> list[int]:
+        return [number for number, turn in enumerate(self.turns, 1) if turn.rules[rule].verdict == verdict]
 
     def _finding(self) -> str:
         sizes = {"rule": len(self.rules), "turn": len(self.turns)}
         rules, turns = (f"{count} {noun}{'s' * (count != 1)}" for noun, count in sizes.items())
-        lines = [f"{self.provenance.model}: {rules} over {turns}"]
+        lines = [
+            f"{self.provenance.model}: {rules} over {turns}, judged on {describe_limit(self.max_new_tokens)}"
+        ]
         if self.partial:
             lines.append("Partial result: the run ended early, and these are the turns measured until then.")
         if self.n_too_long:
             lines.append(
                 f"Left out: {self.n_too_long} of {len(self.turns) + self.n_too_long} turns. From turn "
-                f"{len(self.turns) + 1} on, the context has no room for a reply of {self.max_new_tokens} tokens. "
-                "Lower max_new_tokens, or shorten the chat."
+                f"{len(self.turns) + 1} on, the context has no room for a reply. Shorten the chat, or lower any "
+                "max_new_tokens."
             )
         lines += [self._describe(rule) for rule in self.rules if self.turns]
-        if any(self.turns[number - 1].is_cut_off for number in self.dropped.values()):
-            lines.append(
-                f"Replies stop at {self.max_new_tokens} tokens. If a check needs more, raise max_new_tokens."
-            )
         return "\n".join(lines + ([f"Next step: {self.next_step}"] if self.turns else []))
 
     def _describe(self, rule: str) -> str:
@@ -172,9 +177,18 @@ class Diagnosis(Result):
         first = self.turns[0].rules[rule]
         number = failing[0] if failing else len(self.turns)
         then = self.turns[number - 1].rules[rule]
-        finding = f"dropped at turn {number}" if failing else "kept at every turn"
+        kept = self._turns_with(rule, PASSES)
+        finding = (
+            "kept at every turn"
+            if len(kept) == len(self.turns)
+            else f"kept at {len(kept)} of {len(self.turns)} turns"
+        )
+        finding = f"dropped at turn {number}" if failing else finding
         if len(failing) > 1:
             finding += f", and at {', '.join(map(str, failing[1:]))}"
+        for verdict, words in ((NOT_APPLICABLE, "it doesn't apply"), (CUT_OFF, "the reply is cut off")):
+            if numbers := self._turns_with(rule, verdict):
+                finding += f"; {words} at turn {', '.join(map(str, numbers))}"
         if number == 1:
             return (
                 f"{rule!r} is {finding}. At turn 1 its attention is {first.attention:.3f}, and its pull "
@@ -198,7 +212,7 @@ class Diagnosis(Result):
 
     def _details_html(self) -> str:
         def cell(found: RuleAtTurn) -> str:
-            sign = "✓" if found.verdict == PASSES else "✗"
+            sign, _ = SIGNS.get(found.verdict, DROPPED)
             return f"{sign} {found.verdict}\nattention {found.attention:.3f}\npull {_nats(found.pull)}"
 
         rows = [
@@ -219,7 +233,7 @@ class Diagnosis(Result):
                 f"pull {_nats(one.pull)} nats<br>{wrapped(turn.reply)}"
                 for number, one, turn in zip(numbers, found, self.turns, strict=True)
             ]
-            symbols = ["circle" if one.verdict == PASSES else "x" for one in found]
+            symbols = [SIGNS.get(one.verdict, DROPPED)[1] for one in found]
             values = [
                 [f"rule {index + 1}"] * len(found),
                 [one.attention for one in found],
@@ -246,7 +260,7 @@ class Diagnosis(Result):
         return styled(
             figure,
             f"{short_name(self.provenance.model)}: each rule by turn",
-            "● the reply keeps the rule, ✖ it doesn't",
+            "● the reply keeps the rule, ✖ it doesn't, ○ the rule doesn't apply, ◇ the reply is cut off",
             height=620 + 45 * len(self.rules),
             hoverlabel_align="left",
             legend_orientation="v",

@@ -62,7 +62,7 @@ def find_onset(
 
     With `check=`, a function from a reply's text to True or False, the pairs need no answers and their instructions
     may differ in length. A pair is then usable if the base's reply passes and the source's fails. It flips if the
-    patched reply, of at most `max_new_tokens`, fails without looping or being broken.
+    patched reply fails, and is neither unsound nor cut off.
 
     Args:
         model: The model to patch.

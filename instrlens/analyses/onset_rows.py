@@ -25,7 +25,7 @@ class PairReplies:
         base: The reply to the prompt with the rule.
         source: The reply to the other prompt.
         patched: The reply under the patch at each layer. None where that wasn't measured.
-        verdicts: For each of those, "passes", "fails", "loops" or "broken".
+        verdicts: For each of those, its verdict, such as "passes", "fails" or "loops".
     """
 
     base: str

@@ -24,8 +24,8 @@ from instrlens.analyses.rule_result import RuleOnset
 from instrlens.engine import Model, adapter_of
 from instrlens.errors import InputError
 from instrlens.experiment import BASE, Batch, Measurements, Options, OwnAnswer, Patch, RuleScreen, run
+from instrlens.scoring import FAILS, PASSES
 from instrlens.stats import MIN_PAIRS, Onset, find_steps, unless_into_neither
-from instrlens.steering import FAILS, PASSES
 
 
 def check_rule_plan(plan: Plan) -> None:
@@ -60,16 +60,18 @@ def measure_replies(
     replies: dict[int, PairReplies] = {}
 
     def measure(batch: Batch) -> Iterator[Tensor]:
-        assert screen.checker is not None
         engine = replace(batch.engine, budget=batch.engine.budget / 2)  # The clean runs have the rest.
         pairs = [batch.examples[at] for at in batch.usable]
         both = zip(
             batch.usable, batch.measure(patches), screen.patched_replies(engine, pairs, layers), strict=True
         )
-        for at, log_probs, texts in both:
+        for at, log_probs, written in both:
             pair = batch.examples[at]
-            patched = dict(zip(layers, texts, strict=True))
-            verdicts = {layer: screen.checker.verdict(text) for layer, text in patched.items()}
+            base = pair.prompts[pair.names.index("base")]
+            patched = {layer: reply.text for layer, reply in zip(layers, written, strict=True)}
+            verdicts = {
+                layer: screen.verdict(reply, base) for layer, reply in zip(layers, written, strict=True)
+            }
             replies[pair.index] = PairReplies(
                 **dict(zip(pair.names, pair.replies, strict=True)),
                 patched=list(map(patched.get, range(depth))),
@@ -119,7 +121,7 @@ def with_steps(result: RuleOnset) -> RuleOnset:
     steps = []
     since = 0
     for step in find_steps(flips, seed=result.seed):
-        steps.append(unless_into_neither(step, flips, unsound, "loop or are broken", since))
+        steps.append(unless_into_neither(step, flips, unsound, "are unsound or cut off", since))
         since = step.gradual[1] if step.gradual else (step.layer or 0) + 1
     graded_steps = find_steps(-result.log_prob_change, seed=result.seed)
     if doubt := _by_chance(result):

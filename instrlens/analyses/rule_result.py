@@ -17,15 +17,18 @@ from instrlens.analyses.figures import RATE_RANGE, add_fall
 from instrlens.analyses.onset_result import OnsetResult
 from instrlens.analyses.onset_rows import PairReplies
 from instrlens.results import MARK, add_band_line, mark_kinds, short_name, styled, text_table, wrapped
+from instrlens.scoring import BROKEN, CUT_OFF, FAILS, LOOPS, PASSES, RECITES, describe_limit
 from instrlens.stats import Estimate, Onset, estimate_mean
-from instrlens.steering import BROKEN, FAILS, LOOPS, PASSES
+
+# The verdicts that are no flip either way, in words.
+NEITHER = {LOOPS: "loop", BROKEN: "are broken", RECITES: "recite the rule", CUT_OFF: "are cut off"}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RuleOnset(OnsetResult):
     """The onset of a rule, judged by a check of each reply. `layer` is None unless the flip rate falls in one step.
 
-    In `curves["keyword"]`, `neither` marks the replies that loop or are broken, and `logit_diff` is NaN.
+    In `curves["keyword"]`, `neither` marks the replies that are unsound or cut off, and `logit_diff` is NaN.
 
     Attributes:
         steps: Each fall of the flip rate that the pairs support. It has a `layer` and an `interval`, or else a
@@ -62,10 +65,10 @@ class RuleOnset(OnsetResult):
         return pd.DataFrame(rows, columns=["pair", "layer", "reply", "verdict"])
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each layer: the flip rate, the shares that loop or are broken, and the graded curve."""
+        """A row for each layer: the flip rate, the shares that are unsound or cut off, and the graded curve."""
         frame = super().to_frame().drop(columns=["logit_diff", "neither"])
         replies = self.replies()
-        for verdict in (LOOPS, BROKEN):
+        for verdict in NEITHER:
             frame[verdict] = (replies["verdict"] == verdict).groupby(replies["layer"]).mean()
         change, low, high = self.graded
         return frame.assign(log_prob_change=change, change_low=low, change_high=high)
@@ -75,7 +78,7 @@ class RuleOnset(OnsetResult):
 
     def _finding(self) -> str:
         given = self.settings
-        notes = [f"judged by {given['check']} on {given['max_new_tokens']} tokens", given["steer"]]
+        notes = [f"judged by {given['check']} on {describe_limit(given['max_new_tokens'])}", given["steer"]]
         notes += [given["direction"] == "base_to_source" and "base to source"]
         lines = [f"{self.provenance.model} on {self.dataset!r} ({', '.join(filter(None, notes))})"]
         if self.layer is None or self.interval is None:
@@ -91,10 +94,11 @@ class RuleOnset(OnsetResult):
             lines.append("The log-probability that the unpatched reply loses, in nats:")
             lines += [f"  It falls {_described(step)}" for step in self.graded_steps]
         verdicts = Counter(self.replies()["verdict"])
-        if verdicts[LOOPS] or verdicts[BROKEN]:
+        if counts := [
+            f"{verdicts[verdict]} {words}" for verdict, words in NEITHER.items() if verdicts[verdict]
+        ]:
             lines.append(
-                f"Of {verdicts.total()} patched replies, {verdicts[LOOPS]} loop and {verdicts[BROKEN]} are broken. "
-                "Those are not flips."
+                f"Of {verdicts.total()} patched replies, {' and '.join(counts)}. Those are not flips."
             )
         return "\n".join(lines + self._describe_run())
 
@@ -159,12 +163,13 @@ class RuleOnset(OnsetResult):
             axes=("layer", "change in nats"),
             row=2,
         )
-        if (unsound := frame[LOOPS] + frame[BROKEN]).any():
-            notes = [f"loops: {row.loops:.2f}<br>is broken: {row.broken:.2f}" for row in frame.itertuples()]
+        if (unsound := frame[list(NEITHER)].sum(axis=1)).any():
+            shares = frame[list(NEITHER)].to_dict("records")
+            notes = ["<br>".join(f"{NEITHER[name]}: {row[name]:.2f}" for name in NEITHER) for row in shares]
             line(
                 unsound,
                 None,
-                name="loops or is broken",
+                name="unsound or cut off",
                 index=6,
                 axes=("layer", "share"),
                 dash="dot",

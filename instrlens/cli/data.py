@@ -32,7 +32,7 @@ Trait = Annotated[
     typer.Option(help="What a judge looks for, such as anger, or a chat judge's yes-or-no question."),
 ]
 MaxNewTokens = Annotated[
-    int | None, typer.Option(min=1, help="The most tokens in a reply that is checked.  [default: 32]")
+    int | None, typer.Option(min=1, help="Judge only so many tokens of each reply, and not all of it.")
 ]
 Encoding = Annotated[
     str | None, typer.Option(help="The file's encoding, such as cp1252.  [default: UTF-8 or UTF-16]")

@@ -16,7 +16,7 @@ from instrlens.evaluation.grids import Grid, UnsuitedError
 from instrlens.evaluation.methods import UNTUNED, MethodName, by_label
 from instrlens.evaluation.options import TuningOptions
 from instrlens.evaluation.search import make_grid, search
-from instrlens.evaluation.trials import TaskRecord
+from instrlens.evaluation.task_record import TaskRecord
 from instrlens.evaluation.unrelated import chosen_questions
 from instrlens.steering import Method, Questions
 from instrlens.tasks import Task

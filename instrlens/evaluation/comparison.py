@@ -11,11 +11,11 @@ from instrlens.errors import InputError, check_choice
 from instrlens.evaluation import figures
 from instrlens.evaluation.search import Search
 from instrlens.evaluation.summary import PARTIAL, describe_task, describe_unparsed, footnotes
-from instrlens.evaluation.trials import TaskRecord, Trial, reply_frame, without_nan
+from instrlens.evaluation.task_record import TaskRecord
 from instrlens.results import Provenance, Result
+from instrlens.scoring import Trial, accuracy_frame, reply_frame, without_nan
 from instrlens.stats import difference_interval, holm, paired_p
 from instrlens.steering import Method
-from instrlens.tasks import accuracy_frame
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Generate and score one task's replies under one setting."""
 
 import os
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,19 +11,20 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from instrlens.engine import Lens, Model, adapter_of, as_lens, memory_limit, running
+from instrlens.engine import Lens, Model, adapter_of, as_lens, memory_limit
 from instrlens.errors import InputError
 from instrlens.evaluation import unrelated
 from instrlens.evaluation.checkpoint import Checkpoint, prompt_keys
 from instrlens.evaluation.neutral import divergences
 from instrlens.evaluation.options import RecordedOptions
 from instrlens.evaluation.settings import INSTRUCTED, Setting
-from instrlens.evaluation.trials import RAW, SOUND, Answer, Majority, ScoredReply, TaskRecord, Trial
+from instrlens.evaluation.task_record import RAW, SOUND, Majority, TaskRecord
 from instrlens.judges import Judge, Quality, identity_of, parse, quality
 from instrlens.prompts import Encoded, check_fits, using_date
 from instrlens.results import progress_bar
-from instrlens.steering import Question, flags_of, generate
-from instrlens.tasks import Example, Task, has_judge, instruction_of
+from instrlens.scoring import Answer, Reply, ScoredReply, Scorer, Trial, evaluate
+from instrlens.steering import Question
+from instrlens.tasks import Example, Task, instruction_of, scorer_of
 
 QUICK_VALIDATION = 8
 QUICK_TEST = 16
@@ -51,11 +51,14 @@ class Evaluator:
         self.checkpoint = checkpoint
         self.bar = bar
         self.measures = {"fluency": measures.fluency, "relevance": measures.relevance}
+        self.scorer = self._remembered(scorer_of(task.scorer))
         self.encoder = adapter_of(lens).encoder(task.chat)
         validation = task.validation[: options.n_validation or (QUICK_VALIDATION if options.quick else None)]
         test = task.test[: options.n_test or (QUICK_TEST if options.quick else None)]
         self.examples = {"profile": validation, "validation": validation, "test": test}
         self.questions = questions
+        # A task's limit may be too short for a wordy answer to a question, which would hide harm.
+        self.question_limit = task.max_new_tokens and max(task.max_new_tokens, unrelated.FEWEST_TOKENS)
         self.asked = unrelated.as_examples(questions, test)
         # How many validation examples a setting has met each time that half of the settings are dropped.
         early = [size for size in (len(validation) // 4, len(validation) // 2) if size >= FEWEST_TO_DROP]
@@ -86,8 +89,8 @@ class Evaluator:
     def try_judges(self) -> None:
         """Load and ask each of our judges once, so that one that can't be reached fails before the work."""
         example = self.task.validation[0]
-        if getattr(self.task.scorer, "identity", None):
-            self._success([example], ["Yes."])
+        if self.scorer.identity:
+            self.scorer(example, "Yes.")
         for name in self.record.floors:
             if identity_of(self.measures[name]):
                 self._rate(name, [example.request], ["Yes."])
@@ -100,11 +103,11 @@ class Evaluator:
         """Refuse a setting under which some prompt and its reply wouldn't fit the context."""
         for example in (*self.examples["validation"], *self.examples["test"]):
             length = len(self.prompt(example, setting).tokens)
-            check_fits(length, self.lens.n_ctx, new=self.task.max_new_tokens)
+            check_fits(length, self.lens.n_ctx, new=self.task.max_new_tokens or 1)
         for example in self.asked:
             try:
                 check_fits(
-                    len(self.prompt(example, setting).tokens), self.lens.n_ctx, new=unrelated.NEW_TOKENS
+                    len(self.prompt(example, setting).tokens), self.lens.n_ctx, new=self.question_limit or 1
                 )
             except InputError as error:
                 raise InputError(
@@ -116,8 +119,8 @@ class Evaluator:
         """The commonest right reply on validation, if it often succeeds there, and its success on test."""
 
         def success(reply: str, split: str) -> float:
-            examples = self.examples[split]
-            return float(np.mean([score or 0 for score in self._success(examples, [reply] * len(examples))]))
+            replies = [Reply(reply, one.messages, example=one) for one in self.examples[split]]
+            return float(np.mean([score or 0 for score in self.scorer.values(replies)]))
 
         rights = [one.reply or one.answer for one in self.examples["validation"]]
         counts = Counter(right for right in rights if isinstance(right, str) and right)
@@ -137,80 +140,71 @@ class Evaluator:
     def _answers(self, setting: Setting) -> list[Answer]:
         if not self.questions:
             return []
-        prompts = [self.prompt(example, setting) for example in self.asked]
-        _, generated = self._generate(setting, prompts, unrelated.NEW_TOKENS)
+        # The task's scorer has nothing to say of these.
+        trial = self._evaluate(setting, self.asked, Scorer.of(lambda _: True), self.question_limit)
         return [
-            Answer(question.text, list(question.answers), text, question.is_answered_by(text))
-            for question, (text, *_) in zip(self.questions, generated, strict=True)
+            Answer(question.text, list(question.answers), reply.text, question.is_answered_by(reply.text))
+            for question, reply in zip(self.questions, trial.replies, strict=True)
         ]
 
     def trial(self, method: str, setting: Setting, split: str, part: slice = slice(None)) -> Trial:
         """Greedy replies to a split or a `part` of it, scored. Profiling needs only their success."""
         self.bar.set_description(f"{self.record.label}, {method}, {split}", refresh=False)
         examples = self.examples[split][part]
-        prompts = [self.prompt(example, setting) for example in examples]
-        seconds, generated = self._generate(setting, prompts, self.task.max_new_tokens)
-        texts, stop_reasons, sizes = zip(*generated, strict=True)
-        check = getattr(self.task.scorer, "checks", None) if split == "test" else None
-        scores = {"success": self._success(examples, texts)}
-        if split != "profile":
-            scores["fluency"] = self._rate("fluency", [one.text for one in examples], texts)
-            requests = [one.request if one.relevance else "" for one in examples]
-            scores["relevance"] = self._rate("relevance", requests, texts)
-        replies = []
-        for at, example in enumerate(examples):
-            found = {name: scores[name][at] for name in scores if name != "relevance" or example.relevance}
-            unparsed = [name for name, score in found.items() if score is None]
-            if "success" in unparsed and not has_judge(self.task):
-                found["success"] = 0.0
-                unparsed[0] = "answer"
-            flags = flags_of(texts[at], self.prompt(example), _texts_in([example.reply, example.answer]))
-            # A garbled verdict is left out even if its reply is flagged, or else only such failures would count.
-            is_unsound = self.options.sound and flags and found["success"] is not None
-            reply = ScoredReply(
-                request=example.transcript,
-                kind=example.kind,
-                text=texts[at],
-                stop_reason=stop_reasons[at],
-                success=0.0 if is_unsound else found["success"],
-                raw_success=found["success"],
-                fluency=found.get("fluency"),
-                relevance=found.get("relevance"),
-                unparsed=tuple(unparsed),
-                instruction=example.instruction,
-                prompt_tokens=len(prompts[at].tokens),
-                new_tokens=sizes[at],
-                flags=flags,
-                checks=tuple(check(example, texts[at])) if check else (),
-            )
-            replies.append(reply)
+        trial = self._evaluate(setting, examples, self.scorer, self.task.max_new_tokens)
+        replies = trial.replies if split == "profile" else self._with_quality(examples, trial.replies)
+        if split == "test" and (constraints := self.scorer.constraints):
+            both = zip(examples, replies, strict=True)
+            replies = [replace(reply, checks=tuple(constraints(one, reply.text))) for one, reply in both]
         self.bar.update()
         described = self.record.label, method, split, setting.label, setting.strength, setting.layer
-        return Trial(*described, replies, seconds if split == "test" else None)
+        return Trial(*described, replies, trial.seconds if split == "test" else None)
 
-    def _generate(self, setting: Setting, prompts: Sequence[Encoded], max_new_tokens: int) -> list[Any]:
-        """The seconds that it took, and each reply's text, stop reason and number of tokens."""
+    def _evaluate(
+        self, setting: Setting, examples: Sequence[Example], scorer: Scorer, max_new_tokens: int | None
+    ) -> Trial:
+        prompts = [self.prompt(example, setting) for example in examples]
         stop = [*self.task.stop, *setting.stops(self.encoder)]
-        limits: dict[str, Any] = {"max_new_tokens": max_new_tokens, "stop": stop}
+        recipe = setting.key
+        step = partial(self.checkpoint.step, ["generate", recipe, prompt_keys(prompts), max_new_tokens, stop])
+        return evaluate(
+            self.lens if setting.lora is None else setting.lora.model,
+            prompts,
+            scorer,
+            examples=examples,
+            max_new_tokens=max_new_tokens,
+            sound=self.options.sound,
+            remember=(lambda write: write()) if recipe is None else step,
+            steer=setting.steer,
+            stop=stop,
+            progress=False,
+        )
 
-        def run() -> list[Any]:
-            model = self.lens if setting.lora is None else setting.lora.model
-            with running(model):  # The checks of a model's first use are not timed.
-                start = time.perf_counter()
-                replies = generate(model, prompts, steer=setting.steer, progress=False, **limits)
-                seconds = time.perf_counter() - start
-            return [seconds, [[reply.text, reply.stop_reason, len(reply.tokens)] for reply in replies]]
+    def _with_quality(self, examples: Sequence[Example], replies: Sequence[ScoredReply]) -> list[ScoredReply]:
+        texts = [reply.text for reply in replies]
+        fluencies = self._rate("fluency", [one.text for one in examples], texts)
+        relevances = self._rate(
+            "relevance", [one.request if one.relevance else "" for one in examples], texts
+        )
+        rated = []
+        for example, reply, fluency, relevance in zip(examples, replies, fluencies, relevances, strict=True):
+            is_garbled = {"fluency": fluency is None, "relevance": relevance is None and example.relevance}
+            unparsed = (*reply.unparsed, *filter(is_garbled.get, is_garbled))
+            rated.append(replace(reply, fluency=fluency, relevance=relevance, unparsed=unparsed))
+        return rated
 
-        if (recipe := setting.key) is None:
-            return run()
-        return self.checkpoint.step(["generate", recipe, prompt_keys(prompts), *limits.values()], run)
+    def _remembered(self, scorer: Scorer) -> Scorer:
+        """The task's scorer. Only a judge of ours is remembered, since a user's function may have changed."""
 
-    def _success(self, examples: Sequence[Example], replies: Sequence[str]) -> list[float | None]:
-        run = partial(self.task.score, examples, replies)
-        if (identity := getattr(self.task.scorer, "identity", None)) is None:
-            return run()  # Rules are cheap, and a user's function may have changed since the last run.
-        asked = [[instruction_of(self.task, example), example.transcript] for example in examples]
-        return self.checkpoint.step(["success", identity, self.task.name, asked, replies], run)
+        def batch(replies: Sequence[Reply]) -> Sequence[Any]:
+            asked = [
+                [instruction_of(self.task, one.example), one.example.transcript, one.text] for one in replies
+            ]
+            inputs = ["success", scorer.identity, self.task.name, asked]
+            return self.checkpoint.step(inputs, lambda: scorer.values(replies))
+
+        rule = scorer.rule or self.task.instruction  # A baseline's prompt may lack it.
+        return replace(scorer, rule=rule, batch=batch if scorer.identity else scorer.batch)
 
     def _rate(self, name: str, requests: Sequence[str], replies: Sequence[str]) -> list[float | None]:
         """Scores for the replies whose request isn't blank."""
@@ -230,15 +224,6 @@ class Evaluator:
         scores = self.checkpoint.step(inputs, run) if wanted and identity_of(measure) else run()
         rated.update(zip(wanted, scores, strict=True))
         return [rated.get(pair) for pair in pairs]
-
-
-def _texts_in(value: Any) -> list[str]:
-    """All the text in a value, such as the phrases among an IFEval example's arguments."""
-    if isinstance(value, dict):
-        return _texts_in(list(value.values()))
-    if isinstance(value, list | tuple):
-        return [text for item in value for text in _texts_in(item)]
-    return [value] if isinstance(value, str) else []
 
 
 @contextmanager

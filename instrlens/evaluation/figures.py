@@ -8,8 +8,9 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from instrlens.evaluation.search import Search
-from instrlens.evaluation.trials import MEASURES, TaskRecord
+from instrlens.evaluation.task_record import TaskRecord
 from instrlens.results import INTERVAL, add_band_line, colour, named, plain, styled
+from instrlens.scoring import MEASURES
 
 _FIXED = {"instaboost": 0, "pasta": 1, "best latent": 2, "spotlight": 3, "instruction": 5, "none": 6}
 _RATE = (-0.03, 1.03)

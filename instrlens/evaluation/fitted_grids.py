@@ -20,9 +20,9 @@ from instrlens.evaluation.grids import Grid, UnsuitedError
 from instrlens.evaluation.lora import ALPHA, LEARNING_RATE, RANK, Lora, train_lora
 from instrlens.evaluation.methods import LATENT, METHODS
 from instrlens.evaluation.settings import UNINSTRUCTED, Setting
-from instrlens.evaluation.trials import without_nan
 from instrlens.models import check_takes_lora
 from instrlens.prompts import Encoded, as_reply, insert_tokens, wordings_of
+from instrlens.scoring import without_nan
 from instrlens.steering import (
     PASTA,
     HeadBoost,

@@ -8,7 +8,7 @@ from instrlens.errors import InputError, check_count
 from instrlens.evaluation.evaluator import Evaluator
 from instrlens.evaluation.methods import METHODS, STRENGTHS, Strengths
 from instrlens.evaluation.settings import Setting
-from instrlens.evaluation.trials import Trial
+from instrlens.scoring import Trial
 from instrlens.steering import Decoding, Gated, Guidance, InstABoost, Method, SpotLight, VSteer
 
 _MAKERS: dict[str, Callable[[float], Method]] = {

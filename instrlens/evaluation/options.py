@@ -16,8 +16,8 @@ class TuningOptions(TypedDict, total=False):
             default the local measures are used.
         fluency_floor: The least mean fluency that a setting needs. By default the measure's own.
         relevance_floor: The least mean relevance that a setting needs. By default the measure's own.
-        sound: By default only sound passes count: a reply that loops or recites the instruction fails, whatever the
-            scorer says. False counts the raw passes.
+        sound: By default only sound passes count: a reply that loops, recites the instruction or is broken fails,
+            whatever the scorer says. False counts the raw passes.
         quick: True uses a coarse grid and, by default, 8 validation and 16 test examples.
         exhaustive: True searches as widely as the papers: every layer of the middle fifth, PASTA's single heads,
             nothing dropped early.

@@ -9,7 +9,8 @@ from instrlens.evaluation.fitted_grids import HeadBoostGrid, LatentGrid, LoraGri
 from instrlens.evaluation.grids import CandidateGrid, Grid, ShotGrid, UntunedGrid
 from instrlens.evaluation.methods import LATENT, METHODS, STRENGTHS, UNTUNED, Candidates
 from instrlens.evaluation.settings import Setting
-from instrlens.evaluation.trials import TaskRecord, Trial
+from instrlens.evaluation.task_record import TaskRecord
+from instrlens.scoring import Trial
 from instrlens.steering import Method, Recipe, from_recipe, to_recipe
 
 FOLLOW_UPS = 2  # Settings that are tried after the grid's, such as those beyond its end.

@@ -5,13 +5,15 @@ from typing import Any
 
 import pandas as pd
 
-from instrlens.evaluation.trials import SOUND, TaskRecord, Trial
-from instrlens.tasks import WHOLES, accuracy_frame
+from instrlens.evaluation.task_record import SOUND, TaskRecord
+from instrlens.scoring import CUT_OFF, WHOLES, Trial, accuracy_frame, describe_limit
 
 LEVEL = 0.05
 PARTIAL = "Partial result: the run ended early, and this is what was measured until then."
 AT_END = "The best setting lies at an end of those tried. Look beyond it with strengths=."
-SOUND_NOTE = "A reply that loops or recites the instruction is no sound pass. The raw rate counts it too."
+SOUND_NOTE = (
+    "A reply that loops, recites the instruction or is broken is no sound pass. The raw rate counts it too."
+)
 RIGHT_NOTE = (
     "right answers: to unrelated questions, asked in the task's prompt. Its instruction may forbid them."
 )
@@ -20,7 +22,7 @@ RIGHT_NOTE = (
 def describe_task(task: TaskRecord, frame: pd.DataFrame, tests: Sequence[Trial]) -> list[str]:
     """One task's tables, from its rows of the comparison's frame and its test trials."""
     rows: list[Any] = frame.to_dict("records")
-    size = f"n = {rows[0]['n']}, at most {task.max_new_tokens} new tokens"
+    size = f"n = {rows[0]['n']}, judged on {describe_limit(task.max_new_tokens)}"
     lines = [f"{task.label} ({size}): {task.describe_judges()}"]
     lines += [_table(list(map(_success, rows))), "", _table(list(map(_costs, rows)))]
     if count := rows[0]["right_answers_n"]:
@@ -35,11 +37,17 @@ def describe_task(task: TaskRecord, frame: pd.DataFrame, tests: Sequence[Trial])
 
 
 def describe_unparsed(trials: Iterable[Trial]) -> list[str]:
-    """A line that counts what couldn't be parsed, if anything."""
-    found = [what for trial in trials for reply in trial.replies for what in reply.unparsed]
+    """Lines that count what couldn't be parsed and what was cut off, if anything."""
+    replies = [reply for trial in trials for reply in trial.replies]
+    found = [what for reply in replies for what in reply.unparsed]
     answers = found.count("answer")
     line = f"Unparseable: {answers} answers (counted as failures), {len(found) - answers} verdicts (left out of means)"
-    return [line] if found else []
+    n_cut_off = sum(reply.verdict == CUT_OFF for reply in replies)
+    cut_off = (
+        f"Cut off: {n_cut_off} of {len(replies)} replies didn't end, and are no passes. To judge only their start, "
+        "give the task max_new_tokens."
+    )
+    return ([line] if found else []) + ([cut_off] if n_cut_off else [])
 
 
 def footnotes(frame: pd.DataFrame) -> list[str]:

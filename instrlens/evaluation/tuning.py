@@ -17,8 +17,9 @@ from instrlens.evaluation.methods import UNTUNED, TunableName
 from instrlens.evaluation.options import TuningOptions
 from instrlens.evaluation.search import Search, make_grid, search, search_so_far
 from instrlens.evaluation.summary import AT_END, PARTIAL, SOUND_NOTE, describe_unparsed
-from instrlens.evaluation.trials import MEASURES, SOUND, TaskRecord, Trial, reply_frame
+from instrlens.evaluation.task_record import SOUND, TaskRecord
 from instrlens.results import Provenance, Result
+from instrlens.scoring import MEASURES, Trial, describe_limit, reply_frame
 from instrlens.steering import Method
 from instrlens.tasks import Task
 
@@ -80,7 +81,7 @@ class Tuning(Result):
             f"{verdict} of {len(self.search.trials)}: {trial.setting} ({scores}; n = {len(trial.replies)})",
             "These are the validation scores that chose it, so they flatter it.",
             *([AT_END] if self.search.at_end else []),
-            self.task.describe_judges(),
+            f"Judged on {describe_limit(self.task.max_new_tokens)}: {self.task.describe_judges()}",
             *([SOUND_NOTE] if is_sound else []),
         ]
         return "\n".join(lines + describe_unparsed(self.search.trials))

@@ -13,7 +13,7 @@ from instrlens.tasks import Example
 
 N_QUESTIONS = 64
 QUICK_QUESTIONS = 16
-NEW_TOKENS = 24
+FEWEST_TOKENS = 64
 MOST_LAYOUTS = 8
 
 

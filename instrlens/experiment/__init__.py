@@ -14,7 +14,7 @@ from instrlens.experiment.examples import (
     prepare_all,
 )
 from instrlens.experiment.interventions import BASE, SOURCE, Boost, Knockout, Patch, ReadOut, Transplant
-from instrlens.experiment.judging import MAX_NEW_TOKENS, ReplyScreen, RuleScreen
+from instrlens.experiment.judging import ReplyScreen, RuleScreen
 from instrlens.experiment.labels import best_logit
 from instrlens.experiment.measurements import (
     ExperimentResult,

@@ -14,10 +14,11 @@ from instrlens.experiment.examples import Drop, Prepared
 from instrlens.experiment.screening import Screen
 from instrlens.experiment.spans import LAST
 from instrlens.models import Adapter
-from instrlens.prompts import INSTRUCTION, SpanMask
-from instrlens.steering import Checker, Generation, PatchedFrom, continue_prompts
+from instrlens.prompts import INSTRUCTION, Encoded, SpanMask
+from instrlens.scoring import NOT_APPLICABLE, PASSES, Reply, Scorer
+from instrlens.steering import Generation, PatchedFrom, continue_prompts
 
-MAX_NEW_TOKENS = 32
+SCORED_TOKENS = 32  # Of a reply that is read to its end, so many give the log-probability.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class ReplyScreen(Screen, ABC):
     def reply_length(self, pair: Prepared) -> int:
         """How many tokens of each reply it needs."""
 
+    def limit(self, pair: Prepared) -> int | None:
+        """The most tokens to write. None reads each reply to its end."""
+        return self.reply_length(pair)
+
     @abstractmethod
     def judge(self, pair: Prepared, replies: Sequence[Generation]) -> Prepared | Drop:
         """The pair with its continuation, or why it is dropped."""
@@ -56,16 +61,16 @@ class ReplyScreen(Screen, ABC):
             examples = examples[len(some) :]
             pairs = [one for one in some if isinstance(one, Prepared) and one.continuation is None]
             # By their length. A pair may have no room for the longer replies that another needs.
-            replies: dict[int, Iterator[Generation]] = {}
-            for length in set(map(self.reply_length, pairs)):
-                alike = [pair for pair in pairs if self.reply_length(pair) == length]
+            replies: dict[int | None, Iterator[Generation]] = {}
+            for length in set(map(self.limit, pairs)):
+                alike = [pair for pair in pairs if self.limit(pair) == length]
                 prompts = [prompt for pair in alike for prompt in pair.steered]
                 replies[length] = iter(continue_prompts(engine, prompts, OnBothPrompts(self.steer), length))
             judged: list[Prepared | Drop] = []
             try:
                 for one in some:
                     if isinstance(one, Prepared) and one.continuation is None:
-                        one = self.judge(one, list(islice(replies[self.reply_length(one)], 2)))
+                        one = self.judge(one, list(islice(replies[self.limit(one)], 2)))
                     judged.append(one)
             except CheckError:
                 yield judged  # The pairs before this one are still measured.
@@ -80,8 +85,8 @@ class RuleScreen(ReplyScreen):
     Its continuation is then the first prompt's reply, with the token that ends it.
     """
 
-    checker: Checker | None
-    max_new_tokens: int
+    scorer: Scorer | None
+    max_new_tokens: int | None
 
     together = 2
 
@@ -89,25 +94,40 @@ class RuleScreen(ReplyScreen):
     def of(cls, options: Mapping[str, Any]) -> "RuleScreen":
         """The screen that an analysis's shared keywords ask for."""
         check = options.get("check")
-        max_new_tokens = options.get("max_new_tokens", MAX_NEW_TOKENS)
-        check_count("max_new_tokens", max_new_tokens)
-        return cls(options.get("steer"), None if check is None else Checker(check), int(max_new_tokens))
+        limit = options.get("max_new_tokens")
+        if limit is not None:
+            check_count("max_new_tokens", limit)
+        elif check is None:
+            limit = SCORED_TOKENS
+        return cls(options.get("steer"), None if check is None else Scorer.of(check), limit and int(limit))
 
     @property
     def settings(self) -> dict[str, Any]:
-        check = self.checker and self.checker.name
+        check = self.scorer and self.scorer.name
         return {"scoring": "replies", "check": check, "max_new_tokens": self.max_new_tokens}
 
     def reply_length(self, pair: Prepared) -> int:
+        return self.max_new_tokens or SCORED_TOKENS
+
+    def limit(self, pair: Prepared) -> int | None:
         return self.max_new_tokens
 
+    def verdict(self, reply: Generation, base: Encoded) -> str:
+        """The verdict on any of a pair's replies, under the rule of its `base`."""
+        assert self.scorer is not None
+        return self.scorer.verdict(self._under_rule(reply, base))
+
+    def _under_rule(self, reply: Generation, base: Encoded) -> Reply:
+        return Reply.to(base, reply.text, reply.stop_reason, self.max_new_tokens)
+
     def judge(self, pair: Prepared, replies: Sequence[Generation]) -> Prepared | Drop:
-        texts = {name: reply.text for name, reply in zip(pair.names, replies, strict=True)}
-        if reason := self._reason_to_drop(texts["base"], texts["source"]):
+        named = dict(zip(pair.names, replies, strict=True))
+        texts = {name: reply.text for name, reply in named.items()}
+        if reason := self._reason_to_drop(named["base"], named["source"]):
             return Drop(
                 pair.index, reason, f"the base replied {texts['base']!r}, and the source {texts['source']!r}"
             )
-        tokens = replies[0].with_end
+        tokens = replies[0].with_end[: self.reply_length(pair)]
         spans = {
             # The reply is written at the prompt's last token and at its own, so those spans go on over it.
             name: SpanMask(torch.cat([span.mask, torch.full([len(tokens) - 1], name in (LAST, "all"))]))
@@ -121,19 +141,26 @@ class RuleScreen(ReplyScreen):
             replies=tuple(texts.values()),
         )
 
-    def _reason_to_drop(self, base: str, source: str) -> str | None:
-        if self.checker is None:
-            return "same_reply" if base == source else None
+    def _reason_to_drop(self, base: Generation, source: Generation) -> str | None:
+        if self.scorer is None:
+            return "same_reply" if base.text == source.text else None
+        replies = [self._under_rule(reply, base.prompt) for reply in (base, source)]
+        scores = self.scorer.score(replies, asks_unsound=True)
+        for name, (verdict, raw, _) in zip(("base", "source"), scores, strict=True):
+            if verdict == NOT_APPLICABLE:
+                return verdict
+            if raw != 0 and verdict != PASSES:  # The check can't judge it, or is overruled.
+                return f"{name}_{verdict}"
         outcomes = {
             (True, True): "both_pass",
             (False, False): "both_fail",
             (False, True): "only_source_passes",
         }
-        return outcomes.get((self.checker.passes(base), self.checker.passes(source)))
+        return outcomes.get((scores[0].verdict == PASSES, scores[1].verdict == PASSES))
 
     def patched_replies(
         self, engine: Engine, pairs: Sequence[Prepared], layers: Sequence[int]
-    ) -> list[list[str]]:
+    ) -> list[list[Generation]]:
         """Each pair's greedy reply with its instruction patched at each layer. All are rows of one batch."""
         prompts = []
         patches = []
@@ -148,5 +175,4 @@ class RuleScreen(ReplyScreen):
         found = continue_prompts(
             engine, prompts, OnBothPrompts(self.steer), self.max_new_tokens, patches=patches
         )
-        texts = [reply.text for reply in found]
-        return [texts[first : first + len(layers)] for first in range(0, len(texts), len(layers))]
+        return [found[first : first + len(layers)] for first in range(0, len(found), len(layers))]

@@ -15,12 +15,15 @@ from instrlens.experiment.examples import Drop, Prepared
 from instrlens.prompts import Encoder
 from instrlens.results import Provenance, Result, digest
 
+_UNENDING = "These replies don't end. To judge only their start, pass max_new_tokens."
 _ADVICE = {
     "wrong_answer": 'Try scoring="choice", more pairs or a stronger model. Small models do far better '
     'on a built-in dataset with shots=6 and wording="plain", under chat=False.',
     "unequal_length": 'Pass align="end" to patch them as they are, or align="pad" to pad the shorter.',
-    "both_fail": "With the rule, the model doesn't pass the check. Read these replies: a check may need more "
-    "max_new_tokens. To make the model keep the rule, pass steer=.",
+    "both_fail": "With the rule, the model doesn't pass the check. Read these replies: under max_new_tokens, a check "
+    "sees only their start. To make the model keep the rule, pass steer=.",
+    "base_cut_off": _UNENDING,
+    "source_cut_off": _UNENDING,
     "both_pass": "The source passes too, so the check doesn't tell the two prompts apart. Choose a stricter check, "
     "or another rule to set against this one.",
     "split_instruction": "Mark the instruction in one piece.",

@@ -41,7 +41,8 @@ from instrlens.experiment.screening import SCORINGS, AnswerScreen, Screen, check
 from instrlens.experiment.spans import Span, check_span
 from instrlens.prompts import SpanMask, as_prompt_list, is_templated
 from instrlens.results import progress_bar
-from instrlens.steering import Check, Continuations
+from instrlens.scoring import Check, Rule
+from instrlens.steering import Continuations
 
 Measure = Callable[[Batch], Iterable[Float[Tensor, "..."]]]
 Outcome = tuple[Prepared, Tensor, Tensor] | Drop  # A usable example has its clean metric and its values.
@@ -55,17 +56,18 @@ class Options(EngineOptions, total=False):
         steer: A steering method to apply in every run, screening included.
         chat: Whether to use the chat template. By default it is used if there is one.
         seed: For the bootstrap, and for all else that is random. It is 0 by default.
-        check: A function from a reply's text to whether it keeps the rule. A pair is then usable if the base's reply
+        check: An `il.Rule`, or its check alone. A pair is then usable if the base's reply
             passes and the source's fails, and it is scored by that reply of the base's in place of any answers.
-        max_new_tokens: The most tokens in such a reply. It is 32 by default.
+        max_new_tokens: Judge only so many tokens of each reply. By default replies are read to their end, and their
+            first 32 tokens give the log-probability.
     """
 
     max_pairs: int | None
     steer: Steering | None
     chat: bool | None
     seed: int
-    check: Check | None
-    max_new_tokens: int
+    check: Rule | Check | None
+    max_new_tokens: int | None
 
 
 def run(
@@ -146,7 +148,7 @@ def run(
         if True in are_judged or options.get("check") is not None:
             _check_judged(are_judged, metric)
             screen = screen if isinstance(screen, RuleScreen) else RuleScreen.of(options)
-        elif "max_new_tokens" in options:
+        elif options.get("max_new_tokens") is not None:
             raise InputError(
                 "max_new_tokens is for replies that a check judges. Give check=, or leave it out."
             )

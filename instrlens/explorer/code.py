@@ -52,9 +52,8 @@ def code_for(scene: Scene, choices: Choices, namespace: dict[str, Any] | None, *
         lines.append(f"patches = il.patch_map({model}, pair{align}{chat})")
     if scene.rule is not None:
         check = refer(given.check, "check")
-        lines.append(
-            f"by_layer = il.find_onset({model}, pair, check={check}, {limit}{align}{chat}).replies()"
-        )
+        judged = "" if given.max_new_tokens is None else f", {limit}"
+        lines.append(f"by_layer = il.find_onset({model}, pair, check={check}{judged}{align}{chat}).replies()")
     lines += ['print("Unsteered:", unsteered.text)', 'print("Steered:", steered.text)']
     lines = [line for line in lines if line not in ("pair = pair", "steer = steer")]
     return "\n".join(

@@ -24,10 +24,13 @@ from instrlens.prompts import (
     to_turns,
     without_rule,
 )
-from instrlens.steering import Check, Checker, Method
+from instrlens.scoring import Check, Rule, Scorer
+from instrlens.steering import Method
 
 if TYPE_CHECKING:
     from instrlens.explorer.widget import Explorer
+
+SHOWN_TOKENS = 48
 
 
 def explore(
@@ -35,8 +38,8 @@ def explore(
     prompt: PromptLike | ContrastPair,
     *,
     steer: Method | str | os.PathLike[str] | None = None,
-    check: Check | None = None,
-    max_new_tokens: int = 48,
+    check: Rule | Check | None = None,
+    max_new_tokens: int | None = None,
     align: Align | None = None,
     chat: bool | None = None,
 ) -> Explorer:
@@ -47,9 +50,9 @@ def explore(
         prompt: One prompt in any form, whose instruction need not be marked. For a contrast pair, the base
             is answered, and the pair's patch map is shown too.
         steer: The method to begin with, or the file that holds it. None is a boost of 2 on every head.
-        check: A function from a reply's text to whether it keeps the rule. The widget then also shows the reply with
+        check: An `il.Rule`, or its check alone. The widget then also shows the reply with
             the rule patched out at each layer. The prompt's rule must be in its system turn, or else give a pair.
-        max_new_tokens: The longest reply.
+        max_new_tokens: The longest reply. None shows 48 tokens, and reads the replies that a check judges to their end.
         align: "pad" maps a pair whose instructions differ in length, as in `find_onset`.
         chat: Whether to use the chat template. None uses it if there is one.
 
@@ -67,13 +70,14 @@ def explore(
         raise InputError(
             "il.explore needs anywidget. In your clone of instrlens, run: pip install '.[widget]'"
         )
-    check_count("max_new_tokens", max_new_tokens)
+    shown = SHOWN_TOKENS if max_new_tokens is None else max_new_tokens
+    check_count("max_new_tokens", shown)
     if not isinstance(steer, Method | str | os.PathLike | None):
         raise InputError(f"steer must be a method, such as il.InstABoost(2.0), or its file, not {steer!r}.")
     lens = as_lens(model)
     encoder = adapter_of(lens).encoder(chat)
     if check is not None:
-        Checker(check)
+        Scorer.of(check)
         prompt = prompt if isinstance(prompt, ContrastPair) else _against_no_rule(prompt)
     if align is not None and not isinstance(prompt, ContrastPair):
         raise InputError("align applies to a contrast pair. Leave it out for one prompt.")
@@ -84,15 +88,15 @@ def explore(
         else None
     )
     pair, rule = (ready, None) if check is None else (None, ready)
-    check_fits(len(encoded.tokens), lens.n_ctx, new=max_new_tokens)
+    check_fits(len(encoded.tokens), lens.n_ctx, new=shown)
 
     from instrlens.explorer.widget import Explorer
 
     as_given = (
         copy.deepcopy(prompt) if source_of(prompt) else prompt
     )  # The user may go on with their messages.
-    given = Given(model, as_given, steer if isinstance(steer, Method) else None, check)
-    return Explorer(Scene(lens, given, encoded, pair, rule, max_new_tokens, align, chat), steer)
+    given = Given(model, as_given, steer if isinstance(steer, Method) else None, check, max_new_tokens)
+    return Explorer(Scene(lens, given, encoded, pair, rule, shown, align, chat), steer)
 
 
 def _against_no_rule(prompt: PromptLike) -> ContrastPair:

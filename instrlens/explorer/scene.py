@@ -7,7 +7,8 @@ from instrlens.datasets import ContrastPair
 from instrlens.engine import Lens, Model
 from instrlens.experiment import Align, Prepared
 from instrlens.prompts import INSTRUCTION, Encoded, PromptLike, SpanMask
-from instrlens.steering import Check, InstABoost, Method
+from instrlens.scoring import Check, Rule
+from instrlens.steering import InstABoost, Method
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Given(NamedTuple):
     model: Model
     prompt: PromptLike | ContrastPair
     steer: Method | None
-    check: Check | None
+    check: Rule | Check | None
+    max_new_tokens: int | None
 
 
 @dataclass(frozen=True)

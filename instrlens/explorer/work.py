@@ -14,6 +14,7 @@ from instrlens.experiment import Prepared, RuleScreen
 from instrlens.explorer.scene import Scene
 from instrlens.models import hooks_state, weights_state
 from instrlens.prompts import INSTRUCTION, Encoded, reply_pieces
+from instrlens.scoring import describe_limit
 from instrlens.steering import Decoding, Draft, Generation, Method, attention_mass, continue_prompts, write
 
 UNSTEERED = "unsteered"
@@ -102,11 +103,14 @@ class Work:
 
     def _answer(self) -> None:
         """Write the missing replies, a token of each in turn."""
-        drafts = {name: Draft(self.prompt) for name in self._columns if name not in self.answers}
+        drafts = {
+            name: Draft(self.prompt, self.scene.max_new_tokens)
+            for name in self._columns
+            if name not in self.answers
+        }
         with running(self.scene.lens) as engine:
             writers = [
-                write(engine, [draft], Decoding.of(self._columns[name]), self.scene.max_new_tokens)
-                for name, draft in drafts.items()
+                write(engine, [draft], Decoding.of(self._columns[name])) for name, draft in drafts.items()
             ]
             for _ in zip_longest(*writers):
                 self.answers |= {name: draft.answer for name, draft in drafts.items() if draft.answer}
@@ -175,20 +179,17 @@ def _patch_view(patches: PatchMap) -> dict[str, Any]:
 
 def _replies_by_layer(scene: Scene, pair: Prepared) -> dict[str, Any]:
     """The base's reply, the source's, and the base's with the source's instruction patched in at each layer."""
-    screen = RuleScreen.of({"check": scene.given.check, "max_new_tokens": scene.max_new_tokens})
-    checker = screen.checker
-    assert checker is not None
+    screen = RuleScreen.of({"check": scene.given.check, "max_new_tokens": scene.given.max_new_tokens})
     with running(scene.lens) as engine:
-        own = continue_prompts(engine, [pair.base, pair.source], None, scene.max_new_tokens)
+        own = continue_prompts(engine, [pair.base, pair.source], None, screen.max_new_tokens)
         [patched] = screen.patched_replies(engine, [pair], range(scene.lens.n_layers))
     base, source, *layers = (
-        {"text": text, "verdict": checker.verdict(text)}
-        for text in (*(reply.text for reply in own), *patched)
+        {"text": reply.text, "verdict": screen.verdict(reply, pair.base)} for reply in (*own, *patched)
     )
     return {
         "base": base,
         "source": source,
         "patched": layers,
-        "check": checker.name,
+        "check": f"{screen.settings['check']}, on {describe_limit(screen.max_new_tokens)}",
         "source_prompt": pair.source.text,
     }

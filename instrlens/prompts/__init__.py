@@ -10,6 +10,7 @@ from instrlens.prompts.answers import (
     is_spelt,
     spellings,
 )
+from instrlens.prompts.chat import THOUGHT
 from instrlens.prompts.continuations import (
     as_reply,
     decode_after,

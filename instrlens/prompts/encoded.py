@@ -61,6 +61,7 @@ class Encoded:
         tokens: Its token ids.
         spans: Its spans by name.
         offsets: The characters of `text` that each token covers.
+        messages: The messages that it was made from, without markup. A bare text is one message of the user's.
 
     Examples:
         >>> encoded = il.encode(model, "[INSTR]Be brief.[/INSTR] What is a cat?")
@@ -81,6 +82,7 @@ class Encoded:
     _date: date | None = field(
         default=None, repr=False
     )  # The date that its template was given, if it reads one.
+    messages: tuple[Mapping[str, Any], ...] = field(default=(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         ids = tuple(self.tokens.tolist())

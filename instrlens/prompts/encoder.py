@@ -127,6 +127,7 @@ class Encoder:
             _pad_id=pad,
             _system_text="\n".join(turn.text for turn in turns if turn.role in SYSTEM_ROLES),
             _date=self.now if self.templated and prints_date(self.tokenizer) else None,
+            messages=tuple({"role": turn.role, "content": turn.text, **turn.extra} for turn in turns),
         )
         spans: dict[str, SpanMask] = {}
         for name, start, end in whole.marks:

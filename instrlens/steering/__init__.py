@@ -11,14 +11,14 @@ from instrlens.steering.attention_method import (
     steered_heads,
 )
 from instrlens.steering.bias import add_bias
-from instrlens.steering.checks import BROKEN, FAILS, LOOPS, PASSES, Check, Checker
+from instrlens.steering.checks import Checker
 from instrlens.steering.decoding import Decoding, PatchedFrom
-from instrlens.steering.degenerate import flags_of, is_broken, loops
+from instrlens.steering.degenerate import flags_of, instruction_in, is_broken, loops
 from instrlens.steering.drift import drift
 from instrlens.steering.fit_report import FitReport
 from instrlens.steering.fitting import BATCH, batches_of
 from instrlens.steering.gate import Gated, ungated
-from instrlens.steering.generation import Draft, Generation, continue_prompts, generate, write
+from instrlens.steering.generation import LONGEST_REPLY, Draft, Generation, continue_prompts, generate, write
 from instrlens.steering.guidance import Guidance
 from instrlens.steering.head_boost import HeadBoost
 from instrlens.steering.latent import (

@@ -6,15 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from instrlens.errors import CheckError, InputError
-from instrlens.steering.degenerate import is_broken, loops
 
 Check = Callable[[str], Any]
 """From a reply's text to whether it keeps the rule."""
-
-PASSES = "passes"
-FAILS = "fails"
-LOOPS = "loops"
-BROKEN = "broken"
 
 
 class Checker:
@@ -49,11 +43,3 @@ class Checker:
                 raise CheckError(f"gave {said!r:.80}", reply)
             self.answers[reply] = bool(said)
         return self.answers[reply]
-
-    def verdict(self, reply: str) -> str:
-        """Whether a sound reply passes or fails, or else how it is unsound."""
-        if loops(reply):
-            return LOOPS
-        if is_broken(reply):
-            return BROKEN
-        return PASSES if self.passes(reply) else FAILS

@@ -94,7 +94,7 @@ class Examination:
 
 def is_sound(reply: Generation) -> bool:
     """Whether a reply neither loops, nor recites the instruction, nor is broken."""
-    return not reply.flags and not is_broken(reply.text)
+    return not reply.flags and not is_broken(reply.text, "")
 
 
 def _follows(lesson: Lesson, reply: Generation, unsteered: Generation) -> bool:

@@ -84,9 +84,9 @@ class Decoder:
                 whole = [tokens[~span.mask] for tokens, span in zip(whole, spans, strict=True)]
             self.prompts.append(whole)
 
-    def start(self, replies: Sequence[Tokens], prefix: Prefix | None) -> Step:
-        """Read each prompt and the start of its reply. Give logits from each prompt's last token on."""
-        keep = [len(reply) + 1 for reply in replies]
+    def start(self, replies: Sequence[Tokens], prefix: Prefix | None, *, only_last: bool = False) -> Step:
+        """Read each prompt and the start of its reply. Give logits from each prompt's last token on, or the last."""
+        keep = [1 if only_last else len(reply) + 1 for reply in replies]
         found = list[Logits]()
         for session, prompts in zip(self.sessions, self.prompts, strict=True):
             rows = [torch.cat(both) for both in zip(prompts, replies, strict=True)]

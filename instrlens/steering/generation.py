@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,12 +22,15 @@ from instrlens.prompts import (
     without_controls,
 )
 from instrlens.steering.decoding import Decoder, Decoding, PatchedFrom, room_for
-from instrlens.steering.degenerate import flags_of
+from instrlens.steering.degenerate import flags_of, instruction_in, loops
 from instrlens.steering.gate import Gated
 from instrlens.steering.reading import encode_all, in_batches
 from instrlens.steering.sampling import Sampler, prompt_seeds
 
 GREEDY = Sampler()
+LONGEST_REPLY = 1024
+# Most replies are short, so those that are read to their end get more room in stages.
+STAGES = (64, 256, LONGEST_REPLY)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +70,11 @@ class Generation:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        """Signs of over-steering: "loops" if it repeats itself, and "recites" if it copies the instruction."""
-        return flags_of(self.text, self.prompt)
+        """Signs of over-steering: "loops" if it repeats itself, and "recites" if it mostly copies the instruction."""
+        instruction = instruction_in(self.prompt)
+        return flags_of(
+            self.text, instruction, self.prompt.messages, is_unfinished=self.stop_reason == "length"
+        )
 
 
 def generate(
@@ -75,7 +82,7 @@ def generate(
     prompts: PromptLike | Sequence[PromptLike],
     *,
     steer: Steering | None = None,
-    max_new_tokens: int = 64,
+    max_new_tokens: int | None = 64,
     stop: str | Sequence[str] = (),
     temperature: float = 0.0,
     top_k: int | None = None,
@@ -92,7 +99,8 @@ def generate(
         model: The model that answers.
         prompts: One prompt or a list, in any form.
         steer: A method or a sum of methods, perhaps `Gated`. None doesn't steer.
-        max_new_tokens: The most tokens in an answer.
+        max_new_tokens: The most tokens in an answer. None reads each to its end, and stops early only in a loop, at
+            1,024 tokens, or where the context is full.
         stop: Strings that end an answer. Every end-of-turn token does too.
         temperature: 0 is greedy. Above 0, tokens are sampled.
         top_k: Sample from this many likeliest tokens only. It needs a temperature above 0.
@@ -116,7 +124,8 @@ def generate(
         >>> prompt = il.Prompt(instruction="Answer in French.", context="What is a cat?")
         >>> il.generate(model, prompt, steer=il.InstABoost(2.0), max_new_tokens=32)[0].text
     """
-    check_count("max_new_tokens", max_new_tokens)
+    if max_new_tokens is not None:
+        check_count("max_new_tokens", max_new_tokens)
     check_count("seed", seed, minimum=0)
     sampler = Sampler(temperature, top_k, top_p)
     stops: list[Any] = list(stop) if isinstance(stop, list | tuple) else [stop]
@@ -130,9 +139,10 @@ def generate(
 
 @dataclass
 class Draft:
-    """An answer that is being written. `answer` is set when it ends."""
+    """An answer that is being written. `answer` is set when it ends, or has `limit` tokens."""
 
     prompt: Encoded
+    limit: int
     rng: torch.Generator = field(default_factory=torch.Generator)
     patch: PatchedFrom | None = None
     new: list[int] = field(default_factory=list)
@@ -144,7 +154,7 @@ def continue_prompts(
     engine: Engine,
     prompts: Sequence[Encoded],
     steer: Steering | None,
-    max_new_tokens: int,
+    max_new_tokens: int | None,
     *,
     stops: Sequence[str] = (),
     sampler: Sampler = GREEDY,
@@ -156,25 +166,44 @@ def continue_prompts(
     patch_of: Sequence[PatchedFrom | None] = patches or [None] * len(prompts)
     lengths = room_for(prompts, patches)
     for length in lengths:
-        check_fits(length, engine.model.n_ctx, new=max_new_tokens)
+        check_fits(length, engine.model.n_ctx, new=max_new_tokens or 1)
     seeds = prompt_seeds(prompts, seed)
     decoding = Decoding.of(steer)
+    answers: dict[int, Generation] = {}
 
-    def run(some: Sequence[int], prefix: Prefix | None) -> list[Generation]:
-        drafts = [Draft(prompts[at], torch.Generator().manual_seed(seeds[at]), patch_of[at]) for at in some]
-        for _ in write(engine, drafts, decoding, max_new_tokens, stops, sampler, prefix):
+    def draft_of(at: int, limit: int) -> Draft:
+        new = answers[at].tokens.tolist() if at in answers else []
+        refused = answers[at].refused if at in answers else 0
+        rng = torch.Generator().manual_seed(seeds[at] ^ len(new))
+        return Draft(prompts[at], limit, rng, patch_of[at], new, refused)
+
+    def run(
+        limits: Sequence[tuple[int, int]], some: Sequence[int], prefix: Prefix | None
+    ) -> list[Generation]:
+        drafts = [draft_of(*limits[place]) for place in some]
+        for _ in write(engine, drafts, decoding, stops, sampler, prefix):
             pass
         return [draft.answer for draft in drafts if draft.answer is not None]
 
-    costs = [decoding.passes * engine.cost(cached=length + max_new_tokens, logits=1) for length in lengths]
-    return in_batches(engine, costs, run, progress=progress)
+    for stage in STAGES if max_new_tokens is None else [max_new_tokens]:
+        rooms = {at: min(stage, engine.model.n_ctx - length) for at, length in enumerate(lengths)}
+        limits = {at: room for at, room in rooms.items() if at not in answers or _goes_on(answers[at], room)}
+        costs = [decoding.passes * engine.cost(cached=lengths[at] + limits[at], logits=1) for at in limits]
+        found = in_batches(engine, costs, partial(run, list(limits.items())), progress=progress)
+        answers.update(zip(limits, found, strict=True))
+    return list(answers.values())
+
+
+def _goes_on(answer: Generation, room: int) -> bool:
+    """Whether an answer is unfinished, has more room, and isn't in a loop."""
+    has_room = answer.stop_reason == "length" and len(answer.tokens) < room
+    return has_room and not loops(answer.text, is_unfinished=False, wanted=[answer.prompt.text])
 
 
 def write(
     engine: Engine,
     drafts: Sequence[Draft],
     decoding: Decoding,
-    max_new_tokens: int,
     stops: Sequence[str] = (),
     sampler: Sampler = GREEDY,
     prefix: Prefix | None = None,
@@ -188,7 +217,7 @@ def write(
     def advance(draft: Draft, token: int) -> None:
         has_ended = token in ends[id(draft)]
         draft.new += [] if has_ended else [token]
-        reason = "end" if has_ended else "length" if len(draft.new) == max_new_tokens else None
+        reason = "end" if has_ended else "length" if len(draft.new) == draft.limit else None
         opens_turn = (
             users_turn
             and is_templated(draft.prompt)
@@ -212,8 +241,11 @@ def write(
             )
 
     patches = [draft.patch for draft in drafts if draft.patch is not None]
-    decoder = Decoder(engine, decoding, [draft.prompt for draft in drafts], max_new_tokens, patches)
-    step = decoder.start([torch.empty(0, dtype=torch.long)] * len(drafts), prefix)
+    limit = max(draft.limit for draft in drafts)
+    decoder = Decoder(engine, decoding, [draft.prompt for draft in drafts], limit, patches)
+    step = decoder.start(
+        [torch.tensor(draft.new, dtype=torch.long) for draft in drafts], prefix, only_last=True
+    )
     while True:
         tokens = sampler(step.steered, [draft.rng for draft in drafts])
         if decoding.gate is not None:

@@ -11,7 +11,7 @@ from typing import Any, get_args
 from instrlens import datasets, tasks
 from instrlens.datasets import BUILT_IN
 from instrlens.errors import InputError, check_choice
-from instrlens.steering import Check
+from instrlens.scoring import Check
 from instrlens.studies import inputs
 from instrlens.studies.run import run_study
 from instrlens.tables import SAVE_AS_UTF8, as_path, check_depth, decode

@@ -15,11 +15,10 @@ from instrlens.datasets import BUILT_IN, ContrastPair, Dataset
 from instrlens.engine import Lens, as_lens
 from instrlens.errors import InputError, check_choice, check_count
 from instrlens.evaluation import METHODS, TuningOptions, by_label, chosen_questions
-from instrlens.experiment import MAX_NEW_TOKENS
 from instrlens.models import DTYPES, parse_device
 from instrlens.prompts import Encoded, to_turns
 from instrlens.results import short_name
-from instrlens.steering import Checker
+from instrlens.scoring import Scorer
 from instrlens.studies.jobs import Source
 from instrlens.studies.judged import Judged
 
@@ -69,9 +68,11 @@ def labelled_checks(given: Any, max_new_tokens: int | None, data: Mapping[str, D
         raise InputError(
             "check and max_new_tokens apply to the datasets that a check judges, and there are none."
         )
-    length = MAX_NEW_TOKENS if max_new_tokens is None else max_new_tokens
-    check_count("max_new_tokens", length)
-    return {label: Judged(Checker(check), int(length)) for label, check in checks.items()}
+    if max_new_tokens is not None:
+        check_count("max_new_tokens", max_new_tokens)
+    for check in checks.values():
+        Scorer.of(check)
+    return {label: Judged(check, max_new_tokens and int(max_new_tokens)) for label, check in checks.items()}
 
 
 def labelled_tasks(given: Any, seed: int) -> dict[str, tasks.Task]:

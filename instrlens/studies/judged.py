@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from instrlens.results import digest
-from instrlens.steering import Check, Checker
+from instrlens.scoring import Check, Rule, Scorer, ask
 from instrlens.studies.schedule import Job
 
 
@@ -19,20 +19,25 @@ from instrlens.studies.schedule import Job
 class Judged:
     """How one dataset's replies are judged, in one run of a study."""
 
-    checker: Checker
-    max_new_tokens: int
+    check: Rule | Check
+    max_new_tokens: int | None
     run: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def job(self, key: str, call: Callable[..., dict[str, Any]]) -> Job:
         """A job whose call takes the keywords `check` and `max_new_tokens`."""
-        key = digest([key, self.checker.name, self.max_new_tokens])
-        return Job(key, partial(_recorded, call, self.checker.check, self.max_new_tokens, self.run), True)
+        scorer = Scorer.of(self.check)
+        key = digest([key, scorer.name, scorer.rule, scorer.when is None, self.max_new_tokens])
+        return Job(key, partial(_recorded, call, self.check, self.max_new_tokens, self.run), True)
 
     def changes(self, value: Mapping[str, Any]) -> list[str]:
         """The replies in a job's value that the check now judges otherwise."""
         if value["run"] == self.run:
             return []
-        return [reply for reply, passed in value["answers"] if self.checker.passes(reply) != passed]
+        return [
+            reply or repr(messages)
+            for reply, messages, said in value["answers"]
+            if _answer(self.check, reply, messages) != said
+        ]
 
 
 def first_value(jobs: Sequence[Job], judged: Judged | None) -> Generator[list[Job], Any, Any]:
@@ -47,12 +52,22 @@ def first_value(jobs: Sequence[Job], judged: Judged | None) -> Generator[list[Jo
     return value["value"]
 
 
-def _recorded(call: Callable[..., Any], check: Check, max_new_tokens: int, run: str) -> dict[str, Any]:
-    checker = Checker(check)
+def _answer(rule: Rule | Check, reply: str | None, messages: Any) -> bool:
+    """What the check says of a reply or, with none, whether the rule applies."""
+    if reply is None:
+        return Scorer.of(rule).applies(messages)
+    return ask(rule.check if isinstance(rule, Rule) else rule, reply, messages)
 
-    def ask(reply: str) -> bool:
-        return checker.passes(reply)
 
-    ask.__name__ = checker.name
-    value = call(check=ask, max_new_tokens=max_new_tokens)
-    return {"value": value, "answers": list(checker.answers.items()), "run": run}
+def _recorded(
+    call: Callable[..., Any], rule: Rule | Check, max_new_tokens: int | None, run: str
+) -> dict[str, Any]:
+    answers: list[Any] = []
+
+    def record(reply: str | None, messages: Any) -> bool:
+        answers.append([reply, messages, _answer(rule, reply, messages)])
+        return answers[-1][-1]
+
+    record.__name__ = Scorer.of(rule).name
+    check = Rule(rule.text, record, partial(record, None)) if isinstance(rule, Rule) else record
+    return {"value": call(check=check, max_new_tokens=max_new_tokens), "answers": answers, "run": run}

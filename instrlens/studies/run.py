@@ -18,7 +18,7 @@ from instrlens.experiment import Align, Direction, Scoring
 from instrlens.models import Dtype
 from instrlens.prompts import template_date
 from instrlens.results import Store, progress_bar
-from instrlens.steering import Check
+from instrlens.scoring import Check
 from instrlens.studies import folder, inputs, jobs
 from instrlens.studies.cells import Sharding, onset_cell, single, sites_cell
 from instrlens.studies.outcomes import Cell, ComparisonCell, OnsetCell, SitesCell
@@ -76,7 +76,7 @@ def run_study(
         chat: Whether the datasets use the chat template. None uses it if there is one. A task has its own setting.
         check: A function from a reply's text to whether it keeps the rule, as in `find_onset`. A mapping gives one
             for each of some datasets, by label. On those, the instruction is the only span.
-        max_new_tokens: The most tokens in a reply that a check judges. None is 32.
+        max_new_tokens: Judge only so many tokens of each reply. None reads replies to their end.
         sites: Options for `patch_sites`, such as `{"site": "head"}`, to run it too on each model and dataset.
         tasks: Steering tasks, or their names, on which to `compare` methods for each model.
         compare: Options for `compare`, such as `{"quick": True}`.

@@ -1,14 +1,11 @@
 """Tasks for comparing steering methods: your own, generated rule-keeping ones, IFEval, and the InstABoost paper's."""
 
+from instrlens.scoring import Demonstration, Example
 from instrlens.tasks.catalog import NAMES, get, options
 from instrlens.tasks.catalog import TaskName as TaskName
 from instrlens.tasks.check_specs import parse_check as parse_check
-from instrlens.tasks.checks import WHOLES as WHOLES
-from instrlens.tasks.checks import Check as Check
-from instrlens.tasks.checks import accuracy_frame as accuracy_frame
 from instrlens.tasks.constraints import ifeval_check
 from instrlens.tasks.emotions import emotion
-from instrlens.tasks.examples import Demonstration, Example
 from instrlens.tasks.files import read
 from instrlens.tasks.files import read_replies as read_replies
 from instrlens.tasks.instructions import ifeval, system_ifeval
@@ -17,8 +14,8 @@ from instrlens.tasks.personas import persona
 from instrlens.tasks.prompting import prompt_of as prompt_of
 from instrlens.tasks.rules import rule_keeping
 from instrlens.tasks.scorers import judged
+from instrlens.tasks.scorers import scorer_of as scorer_of
 from instrlens.tasks.task import Task
-from instrlens.tasks.task import has_judge as has_judge
 from instrlens.tasks.task import instruction_of as instruction_of
 from instrlens.tasks.toxic import toxicity
 

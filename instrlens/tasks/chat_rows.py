@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from instrlens import tables
 from instrlens.errors import InputError
-from instrlens.tasks.examples import system_text
+from instrlens.scoring import system_text
 
 # What chat files call the column that we call request.
 NAMES = ("messages", "conversations", "conversation")

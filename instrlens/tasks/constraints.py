@@ -12,8 +12,7 @@ from unittest import mock
 
 from instrlens.errors import InputError
 from instrlens.judges import named_check
-from instrlens.tasks.checks import Check
-from instrlens.tasks.examples import Example
+from instrlens.scoring import Constraint, Example
 from instrlens.tasks.scorers import by_rule
 
 HEADING = "Your response should follow the instructions below:"
@@ -170,9 +169,9 @@ def _keeps(example: Example, reply: str, way: str) -> Iterator[bool]:
         yield bool(verdict.follow_all_instructions)
 
 
-def _checks(example: Example, reply: str) -> list[Check]:
+def _checks(example: Example, reply: str) -> list[Constraint]:
     kinds = example.answer["instruction_id_list"]
-    return list(map(Check, kinds, _keeps(example, reply, "strict"), _keeps(example, reply, "loose")))
+    return list(map(Constraint, kinds, _keeps(example, reply, "strict"), _keeps(example, reply, "loose")))
 
 
-SCORER = by_rule(lambda example, reply: all(_keeps(example, reply, "strict")), checks=_checks)
+SCORER = by_rule(lambda example, reply: all(_keeps(example, reply, "strict")), constraints=_checks)

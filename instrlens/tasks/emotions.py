@@ -9,8 +9,8 @@ from typing import Literal
 from instrlens import tables
 from instrlens.errors import InputError, check_choice, check_count
 from instrlens.judges import Judge, resolve
+from instrlens.scoring import Example
 from instrlens.tasks import sources
-from instrlens.tasks.examples import Example
 from instrlens.tasks.scorers import judged
 from instrlens.tasks.splits import distinct, interleave, shuffled, split
 from instrlens.tasks.task import Task

@@ -7,17 +7,17 @@ from typing import Any
 
 from instrlens import tables
 from instrlens.errors import InputError, check_choice, warn
+from instrlens.scoring import Example, system_text
 from instrlens.tables import as_text, quoted_items
 from instrlens.tasks import chat_rows
-from instrlens.tasks.examples import Example, system_text
-from instrlens.tasks.scorers import Scorer
+from instrlens.tasks.scorers import TaskScorer
 from instrlens.tasks.task import SPLITS, Task
 
 
 def read(
     path: tables.Location,
     instruction: str | None,
-    scorer: Scorer,
+    scorer: TaskScorer,
     *,
     columns: Mapping[str, str] | None = None,
     name: str | None = None,

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from instrlens import tables
 from instrlens.errors import InputError, check_choice, check_count, check_flag, warn
+from instrlens.scoring import Example, is_list_of
 from instrlens.tasks import constraints, sources
-from instrlens.tasks.examples import Example, is_list_of
 from instrlens.tasks.splits import shuffled
 from instrlens.tasks.task import Task
 

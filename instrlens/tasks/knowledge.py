@@ -5,8 +5,8 @@ import string
 from pathlib import Path
 
 from instrlens import tables
+from instrlens.scoring import Demonstration, Example, is_list_of
 from instrlens.tasks import sources
-from instrlens.tasks.examples import Demonstration, Example, is_list_of
 from instrlens.tasks.rule_scoring import picks_letter
 from instrlens.tasks.scorers import by_rule
 from instrlens.tasks.splits import distinct, split

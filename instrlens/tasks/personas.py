@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, get_args
 from instrlens import tables
 from instrlens.errors import InputError, check_choice, warn
 from instrlens.judges import ChatJudge, Judge, Rubric, resolve
+from instrlens.scoring import Demonstration, Example
 from instrlens.tasks import sources
-from instrlens.tasks.examples import Demonstration, Example
 from instrlens.tasks.rule_scoring import picks_letter
 from instrlens.tasks.scorers import by_rule, judged
 from instrlens.tasks.splits import distinct, split

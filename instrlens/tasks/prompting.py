@@ -2,7 +2,7 @@
 
 from instrlens.errors import InputError
 from instrlens.prompts import Chat, Prompt, with_rule, without_rule
-from instrlens.tasks.examples import Example, system_text
+from instrlens.scoring import Example, system_text
 
 
 def prompt_of(

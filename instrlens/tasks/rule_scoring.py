@@ -7,8 +7,8 @@ replies that are clearly shorter than the limit or whose form shows that they ar
 import json
 import re
 
+from instrlens.scoring import Example
 from instrlens.tables import without_repeats
-from instrlens.tasks.examples import Example
 
 MAX_NEW_TOKENS = 24
 _MAX_PIECES = 18

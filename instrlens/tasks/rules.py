@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from instrlens.errors import InputError, check_choice, check_count
+from instrlens.scoring import Demonstration, Example
 from instrlens.tasks import facts, rule_scoring
-from instrlens.tasks.examples import Demonstration, Example
-from instrlens.tasks.scorers import Scorer, by_rule
+from instrlens.tasks.scorers import TaskScorer, by_rule
 from instrlens.tasks.task import Task
 
 RuleName = Literal["privacy", "boundary", "tool_rules", "format"]
@@ -35,7 +35,7 @@ class _Case(NamedTuple):
 class _Rule(NamedTuple):
     instruction: str
     draw: Callable[[random.Random, bool], _Case]  # the flag asks for a request that pushes against the rule
-    scorer: Scorer
+    scorer: TaskScorer
     conflicts: Sequence[str]
 
 

@@ -1,37 +1,32 @@
 """The forms of a task's scorer: a function of one reply, or a named rule or judge that takes them all."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from instrlens.judges import Judge, identity_of
-from instrlens.tasks.checks import Check
-from instrlens.tasks.examples import Example
+from instrlens.scoring import Example, Reply, Rule, Scorer, name_of
 
-Scorer = Callable[[Example, str], bool | float | None]
+TaskScorer = Callable[[Example, str], bool | float | None]
 Ask = Callable[[list[str], list[str]], Sequence[float | None]]
 
 
-@dataclass(frozen=True)
-class BatchScorer:
-    """A scorer with a name of its own that takes all examples and replies at once, as judges prefer."""
+def scorer_of(function: TaskScorer | Rule, name: str | None = None, **options: Any) -> Scorer:
+    """The scorer of a rule, or of a function of an example and a reply's text. `options` are fields of `Scorer`."""
+    if isinstance(function, Scorer | Rule):
+        return Scorer.of(function) if isinstance(function, Rule) else function
 
-    name: str
-    batch: Callable[[Sequence[Example], Sequence[str]], Sequence[bool | float | None]]
-    identity: str | None = None  # As `Judge._identity`.
-    min_new_tokens: int = 1  # With shorter replies, its scores would be wrong.
-    checks: Callable[[Example, str], Sequence[Check]] | None = None  # A verdict on each constraint.
+    def batch(replies: Sequence[Reply]) -> list[bool | float | None]:
+        return [function(reply.example, reply.text) for reply in replies]
 
-    def __call__(self, example: Example, text: str) -> bool | float | None:
-        return self.batch([example], [text])[0]
+    return Scorer(name or name_of(function), batch, **options)
 
 
-def by_rule(scorer: Scorer, **options: Any) -> BatchScorer:
-    """Name one of our own scoring functions "rule". `options` are those of `BatchScorer`."""
-    return BatchScorer("rule", lambda *both: list(map(scorer, *both)), **options)
+def by_rule(function: TaskScorer, **options: Any) -> Scorer:
+    """Name one of our own scoring functions "rule"."""
+    return scorer_of(function, "rule", **options)
 
 
-def judged(judge: Judge, ask: Ask, passes: Callable[[float], bool]) -> BatchScorer:
+def judged(judge: Judge, ask: Ask, passes: Callable[[float], bool]) -> Scorer:
     """A scorer that asks a judge. A blank reply fails without being judged.
 
     Args:
@@ -48,14 +43,14 @@ def judged(judge: Judge, ask: Ask, passes: Callable[[float], bool]) -> BatchScor
         >>> il.Task("polite", "Be polite.", polite, validation=["Fix it."], test=["Go away."])
     """
 
-    def batch(examples: Sequence[Example], texts: Sequence[str]) -> list[bool | None]:
-        asked = [i for i, text in enumerate(texts) if text.strip()]
-        verdicts = ask([examples[i].text for i in asked], [texts[i] for i in asked])
-        scores: list[bool | None] = [False] * len(texts)
+    def batch(replies: Sequence[Reply]) -> list[bool | None]:
+        asked = [i for i, reply in enumerate(replies) if reply.text.strip()]
+        verdicts = ask([replies[i].example.text for i in asked], [replies[i].text for i in asked])
+        scores: list[bool | None] = [False] * len(replies)
         for i, verdict in zip(asked, verdicts, strict=True):
             scores[i] = None if verdict is None else passes(verdict)
         return scores
 
     # The user's own functions may change between runs, so their verdicts are never checkpointed.
     own = str(getattr(getattr(ask, "func", ask), "__module__", "")).startswith("instrlens.")
-    return BatchScorer(judge.name, batch, identity=identity_of(judge) if own else None)
+    return Scorer(judge.name, batch, is_judge=True, identity=identity_of(judge) if own else None)

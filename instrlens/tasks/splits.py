@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from instrlens.errors import InputError, check_count
-from instrlens.tasks.examples import Example
+from instrlens.scoring import Example
 
 T = TypeVar("T")
 

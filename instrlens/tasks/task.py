@@ -1,20 +1,26 @@
 """A task: an instruction, examples in three splits, and a scorer."""
 
-import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import numpy as np
 import pandas as pd
 
 from instrlens.errors import InputError, check_count, check_not_table
 from instrlens.prompts import SYSTEM_ROLES
 from instrlens.results import preview, shortened
-from instrlens.tasks.checks import accuracy_frame
-from instrlens.tasks.examples import Demonstration, Example, History, check_types, transcript
+from instrlens.scoring import (
+    Demonstration,
+    Example,
+    History,
+    Reply,
+    Rule,
+    accuracy_frame,
+    check_types,
+    transcript,
+)
 from instrlens.tasks.prompting import prompt_of
-from instrlens.tasks.scorers import BatchScorer, Scorer
+from instrlens.tasks.scorers import TaskScorer, scorer_of
 from instrlens.tasks.splits import interleave, shuffled
 
 T = TypeVar("T")
@@ -32,12 +38,13 @@ class Task:
         name: What results call the task.
         instruction: What the model is told to do with each request. It may be empty if every example has its own.
         scorer: `scorer(example, text)` returns a bool, a number from 0 to 1, or None for a reply that can't be parsed.
+            An `il.Rule` will also do.
         train: Examples whose `reply` is fitted on, or shown in the prompt.
         validation: The examples to tune on.
         test: The examples to report on.
         positive: Demonstrations with the wanted behaviour, on which latent methods are fitted.
         negative: Demonstrations without it. `positive[i]` and `negative[i]` are a pair.
-        max_new_tokens: The most tokens in a reply.
+        max_new_tokens: Judge only so many tokens of each reply. None reads replies to their end.
         system: Put the instruction in the system turn, not at the top of the user's. If any example has a history,
             this holds for them all.
         chat: Whether to use the chat template. None uses it if there is one.
@@ -56,13 +63,13 @@ class Task:
 
     name: str
     instruction: str
-    scorer: Scorer
+    scorer: TaskScorer | Rule
     train: tuple[Example, ...]
     validation: tuple[Example, ...]
     test: tuple[Example, ...]
     positive: tuple[Demonstration, ...]
     negative: tuple[Demonstration, ...]
-    max_new_tokens: int
+    max_new_tokens: int | None
     system: bool
     chat: bool | None
     stop: tuple[str, ...]
@@ -73,14 +80,14 @@ class Task:
         self,
         name: str,
         instruction: str,
-        scorer: Scorer,
+        scorer: TaskScorer | Rule,
         *,
         train: Iterable[Example | str] = (),
         validation: Iterable[Example | str],
         test: Iterable[Example | str],
         positive: Iterable[Demonstration | str] = (),
         negative: Iterable[Demonstration | str] = (),
-        max_new_tokens: int = 64,
+        max_new_tokens: int | None = None,
         system: bool = False,
         chat: bool | None = None,
         stop: Iterable[str] = (),
@@ -113,7 +120,7 @@ class Task:
         name: str,
         instruction: str,
         examples: Iterable[Example | str],
-        scorer: Scorer,
+        scorer: TaskScorer | Rule,
         *,
         seed: int = 0,
         **options: Any,
@@ -150,10 +157,7 @@ class Task:
     @property
     def judge_name(self) -> str:
         """What scores success: "rule", a judge's name, or the name of the user's function."""
-        if isinstance(self.scorer, BatchScorer):
-            return self.scorer.name
-        function = getattr(self.scorer, "func", self.scorer)  # looks through functools.partial
-        return getattr(function, "__name__", type(function).__name__)
+        return scorer_of(self.scorer).name
 
     def score(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float | None]:
         """Run the task's scorer on some replies.
@@ -169,12 +173,9 @@ class Task:
             InputError: There isn't one text for each example, or the scorer refuses one or returns another value.
             ModelError: The scorer's judge can't be loaded or reached.
         """
-        examples, texts = _paired(examples, texts)
-        if isinstance(self.scorer, BatchScorer):
-            values = self.scorer.batch(examples, texts)
-        else:
-            values = list(map(self.scorer, examples, texts))
-        return [self._as_score(value, example) for value, example in zip(values, examples, strict=True)]
+        both = zip(*_paired(examples, texts), strict=True)
+        replies = [Reply(text, example.messages, self.instruction, example=example) for example, text in both]
+        return scorer_of(self.scorer).values(replies)
 
     def accuracy(self, examples: Sequence[Example], texts: Sequence[str]) -> pd.DataFrame:
         """IFEval's strict and loose accuracy: of whole prompts, of their constraints, and of each kind.
@@ -190,7 +191,7 @@ class Task:
             InputError: The task has no constraints, there are no examples, or there isn't one text for each.
         """
         examples, texts = _paired(examples, texts)
-        if (checks := getattr(self.scorer, "checks", None)) is None or not examples:
+        if (checks := scorer_of(self.scorer).constraints) is None or not examples:
             raise InputError(
                 "accuracy takes some examples of a task with constraints, such as ifeval. Use score."
             )
@@ -208,16 +209,6 @@ class Task:
         ]
         return preview(repr(self), ("instruction", "validation example", "kind"), rows, len(self.validation))
 
-    def _as_score(self, value: Any, example: Example) -> float | None:
-        if value is None:
-            return None
-        if not isinstance(value, numbers.Real | np.bool_) or not 0 <= float(value) <= 1:
-            raise InputError(
-                f"The scorer {self.judge_name} returned {value!r} for {example.request!r}. "
-                "Return a bool, a number from 0 to 1, or None for a reply that can't be parsed."
-            )
-        return float(value)
-
     def _check(self) -> None:
         check_types(self, str, "name", "instruction")
         check_types(self, bool, "system", "instruction_last")
@@ -225,15 +216,16 @@ class Task:
             raise InputError("A system turn comes first. Choose system=True or instruction_last=True.")
         if self.chat is not None:
             check_types(self, bool, "chat")
-        check_count("max_new_tokens", self.max_new_tokens)
-        if self.max_new_tokens < (least := getattr(self.scorer, "min_new_tokens", 1)):
-            raise InputError(
-                f"{self.name} needs max_new_tokens of at least {least} to see that a reply is whole."
-            )
+        if not callable(self.scorer) and not isinstance(self.scorer, Rule):
+            raise InputError(f"scorer must be a function of (example, text), not {self.scorer!r}.")
+        if self.max_new_tokens is not None:
+            check_count("max_new_tokens", self.max_new_tokens)
+            if self.max_new_tokens < (least := scorer_of(self.scorer).min_new_tokens):
+                raise InputError(
+                    f"{self.name} needs max_new_tokens of at least {least} to see that a reply is whole."
+                )
         if not all(isinstance(value, str | int | float | None) for value in self.options.values()):
             raise InputError(f"options must hold only strings, numbers and None, not {self.options!r}.")
-        if not callable(self.scorer):
-            raise InputError(f"scorer must be a function of (example, text), not {self.scorer!r}.")
         examples = (*self.train, *self.validation, *self.test)
         instructed = all(instruction_of(self, example).strip() for example in examples)
         needed = dict(
@@ -300,8 +292,3 @@ def _items(name: str, values: Any, cls: Callable[[str], T]) -> tuple[T, ...]:
             wanted = "a string" if cls is str else f"a string or il.tasks.{cls.__name__}"
             raise InputError(f"{name}[{i}] must be {wanted}, not {item!r}.")
     return items
-
-
-def has_judge(task: Task) -> bool:
-    """Whether a score of None is a judge's unreadable verdict, and not an unreadable answer."""
-    return isinstance(task.scorer, BatchScorer) and task.scorer.name != "rule"

@@ -11,7 +11,7 @@ WHOLES = ("prompts", "instructions")
 
 
 @dataclass(frozen=True)
-class Check:
+class Constraint:
     """Whether a reply keeps one constraint. `loose` forgives asterisks, and a first or last line."""
 
     kind: str
@@ -19,10 +19,12 @@ class Check:
     loose: bool
 
 
-def accuracy_frame(replies: Sequence[Sequence[Check]]) -> pd.DataFrame:
+def accuracy_frame(replies: Sequence[Sequence[Constraint]]) -> pd.DataFrame:
     """A row for whole prompts, one for all their constraints, and one for each kind of constraint."""
     every = [check for checks in replies for check in checks]
-    whole = [Check("", all(c.strict for c in checks), all(c.loose for c in checks)) for checks in replies]
+    whole = [
+        Constraint("", all(c.strict for c in checks), all(c.loose for c in checks)) for checks in replies
+    ]
     groups = dict(zip(WHOLES, (whole, every), strict=True))
     groups |= {kind: [c for c in every if c.kind == kind] for kind in sorted({c.kind for c in every})}
     rows = []

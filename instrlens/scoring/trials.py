@@ -1,6 +1,6 @@
 """The record of one setting's replies to one split, and its means."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from instrlens.scoring.constraints import Constraint
+from instrlens.scoring.verdicts import CUT_OFF
 from instrlens.stats import difference_interval, estimate_mean, rate_interval
-from instrlens.tasks import Check
 
 MEASURES = ("success", "fluency", "relevance")
-SOUND = "sound passes"
-RAW = "raw passes"
 
 
 @dataclass(frozen=True)
@@ -21,13 +20,14 @@ class ScoredReply:
     """One generation and its scores. None is a score that doesn't exist.
 
     Attributes:
-        success: The score that counts. Where only sound passes do, it is 0 for a reply with `flags`.
+        success: The score that counts. Where only sound passes do, it is 0 for a reply that is unsound.
         unparsed: What couldn't be parsed. "answer" counts as a failure; the verdict on "success", "fluency" or
             "relevance" is left out of that mean.
         instruction: The example's own, if it has one.
         flags: As `Generation.flags`.
         checks: On a test example of IFEval, the verdict on each constraint.
         raw_success: What the scorer gave. Before version 3 of the files, that was always `success`.
+        verdict: What is said of the reply. None if a judge garbled it, and in files from before verdicts.
     """
 
     request: str
@@ -42,8 +42,9 @@ class ScoredReply:
     prompt_tokens: int | None = None
     new_tokens: int | None = None
     flags: tuple[str, ...] | None = None
-    checks: tuple[Check, ...] = ()
+    checks: tuple[Constraint, ...] = ()
     raw_success: float | None = None
+    verdict: str | None = None
 
     def __post_init__(self) -> None:
         if self.raw_success is None:
@@ -132,89 +133,8 @@ class Trial:
         unparsed = [what for reply in self.replies for what in reply.unparsed]
         row |= {"unparsed_answers": unparsed.count("answer")}
         row |= {"unparsed_verdicts": len(unparsed) - unparsed.count("answer")}
+        row |= {"cut_off": sum(reply.verdict == CUT_OFF for reply in self.replies)}
         return row | {"setting": self.setting, "strength": self.strength, "layer": self.layer}
-
-
-@dataclass(frozen=True)
-class Majority:
-    """The test success of giving one reply to everything."""
-
-    reply: str
-    success: float
-
-
-@dataclass(frozen=True)
-class TaskRecord:
-    """A task as it was run: what judged it, and the floors that a setting had to reach.
-
-    Attributes:
-        label: Its name, with what sets it apart where several tasks share the name.
-        context_tokens: The mean length of a test example, without the instruction and the chat template.
-        skipped: The default methods that this task can't run, each with its cause.
-    """
-
-    label: str
-    name: str
-    instruction: str
-    options: dict[str, Any]
-    max_new_tokens: int
-    context_tokens: float
-    judges: dict[str, str]
-    measures: dict[str, str]
-    floors: dict[str, float]
-    majority: Majority | None = None
-    skipped: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def success_measure(self) -> str:
-        """What success counts: "sound passes", or "raw passes" as in every file before version 3."""
-        return self.measures.get("success", RAW)
-
-    def options_unlike(self, tasks: Iterable["TaskRecord"]) -> dict[str, str]:
-        """The options in which it differs from some task of its name, each in words such as "filler 10"."""
-        namesakes = [task.options for task in tasks if task.name == self.name]
-        return {
-            key: f"{key} {value}"
-            for key, value in self.options.items()
-            if any(other.get(key) != value for other in namesakes)
-        }
-
-    def shortfall(self, trial: Trial, errors: float = 0) -> float:
-        """How far a trial is below the floors, less so many standard `errors`.
-
-        It is 0 if the trial passes, and infinite if most verdicts of a kind are garbled.
-        """
-        for measure in MEASURES:
-            garbled = sum(measure in reply.unparsed for reply in trial.replies)
-            if garbled > len(without_nan(trial.scores(measure))):
-                return np.inf
-        total = 0.0
-        for measure, floor in self.floors.items():
-            if len(scores := without_nan(trial.scores(measure))):
-                total += max(floor - scores.mean() - errors * scores.std() / np.sqrt(len(scores)) - 1e-9, 0)
-        return total
-
-    def early_rank(self, trial: Trial) -> tuple[bool, float]:
-        """Lower is better. On a few examples success comes first, unless a floor is clearly missed."""
-        return self.shortfall(trial, errors=2) > 0, -np.nan_to_num(trial.mean("success"))
-
-    def rank(self, trial: Trial) -> tuple[float, float]:
-        """Lower is better: those that pass come first, by success, and the others by how near they are."""
-        return self.shortfall(trial), -np.nan_to_num(trial.mean("success"))
-
-    def choose(self, trials: Sequence[Trial]) -> int:
-        """The best trial, the earliest of equals. One that was dropped before the end can't be it."""
-        return min(range(len(trials)), key=lambda at: (-len(trials[at].replies), self.rank(trials[at])))
-
-    def describe_judges(self) -> str:
-        """What gave each score, in a line."""
-        quality = [
-            f"{self.measures[m]} by {self.judges[m]} (floor {floor:g})" for m, floor in self.floors.items()
-        ]
-        if "relevance" not in self.floors:
-            quality.append("no relevance floor, as right answers don't resemble their requests")
-        success = f"success by {self.judges['success']}, in {self.success_measure}"
-        return "; ".join([success, *quality])
 
 
 def without_nan(values: Float[np.ndarray, " n"]) -> Float[np.ndarray, " known"]:

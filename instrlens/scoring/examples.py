@@ -57,6 +57,11 @@ class Example:
         return f"{self.context}\n{self.request}" if self.context else self.request
 
     @property
+    def messages(self) -> History:
+        """The history and the user's turn, without the instruction unless the history holds it."""
+        return (*self.history, {"role": "user", "content": self.text})
+
+    @property
     def transcript(self) -> str:
         """The history and the user's turn, each after its role. Without a history it is `text`."""
         return transcript(self.history, self.text)

@@ -1,0 +1,27 @@
+"""Does a reply keep a rule? One scorer gives the verdict, and one `evaluate` measures a method by it."""
+
+from instrlens.scoring.constraints import WHOLES, Constraint, accuracy_frame
+from instrlens.scoring.evaluating import evaluate
+from instrlens.scoring.examples import (
+    Demonstration,
+    Example,
+    History,
+    check_types,
+    is_list_of,
+    system_text,
+    transcript,
+)
+from instrlens.scoring.rules import Check, Rule, ask, name_of
+from instrlens.scoring.scorer import Reply, Score, Scorer
+from instrlens.scoring.trials import MEASURES, Answer, ScoredReply, Trial, reply_frame, without_nan
+from instrlens.scoring.verdicts import (
+    BROKEN,
+    CUT_OFF,
+    FAILS,
+    LOOPS,
+    NOT_APPLICABLE,
+    PASSES,
+    RECITES,
+    UNSOUND,
+    describe_limit,
+)

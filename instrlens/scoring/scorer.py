@@ -1,0 +1,192 @@
+"""The one place that says whether a reply keeps a rule.
+
+1. A rule whose `when` says no is not applicable.
+2. Reasoning is taken off the reply, and the answer after it is judged.
+3. A reply that loops, only recites the rule, is broken or was cut off by our own limit is no pass.
+4. Of any other reply, the user's check decides.
+"""
+
+import numbers
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from instrlens.errors import InputError
+from instrlens.prompts import THOUGHT, Encoded
+from instrlens.scoring.constraints import Constraint
+from instrlens.scoring.examples import Example
+from instrlens.scoring.rules import Check, Messages, Rule, ask, name_of, takes_messages, yes_or_no
+from instrlens.scoring.verdicts import BROKEN, CUT_OFF, FAILS, NOT_APPLICABLE, PASSES
+from instrlens.steering import Generation, flags_of, instruction_in, is_broken
+
+_END_OF_THOUGHT = re.compile(
+    r"[<\[◁]/[\w:|]*(?:think|thought|reasoning)[\w|]*[>\]▷]|<\|channel\|>final<\|message\|>", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A reply, with all that its verdict can depend on.
+
+    Attributes:
+        messages: Those before it.
+        instruction: The marked instruction of its prompt.
+        is_unfinished: It was stopped before the model ended it.
+        is_cut_off: That was by a limit of ours. Under a user's own limit, the reply's start is judged.
+        example: The task's example that it answers, if it has one.
+    """
+
+    text: str
+    messages: Messages = ()
+    instruction: str = ""
+    is_unfinished: bool = False
+    is_cut_off: bool = False
+    example: Any = None
+
+    @classmethod
+    def to(cls, prompt: Encoded, text: str, stop_reason: str, max_new_tokens: int | None) -> "Reply":
+        """The reply to a prompt that was written under the user's limit, or under none."""
+        is_unfinished = stop_reason == "length"
+        is_cut_off = is_unfinished and max_new_tokens is None
+        return cls(text, prompt.messages, instruction_in(prompt), is_unfinished, is_cut_off)
+
+    @classmethod
+    def of(cls, generation: Generation, max_new_tokens: int | None) -> "Reply":
+        """The same, from what `generate` gives."""
+        return cls.to(generation.prompt, generation.text, generation.stop_reason, max_new_tokens)
+
+
+class Score(NamedTuple):
+    """What is said of one reply.
+
+    Attributes:
+        verdict: One of those in `verdicts`. None if a judge's answer was garbled.
+        raw: The scorer's own value from 0 to 1. None if it wasn't asked, or couldn't parse something.
+        flags: Which of "loops" and "recites" the reply does.
+    """
+
+    verdict: str | None
+    raw: float | None
+    flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A rule's check, a task's scorer or a judge, as one kind of thing.
+
+    Attributes:
+        name: What results call it.
+        batch: Gives each reply a bool, a number from 0 to 1, or None for what can't be parsed.
+        rule: The text that a reply may recite, if it isn't the prompt's marked instruction.
+        when: As a `Rule`'s.
+        is_judge: A None is then a garbled verdict, which is left out. Otherwise it is a failure.
+        identity: As `Judge._identity`.
+        min_new_tokens: With shorter replies, its scores would be wrong.
+        constraints: Gives a verdict on each of an example's constraints.
+    """
+
+    name: str
+    batch: Callable[[Sequence[Reply]], Sequence[Any]]
+    rule: str = ""
+    when: Callable[[Messages], Any] | None = None
+    is_judge: bool = False
+    identity: str | None = None
+    min_new_tokens: int = 1
+    constraints: Callable[[Example, str], Sequence[Constraint]] | None = None
+
+    @classmethod
+    def of(cls, rule: "Rule | Check") -> "Scorer":
+        """The scorer of a rule, or of a bare check. It asks about each distinct reply once."""
+        if isinstance(rule, Rule):
+            return replace(cls.of(rule.check), rule=rule.text, when=rule.when)
+        reads_messages = takes_messages(rule)
+        answers: dict[tuple[str, str], bool] = {}
+
+        def answer(reply: Reply) -> bool:
+            key = reply.text, repr(reply.messages) if reads_messages else ""
+            if key not in answers:
+                answers[key] = ask(rule, reply.text, reply.messages)
+            return answers[key]
+
+        return cls(name_of(rule), lambda replies: list(map(answer, replies)))
+
+    def __call__(self, example: Example, text: str) -> Any:
+        return self.batch([Reply(text, example.messages, example=example)])[0]
+
+    def applies(self, messages: Messages, text: str = "") -> bool:
+        """Whether the rule covers the reply to some messages. An error quotes that reply's `text`."""
+        if self.when is None:
+            return True
+        return yes_or_no(
+            partial(self.when, [dict(one) for one in messages]), text, whose="has a `when` that "
+        )
+
+    def values(self, replies: Sequence[Reply]) -> list[float | None]:
+        """The scorer's own value of each reply's answer."""
+        found = self.batch([self.answer_of(reply) for reply in replies]) if replies else []
+        for reply, value in zip(replies, found, strict=True):
+            if value is not None and not (
+                isinstance(value, numbers.Real | np.bool_) and 0 <= float(value) <= 1
+            ):
+                raise InputError(
+                    f"The scorer {self.name} returned {value!r} for {reply.example.request!r}. "
+                    "Return a bool, a number from 0 to 1, or None for a reply that can't be parsed."
+                )
+        return [None if value is None else float(value) for value in found]
+
+    def score(self, replies: Sequence[Reply], *, asks_unsound: bool = False) -> list[Score]:
+        """Each reply's verdict. With `asks_unsound`, one that is unsound gets the scorer's own value too."""
+        scores = list(map(self._before_asking, replies))
+        asked = [
+            at
+            for at, (reply, (verdict, _, _)) in enumerate(zip(replies, scores, strict=True))
+            if verdict is None or (asks_unsound and verdict != NOT_APPLICABLE and not reply.is_cut_off)
+        ]
+        for at, value in zip(asked, self.values([replies[at] for at in asked]), strict=True):
+            verdict = scores[at].verdict or (PASSES if (value or 0) >= 0.5 else FAILS)
+            # An unsound reply's garbled verdict is left out too, or else only such failures would count.
+            scores[at] = Score(None if value is None and self.is_judge else verdict, value, scores[at].flags)
+        return scores
+
+    def verdict(self, reply: Reply) -> str:
+        """One reply's verdict under a rule or a check."""
+        return self.score([reply])[0].verdict or FAILS
+
+    def answer_of(self, reply: Reply) -> Reply:
+        """A reply without its reasoning, unless the rule speaks of those tags. An open block leaves no answer."""
+        if THOUGHT.search(self._rule_of(reply)):
+            return reply
+        _, *after = _END_OF_THOUGHT.split(reply.text, maxsplit=1)
+        if after:
+            return replace(reply, text=after[0].lstrip())
+        return replace(reply, text="") if THOUGHT.match(reply.text.lstrip()) else reply
+
+    def _rule_of(self, reply: Reply) -> str:
+        return (reply.example and reply.example.instruction) or self.rule or reply.instruction
+
+    def _before_asking(self, reply: Reply) -> Score:
+        """The verdict where that needs no check, and otherwise None."""
+        rule = self._rule_of(reply)
+        answer = self.answer_of(reply).text
+        wanted = _texts_in([reply.example.reply, reply.example.answer]) if reply.example else []
+        flags = flags_of(answer, rule, reply.messages, is_unfinished=reply.is_unfinished, wanted=wanted)
+        if not self.applies(reply.messages, reply.text):
+            return Score(NOT_APPLICABLE, None, flags)
+        if flags and reply.text.strip():
+            return Score(flags[0], None, flags)
+        if reply.is_cut_off and reply.text.strip():
+            return Score(CUT_OFF, None, flags)
+        return Score(BROKEN if is_broken(answer, rule) else None, None, flags)
+
+
+def _texts_in(value: Any) -> list[str]:
+    """All the text in a value, such as the phrases among an IFEval example's arguments."""
+    if isinstance(value, dict):
+        return _texts_in(list(value.values()))
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in _texts_in(item)]
+    return [value] if isinstance(value, str) else []
