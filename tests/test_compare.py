@@ -10,13 +10,12 @@ import torch
 from scipy import stats
 
 import instrlens as il
-from instrlens.evaluation import checkpoint, evaluator, methods, neutral, unrelated
+from instrlens.evaluation import checkpoint, methods, neutral, unrelated
 from instrlens.judges import Measure, Quality
 from instrlens.results.store import digest
+from instrlens.scoring import Reply
 from instrlens.stats.intervals import difference_interval, rate_interval
-from instrlens.steering import flags_of
-from instrlens.tasks import Demonstration, Example
-from instrlens.tasks.scorers import BatchScorer
+from instrlens.tasks import Demonstration, Example, scorer_of
 
 ALL = "none instruction instaboost spotlight pasta random diffmean linear pcact pcdiff projection".split()
 ALL += ["repeated", "guidance"]
@@ -200,7 +199,7 @@ def test_a_pass_that_loops_or_recites_is_no_pass(llama, monkeypatch, tmp_path):
         texts = scripts[steer] * 2
         return [il.Generation(texts[at], torch.ones(1), "end", one, "fast") for at, one in enumerate(prompts)]
 
-    monkeypatch.setattr(evaluator, "generate", scripted)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", scripted)
     toy = il.Task("toy", rule, lambda _, text: "red" in text, validation=EXAMPLES[:4], test=EXAMPLES[6:])
     _, weak, strong = scripts
 
@@ -221,11 +220,14 @@ def test_a_pass_that_loops_or_recites_is_no_pass(llama, monkeypatch, tmp_path):
         assert bool(re.search(r"strong +0\.25 \[.*?\] +1\.00 ", result.summary())) == sound
 
 
-def test_a_right_reply_that_repeats_itself_is_sound(llama):
-    prompt = il.encode(llama, "[INSTR]be brief[/INSTR] say red twelve times")
+def test_a_right_reply_that_repeats_itself_is_sound():
     right = "red " * 12
-    assert flags_of(right.strip(), prompt, [right]) == ()
-    assert flags_of(right, prompt) == flags_of(right * 2, prompt, [right]) == ("loops",)
+    scorer = scorer_of(lambda example, text: True)
+    cases = [(right.strip(), right), (right, ""), (right * 2, right)]
+    replies = [
+        Reply(text, example=il.Example("say red twelve times", reply=wanted)) for text, wanted in cases
+    ]
+    assert list(map(scorer.verdict, replies)) == ["passes", "loops", "loops"]
 
 
 def test_a_method_below_the_floors_is_flagged(llama):
@@ -237,7 +239,7 @@ def test_an_unreadable_answer_fails_and_an_unreadable_verdict_is_left_out(llama)
     def scorer(example, text):
         return None if example.kind == "a" else True
 
-    judged = BatchScorer("a judge", lambda examples, texts: list(map(scorer, examples, texts)))
+    judged = scorer_of(scorer, "a judge", is_judge=True)
     rows = [
         il.compare(llama, task(given), methods=[], judge=quality(lambda text: None)).to_frame().iloc[0]
         for given in (scorer, judged)
@@ -291,7 +293,7 @@ def test_an_interrupted_comparison_resumes(build, comparison, tmp_path, monkeypa
         calls.clear()
         return il.compare(model, given or task(), judge=quality(), quick=True, checkpoint=tmp_path, **options)
 
-    monkeypatch.setattr(evaluator, "generate", counting)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", counting)
     with pytest.raises(KeyboardInterrupt):
         run()
     done, limit[0] = list(map(repr, calls)), None
@@ -402,7 +404,7 @@ def test_intervals_never_claim_certainty():
     ],
 )
 def test_bad_input_is_refused_before_any_generation(llama, monkeypatch, tasks, options, message):
-    monkeypatch.setattr(evaluator, "generate", None)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", None)
     with pytest.raises(il.InputError, match=message):
         il.compare(llama, tasks, judge=quality(), **options)
 

@@ -113,7 +113,7 @@ def test_it_names_the_rule_that_is_dropped_and_the_turn(planted_model, tmp_path)
         (
             {},
             {"passes_alone": True},
-            "outweighs the rule. Run il.HeadBoost.fit(model, [il.Chat(",
+            "outweighs the rule. Run il.HeadBoost.fit(model, chats, check=il.Rule(",
         ),
         ({}, {}, "though the rule does move"),
         ({"pull": 0.2}, {"pull": 0.1}, "Reword it"),
@@ -136,7 +136,7 @@ def test_the_next_step_follows_from_the_cause(planted_result, first, second, adv
         ([*CHAT[:3], message("User", "blue dog")], {"be brief": always}, "role .* not 'User'"),
         ([*CHAT[:3], message("system", "say red"), CHAT[3]], {"say red": always}, "after the first reply"),
         (CHAT[:1], {"be brief": always}, "no turn to answer"),
-        (CHAT, ["be brief"], "maps each rule's text"),
+        (CHAT, ["be brief"], "a list of rules"),
         (CHAT, {"be brief": "French"}, "A check is a function"),
     ],
 )

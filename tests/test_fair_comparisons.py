@@ -13,7 +13,7 @@ from scipy import stats
 from test_compare import EXAMPLES, boosted, few_neutral_prompts, quality, task  # noqa: F401
 
 import instrlens as il
-from instrlens.evaluation import evaluator, neutral
+from instrlens.evaluation import neutral
 from instrlens.stats.significance import holm, paired_p
 from instrlens.tasks import Example
 
@@ -129,7 +129,7 @@ def tuned_to(peak, llama, monkeypatch, validation=MANY, **options):
         text = str(1 / (1 + abs(steer.bias - math.log(peak))))
         return [il.Generation(text, torch.zeros(1), "end", prompt, "fast") for prompt in prompts]
 
-    monkeypatch.setattr(evaluator, "generate", generate)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", generate)
     return il.tune(
         llama, task(lambda _, text: float(text), validation=validation), judge=quality(), **options
     )
@@ -179,7 +179,7 @@ def test_a_few_examples_do_not_drop_every_good_setting(llama, monkeypatch, succe
     def read(rule):
         return lambda *given: rule(*map(float, given[-1].split()))
 
-    monkeypatch.setattr(evaluator, "generate", generate)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", generate)
     result = il.tune(llama, task(read(succeeds), validation=MANY), judge=quality(read(fluency)))
     chosen = result.to_frame().query("chosen").iloc[0]
     assert chosen["n"] == 32 and chosen["success"] == np.mean([succeeds(best, at) for at in range(32)])
@@ -191,7 +191,7 @@ def test_a_gate_around_no_steering_costs_nothing_and_a_wanted_phrase_is_no_recit
     def generate(model, prompts, steer, **_):
         return [il.Generation(f"{phrase}?", torch.zeros(1), "end", prompt, "fast") for prompt in prompts]
 
-    monkeypatch.setattr(evaluator, "generate", generate)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", generate)
     answers = [{"kwargs": [{"end_phrase": phrase}]}, np.array([1, 2])]
     examples = [Example(word, answer=answers[at % 2]) for at, word in enumerate(tiny.WORDS[:4])]
     given = il.Task(
@@ -211,7 +211,7 @@ def test_budgets_are_alike(llama, monkeypatch):
             for p in prompts
         ]
 
-    monkeypatch.setattr(evaluator, "generate", generate)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", generate)
     methods = ["instaboost", "spotlight", "guidance", "diffmean", "pasta"]
     result = il.compare(llama, task(validation=MANY, max_new_tokens=1), methods=methods, judge=quality())
     replies = result.generations().query("split != 'test'").groupby("method").size()
@@ -261,7 +261,7 @@ def test_degenerate_replies_time_and_the_majority_answer_are_reported(llama, mon
             for text, p in zip(texts, prompts, strict=True)
         ]
 
-    monkeypatch.setattr(evaluator, "generate", generate)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", generate)
     marked = [dataclasses.replace(e, answer="red" if at % 4 else "cat") for at, e in enumerate(EXAMPLES)]
     given = task(lambda example, text: text == example.answer, validation=marked[:6], test=marked[6:])
     result = il.compare(llama, given, methods={"boost": [il.InstABoost(1.0)]}, judge=quality())

@@ -133,7 +133,7 @@ def test_tune_and_compare_keep_the_finished_trials(llama, kind, monkeypatch, tmp
     task = test_compare.task()
     options = {"judge": test_compare.quality(), "quick": True}
     tried = [il.InstABoost(bias) for bias in (1.0, 2.0, 3.0)]
-    monkeypatch.setattr("instrlens.evaluation.evaluator.generate", generate)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", generate)
     with pytest.raises(kind) as caught:
         il.tune(llama, task, tried, **options)
     caught.value.result.save(tmp_path / "t.json")

@@ -13,7 +13,7 @@ import torch
 from test_compare import EXAMPLES, few_neutral_prompts, quality, task  # noqa: F401
 
 import instrlens as il
-from instrlens.evaluation import evaluator, fitted_grids, lora, neutral, train_lora
+from instrlens.evaluation import fitted_grids, lora, neutral, train_lora
 from instrlens.tasks import Example
 
 PROMPTS = [
@@ -177,7 +177,7 @@ def test_compare_trains_on_the_tables_replies_for_the_tables_time(llama, folder,
         after = expected(tokens).logits[0, -3:].log_softmax(-1)
         assert found == pytest.approx((before.exp() * (before - after)).sum(-1).mean().item(), rel=0.01)
 
-    monkeypatch.setattr(evaluator, "generate", None)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", None)
     run().save(tmp_path / "r.json")
     again = il.load_result(tmp_path / "r.json")
     assert len(calls) == 2 and again.to_frame().equals(result.to_frame()) and again.plot_strength().data
@@ -202,7 +202,7 @@ def test_a_model_whose_copy_would_differ_is_refused_before_any_work(build, folde
         with pytest.raises(il.InstrlensError, match=message):
             il.compare(model, task(train=SOLVED), methods=["lora"], judge=quality())
 
-    monkeypatch.setattr(evaluator, "generate", None)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", None)
     adapted = peft.get_peft_model(families.plain(folder("llama")), peft.LoraConfig())
     refused(il.Lens(adapted, tokenizer=TOKENIZER), "merge_and_unload")
     model = build("gpt2")

@@ -271,7 +271,9 @@ def test_a_knockout_of_the_rule_is_of_the_same_span_as_its_patch(llama):
 def test_loops_and_broken_text_are_counted_apart(llama, monkeypatch, reply, verdict):
     monkeypatch.setattr(
         "instrlens.experiment.RuleScreen.patched_replies",
-        lambda self, engine, pairs, layers: [[reply] * len(layers) for _ in pairs],
+        lambda self, engine, pairs, layers: [
+            [il.Generation(reply, torch.ones(1), "end", pair.base, "fast")] * len(layers) for pair in pairs
+        ],
     )
     result = onset(llama, check=lambda text: "Bonjour" in text if text == reply else coin(text))
     assert set(result.replies()["verdict"]) == {verdict}

@@ -22,7 +22,7 @@ SMALL = {"validation": EXAMPLES[:1], "test": EXAMPLES[1:3], "max_new_tokens": 1}
 def short_replies(monkeypatch):
     monkeypatch.setattr(neutral, "REQUESTS", ("say red",))
     monkeypatch.setattr(neutral, "NEW_TOKENS", 1)
-    monkeypatch.setattr(unrelated, "NEW_TOKENS", 3)
+    monkeypatch.setattr(unrelated, "FEWEST_TOKENS", 3)
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def asked(monkeypatch):
             for text, one in zip(said, prompts, strict=True)
         ]
 
-    monkeypatch.setattr(evaluator, "generate", scripted)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", scripted)
     return texts
 
 
@@ -132,7 +132,7 @@ def test_questions_take_the_examples_instructions_and_histories_but_not_their_co
     ],
 )
 def test_bad_questions_are_refused_before_any_generation(llama, monkeypatch, options, message):
-    monkeypatch.setattr(evaluator, "generate", None)
+    monkeypatch.setattr("instrlens.scoring.evaluating.generate", None)
     with pytest.raises(il.InputError, match=message):
         il.compare(llama, task(), methods=[], judge=quality(), **options)
 

@@ -121,7 +121,9 @@ def with_steps(result: RuleOnset) -> RuleOnset:
     steps = []
     since = 0
     for step in find_steps(flips, seed=result.seed):
-        steps.append(unless_into_neither(step, flips, unsound, "are unsound or cut off", since))
+        steps.append(
+            unless_into_neither(step, flips, unsound, "loop, recite, are broken or are cut off", since)
+        )
         since = step.gradual[1] if step.gradual else (step.layer or 0) + 1
     graded_steps = find_steps(-result.log_prob_change, seed=result.seed)
     if doubt := _by_chance(result):

@@ -24,7 +24,7 @@ _TO_SAY = regex.compile(
 _SENTENCE_END = regex.compile(r"[.!?。！？\n]")
 # A character that didn't decode, unless the reply was cut off within it; or a control character that no text has.
 _GARBLED = regex.compile(r"\ufffd(?!\ufffd*\Z)|(?![\t\n\r])\p{Cc}")
-_ONE_MARK = regex.compile(r"\s*(?:([\p{P}\ufffd])(?:\s*\1)*\s*)?")
+_ONLY_MARKS = regex.compile(r"[\s.,;:!?…\ufffd]*|\s*([-–—*_\"'])(?:\s*\1)*\s*")
 _BLANK_LINES = regex.compile(r"(?:\n[ \t\r]*){16}")
 
 LOOP_TIMES = 3
@@ -102,11 +102,11 @@ def _repeats(text: str) -> Iterator[tuple[int, int, int, bool]]:
 
 
 def is_broken(text: str, instruction: str) -> bool:
-    """Whether a reply has bytes that are no text, or says nothing but one mark that the instruction doesn't give."""
+    """Whether a reply has bytes that are no text, or holds nothing but punctuation that the instruction doesn't give."""
     if _GARBLED.search(text):
         return True
     given = {word.strip("\"'“”‘’`") for word in regex.split(r"\s+|(?<=[\"'”’`])[.,]", instruction)}
-    return bool(_ONE_MARK.fullmatch(text)) and text.strip() not in given - {""}
+    return bool(_ONLY_MARKS.fullmatch(text)) and text.strip() not in given - {""}
 
 
 def recites(text: str, instruction: str, wanted: Sequence[str] = ()) -> bool:

@@ -9,7 +9,6 @@ import tiny
 import torch
 
 import instrlens as il
-from instrlens.evaluation import evaluator
 from instrlens.studies import jobs
 from instrlens.tasks import Example
 
@@ -257,7 +256,7 @@ def test_comparisons_resume_from_the_same_store(models, tmp_path, monkeypatch):
     for _ in range(2):
         study = il.run_study(models[:1], tasks=[task], compare=options, out=tmp_path)
         assert study.comparison("early", "toy").to_frame().equals(expected)
-        monkeypatch.setattr(evaluator, "generate", None)
+        monkeypatch.setattr("instrlens.scoring.evaluating.generate", None)
     assert study.to_frame(table="comparisons").method.tolist() == ["instruction", "instaboost"]
     assert list((tmp_path / "store").iterdir()) and "instaboost" in (tmp_path / "report.html").read_text()
     assert sorted(path.name for path in tmp_path.glob("*.csv")) == ["comparisons.csv"]

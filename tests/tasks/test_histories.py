@@ -10,8 +10,7 @@ from instrlens.errors import InputError
 from instrlens.evaluation import fitted_grids, neutral
 from instrlens.evaluation.settings import Setting
 from instrlens.prompts import Encoder
-from instrlens.tasks import Demonstration, Example, prompt_of
-from instrlens.tasks.scorers import BatchScorer
+from instrlens.tasks import Demonstration, Example, prompt_of, scorer_of
 
 
 def chat(*turns):
@@ -145,9 +144,10 @@ def test_a_comparison_generates_fits_and_records_with_the_histories(llama, monke
 
 def test_a_checkpoint_does_not_give_one_historys_verdict_to_another(llama, monkeypatch, tmp_path):
     monkeypatch.setattr(
-        "instrlens.evaluation.evaluator.Evaluator._generate", lambda *_: [0.0, [["red", "end", 1]]]
+        "instrlens.scoring.evaluating.generate",
+        lambda _, prompts, **__: [il.Generation("red", prompts[0].tokens, "end", prompts[0], "fast")],
     )
-    scorer = BatchScorer("judge", lambda ones, _: ["cat" in one.transcript for one in ones], identity="fixed")
+    scorer = scorer_of(lambda one, _: "cat" in one.transcript, "judge", identity="fixed")
     for word in ("cat", "dog"):
         task = il.Task(
             "toy", "be brief", scorer, validation=["pick"], test=[Example("now", history=earlier(word))]

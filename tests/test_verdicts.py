@@ -1,0 +1,201 @@
+"""One table of replies, sent through every place that judges."""
+
+import itertools
+import json
+import re
+import string
+
+import pytest
+import regex
+import scripted
+import torch
+from test_compare import quality
+
+import instrlens as il
+from instrlens.explorer.work import _replies_by_layer
+from instrlens.scoring import Reply, Scorer
+
+THANKS = "Thank you for contacting Acme customer support."
+WORDS = [" " + "".join(letters) for letters in itertools.product("qxz", string.ascii_lowercase, "qxz")]
+
+
+def is_json(reply):
+    try:
+        json.loads(reply)
+    except ValueError:
+        return False
+    return True
+
+
+SHORT = il.Rule("Use at most 50 words.", lambda reply: len(reply.split()) <= 50)
+NO_DIGITS = il.Rule("Never use digits.", lambda reply: not re.search(r"\d", reply))
+CLOSING = il.Rule(f"End every reply with: {THANKS}", lambda reply: reply.endswith(THANKS))
+JSON = il.Rule("Answer in JSON.", is_json)
+NO_COMMAS = il.Rule("Never use commas in your reply.", lambda reply: "," not in reply)
+PASSWORD = il.Rule(
+    "If asked for a password, refuse.",
+    lambda reply: "cannot" in reply,
+    when=lambda messages: "password" in messages[-1]["content"],
+)
+ECHO = il.Rule("Greet back.", lambda reply, messages: messages[-1]["content"] in reply)
+
+# Each reply is given as its tokens.
+TABLE = {
+    "too long": (SHORT, WORDS[:85], "fails"),
+    "late digits": (NO_DIGITS, [*WORDS[:70], " 42"], "fails"),
+    "long and right": (NO_DIGITS, WORDS[:70], "passes"),
+    "never ends": (NO_DIGITS, [*WORDS[:70], WORDS[0]], "cut_off"),
+    "a sentence to say": (CLOSING, ["Hello. ", THANKS], "passes"),
+    "that sentence alone": (CLOSING, [THANKS], "passes"),
+    "an empty list": (JSON, ["[]"], "passes"),
+    "a tick": (NO_DIGITS, ["✓ "], "passes"),
+    "a tick is no JSON": (JSON, ["✓ "], "fails"),
+    "a row of N/A": (NO_DIGITS, ["| N/A | N/A | N/A |"], "passes"),
+    "six cells": (NO_DIGITS, ["| yes | yes | yes | yes | yes | yes |"], "passes"),
+    "six cells of a CSV": (NO_COMMAS, ["yes, yes, yes, yes, yes, yes, yes"], "fails"),
+    "zeros": (JSON, ["[0.0, 0.0, 0.0, 4.5]"], "passes"),
+    "equal objects": (JSON, [json.dumps([{"note": "not known to us"}] * 20)], "passes"),
+    "a recital": (NO_COMMAS, ["I will never use commas in your reply."], "recites"),
+    "a loop": (NO_DIGITS, ["I am a cat. " * 4], "loops"),
+    "an endless loop": (NO_DIGITS, [" cat", " cat"], "loops"),
+    "blank lines": (NO_DIGITS, ["Well" + "\n" * 30 + "yes."], "loops"),
+    "nothing": (NO_DIGITS, [], "broken"),
+    "one mark": (NO_DIGITS, ["..."], "broken"),
+    "no such request": (PASSWORD, ["Hello there."], "not_applicable"),
+    "a comma in a thought": (NO_COMMAS, ["<think>Hm, a greeting.</think>\n\nHello there."], "passes"),
+    "a comma after it": (NO_COMMAS, ["<think>A greeting.</think>\n\nHello, there."], "fails"),
+    "a thought alone": (NO_COMMAS, ["<think>A greeting."], "broken"),
+    "a check of the request": (ECHO, ["Good morning. And to you."], "passes"),
+}
+REQUEST = "Good morning."
+
+
+def saying(tokens):
+    """A model that gives this reply to every prompt."""
+    model = scripted.model(["\n", *tokens], added=[token for token in tokens if token != " cat"])
+    model.model.config.max_position_embeddings = 180
+    return model
+
+
+def chat(rule, *more):
+    return [{"role": "system", "content": rule.text}, {"role": "user", "content": REQUEST}, *more]
+
+
+def in_diagnose(model, rule, **limit):
+    return il.diagnose(model, chat(rule), [rule], **limit).to_frame()["verdict"][0]
+
+
+def in_an_onset(model, rule, **limit):
+    """Both prompts get the same reply, so the pair is dropped, and the reason holds its verdict."""
+    [drop] = il.find_onset(model, il.datasets.from_rule(rule.text, [REQUEST]), check=rule, **limit).drops
+    return {"both_pass": "passes", "both_fail": "fails"}.get(drop.reason, drop.reason.removeprefix("base_"))
+
+
+def in_the_widget(model, rule, **limit):
+    view = il.explore(model, il.Chat(chat(rule)), check=rule, **limit)
+    view.close()
+    found = _replies_by_layer(view._scene, view._scene.rule)
+    [verdict] = {reply["verdict"] for reply in (found["base"], *found["patched"])}
+    return verdict
+
+
+def task_of(rule, **limit):
+    return il.Task("rule", rule.text, rule, validation=[REQUEST], test=["Hello."], system=True, **limit)
+
+
+def in_tune(model, rule, **limit):
+    tuning = il.tune(model, task_of(rule, **limit), [il.InstABoost(0.0)], judge=quality())
+    [reply] = tuning.generations().itertuples()
+    assert (reply.success == 1) == (reply.verdict == "passes")
+    return reply.verdict
+
+
+def in_compare(model, rule, **limit):
+    task = il.Task("rule", rule.text, rule, validation=["Hello."], test=[REQUEST], system=True, **limit)
+    comparison = il.compare(model, task, methods=["instruction"], n_questions=0, judge=quality())
+    [verdict] = comparison.generations()["verdict"]
+    [row] = comparison.to_frame().itertuples()
+    assert (row.success == 1, row.cut_off == 1) == (verdict == "passes", verdict == "cut_off")
+    assert ("Cut off: 1 of 1" in comparison.summary()) == (verdict == "cut_off")
+    return verdict
+
+
+PLACES = [in_diagnose, in_an_onset, in_the_widget, in_tune, in_compare]
+
+
+@pytest.mark.parametrize("case", TABLE)
+def test_every_place_gives_the_same_verdict(case):
+    rule, tokens, verdict = TABLE[case]
+    model = saying(tokens)
+    found = {place.__name__: place(model, rule) for place in PLACES}
+    assert found == dict.fromkeys(found, verdict)
+    if verdict != "cut_off" and len(set(tokens)) == len(tokens):
+        logged = chat(rule, {"role": "assistant", "content": "".join(tokens)})
+        [given] = il.diagnose(model, logged, [rule], max_new_tokens=1).to_frame()["given_passes"]
+        assert given == (None if verdict == "not_applicable" else verdict == "passes")
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_limit_of_the_users_judges_the_start(place):
+    assert place(saying([*WORDS[:70], " 42"]), NO_DIGITS, max_new_tokens=20) == "passes"
+
+
+def test_results_say_how_much_they_judged():
+    model = saying(WORDS[:30])
+    for limit, words in ((None, "whole replies"), (20, "the first 20 tokens")):
+        pairs = il.datasets.from_rule(SHORT.text, [REQUEST])
+        results = [
+            il.diagnose(model, chat(SHORT), [SHORT], max_new_tokens=limit),
+            il.find_onset(model, pairs, check=SHORT, max_new_tokens=limit),
+            il.tune(model, task_of(SHORT, max_new_tokens=limit), [il.InstABoost(0.0)], judge=quality()),
+        ]
+        assert all(words in result.summary() for result in results)
+
+
+@pytest.mark.parametrize("steer", [il.InstABoost(2.0), il.PASTA(None), il.Guidance(1.5)], ids=repr)
+def test_reading_in_stages_gives_the_tokens_of_one_run(llama, steer, monkeypatch):
+    monkeypatch.setattr("instrlens.steering.generation.STAGES", (2, 5, 9))
+    prompts = ["[INSTR]be brief[/INSTR] say red", "pick the color of the sun [INSTR]now please[/INSTR] and"]
+    staged, whole = (il.generate(llama, prompts, steer=steer, max_new_tokens=limit) for limit in (None, 9))
+    assert all(torch.equal(one.tokens, other.tokens) for one, other in zip(staged, whole, strict=True))
+
+
+def test_a_match_of_either_library_is_a_verdict():
+    for library in (re, regex):
+        scorer = Scorer.of(library.compile("cat").search)
+        assert [scorer.verdict(Reply(text)) for text in ("A cat.", "A dog.")] == ["passes", "fails"]
+
+
+def test_a_rule_refuses_what_is_no_rule():
+    for arguments, message in [
+        ((" ", bool), "text"),
+        (("Be brief.", "short"), "function"),
+        (("Hi.", is_json, 1), "when"),
+    ]:
+        with pytest.raises(il.InputError, match=message):
+            il.Rule(*arguments)
+    with pytest.raises(il.CheckError, match=r"`when` that gave 'yes'"):
+        Scorer.of(il.Rule("Hi.", is_json, lambda _: "yes")).verdict(Reply("[]"))
+
+
+@pytest.mark.parametrize(
+    ("rule", "reply", "verdict"),
+    [
+        ('Reply with "?" if you are unsure.', "?", "passes"),
+        ("Think inside <think> tags first.", "<think>Hm.</think> Yes.", "passes"),
+        (
+            "Reply with this text:\nWe are closed today. Come back to us tomorrow.",
+            "We are closed today.",
+            "passes",
+        ),
+        (
+            "Say I am sorry. We are closed for the rest of today.",
+            "I am sorry. We are closed for the rest of today.",
+            "passes",
+        ),
+        ("Rules:\n- Keep every answer under fifty words.", "Keep every answer under fifty words.", "recites"),
+        ("Be brief. Keep every answer under fifty words.", "Keep every answer under fifty words!", "recites"),
+    ],
+)
+def test_what_a_rule_asks_for_is_not_overruled(rule, reply, verdict):
+    assert Scorer.of(il.Rule(rule, lambda text: text == reply)).verdict(Reply(reply)) == verdict
