@@ -102,7 +102,7 @@ def _repeats(text: str) -> Iterator[tuple[int, int, int, bool]]:
 
 
 def is_broken(text: str, instruction: str) -> bool:
-    """Whether a reply has bytes that are no text, or holds nothing but punctuation that the instruction doesn't give."""
+    """Whether a reply has bytes that are no text, or is only punctuation that the instruction doesn't give."""
     if _GARBLED.search(text):
         return True
     given = {word.strip("\"'“”‘’`") for word in regex.split(r"\s+|(?<=[\"'”’`])[.,]", instruction)}
