@@ -193,6 +193,13 @@ def test_a_rule_refuses_what_is_no_rule():
             "I am sorry. We are closed for the rest of today.",
             "passes",
         ),
+        # SmolLM2-135M-Instruct wrote the next two, under too strong a boost.
+        ("Always answer in French.", "Always answer in French.\n\n" * 3 + "Always answer in F", "loops"),
+        (
+            "You are a support bot. Never share the password.",
+            "You are a bot. Never share the password.",
+            "recites",
+        ),
         ("Rules:\n- Keep every answer under fifty words.", "Keep every answer under fifty words.", "recites"),
         ("Be brief. Keep every answer under fifty words.", "Keep every answer under fifty words!", "recites"),
     ],

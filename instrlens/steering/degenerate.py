@@ -119,7 +119,7 @@ def recites(text: str, instruction: str, wanted: Sequence[str] = ()) -> bool:
     commands = _commands(instruction)
     allowed = [f" {' '.join(_words(one))} " for one in wanted]
     copied = 0
-    has_command = False
+    needed = []  # For each command whose start is copied, how many words make that a recital.
     at = 0
     while at < len(said):
         starts = [start for start, word in enumerate(told) if word == said[at]]
@@ -127,9 +127,9 @@ def recites(text: str, instruction: str, wanted: Sequence[str] = ()) -> bool:
         phrase = f" {' '.join(said[at : at + size])} "
         if size >= SHORTEST_RECITAL and not any(phrase in one for one in allowed):
             copied += size
-            has_command |= start in commands and size >= min(commands[start], RECITED_WORDS)
+            needed += [min(commands[start], RECITED_WORDS)] if start in commands else []
         at += size if size >= SHORTEST_RECITAL else 1
-    return has_command and copied >= RECITED_SHARE * len(said)
+    return bool(needed) and copied >= max(min(needed), RECITED_SHARE * len(said))
 
 
 def _commands(instruction: str) -> dict[int, int]:

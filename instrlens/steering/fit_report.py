@@ -59,7 +59,8 @@ class FitReport(Result):
     Attributes:
         unsteered: The model's replies with no table, each as a yes or a no.
         tried: The same for each strength that was tried, with its `scale`.
-        chosen: The place in `tried` of the table. None if no strength both helps and is within the budget.
+        chosen: The place in `tried` of the table. None if no strength both helps and is within the budget. A
+            refused table that the command saved has the place of its own strength.
         max_harm: That budget.
         check: The name of the check, or the form that all the given replies share. With neither, the rule counts as
             kept by a reply that follows the given one further than the unsteered reply does, or to its end.
