@@ -1,14 +1,17 @@
 """Feed cells' jobs to workers, and store each value as it arrives."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
 
+from instrlens.errors import InstrlensError
 from instrlens.results import Store
-from instrlens.studies.workers import Workers
+from instrlens.studies.workers import Workers, attempt
 
 K = TypeVar("K")
+_LOST = "The cluster was lost ({}). Finished shards are kept: run the study again."
 
 
 class Job(NamedTuple):
@@ -32,7 +35,7 @@ class Schedule:
         self.on_job = on_job
         self.values: dict[str, Any] = {}
         self.absent: set[str] = set()
-        self.running: dict[str, Job] = {}
+        self.running: dict[Future[Any], Job] = {}
 
     def run(self, cells: Mapping[K, Work]) -> Iterator[tuple[K, Any]]:
         """Yield each cell's label with its result, or the error that stopped it. No job is left running."""
@@ -44,7 +47,10 @@ class Schedule:
                 except Exception as end:  # Whatever stops one cell must not stop the others.
                     del waiting[label]
                     yield label, end.value if isinstance(end, StopIteration) else end
-            self._fill(list(waiting.values()))
+            try:
+                self._fill(list(waiting.values()))
+            except (OSError, RuntimeError) as error:
+                raise InstrlensError(_LOST.format(error)) from error
             if self.running:
                 self._collect()
         self.values.clear()
@@ -70,13 +76,18 @@ class Schedule:
         for job in (job for rank in zip_longest(*queues) for job in rank if job is not None):
             if len(self.running) >= room:
                 break
-            if job.key not in self.running and not self._done(job):
-                self.running[job.key] = job
-                self.workers.submit(job.key, job.call)
+            if all(job.key != other.key for other in self.running.values()) and not self._done(job):
+                self.running[self.workers.executor.submit(attempt, job.call)] = job
 
     def _collect(self) -> None:
-        key, value = self.workers.finished()
-        if self.running.pop(key).keep and not isinstance(value, Exception):
-            self.store.put(key, value)
-        self.values[key] = value
-        self.on_job()
+        ended, _ = wait(self.running, return_when=FIRST_COMPLETED)
+        for future in sorted(ended, key=Future.cancelled):  # What was finished is stored first.
+            job = self.running.pop(future)
+            if future.cancelled():
+                raise InstrlensError(_LOST.format("it cancelled a job"))
+            # A future holds an error of its own if its job killed every worker that tried it.
+            value = future.exception() or future.result()
+            if job.keep and not isinstance(value, Exception):
+                self.store.put(job.key, value)
+            self.values[job.key] = value
+            self.on_job()
