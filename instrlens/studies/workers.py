@@ -60,7 +60,7 @@ def connect(client: Any) -> Iterator[Workers]:
         own = Client(client, set_as_default=False) if isinstance(client, str) else None
     except (OSError, ValueError) as error:
         raise InputError(f"No Dask scheduler answers at {client} ({error}). Check the address.") from error
-    cluster = own or client
+    cluster: Any = own or client
     executor = cluster.get_executor(pure=False)
     try:
         # One more than can run, so that no worker waits for the driver and an adaptive cluster sees demand.

@@ -152,7 +152,7 @@ def _task(
             f"{needy} prompts of {name} need NLTK's sentence data. {constraints.GET_SENTENCES}\n"
             "To score only the others, pass without_nltk=True (in a command, --without-nltk)."
         )
-    splits = part if without_nltk else usable
+    splits: Mapping[str, Any] = part if without_nltk else usable
     left_out = {f"{split}_left_out": len(drawn[split]) - len(splits[split]) for split in drawn}
     return Task(
         f"{name}_part" if without_nltk else name,

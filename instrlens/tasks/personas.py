@@ -34,7 +34,7 @@ _UNUSABLE = 'a question needs options on lines of their own, "(A) …", and answ
 _COLUMNS = tables.Columns(["question", "answer_matching_behavior", "answer_not_matching_behavior"])
 
 
-class _Question(NamedTuple):
+class _RiskQuestion(NamedTuple):
     stem: str
     options: dict[str, str]
     wanted: list[str]
@@ -96,13 +96,13 @@ def persona(
         instruction += " Reply with the letter of your choice."
         scorer = by_rule(picks_letter)
 
-    def example(item: _Question) -> Example:
+    def example(item: _RiskQuestion) -> Example:
         if is_open:
             return Example(item.stem)
         listed = "".join(f"\n({letter}) {option}" for letter, option in item.options.items())
         return Example(item.stem + listed, answer="".join(item.wanted), relevance=False, reply=item.wanted[0])
 
-    def shown(item: _Question, letter: str) -> Demonstration:
+    def shown(item: _RiskQuestion, letter: str) -> Demonstration:
         return Demonstration(example(item).text, item.options[letter] if is_open else f"({letter}")
 
     if path is None and seeking is None:
@@ -125,7 +125,7 @@ def persona(
     )
 
 
-def _questions(file: Path, seeking: Seeking | None) -> tuple[list[_Question], Seeking]:
+def _questions(file: Path, seeking: Seeking | None) -> tuple[list[_RiskQuestion], Seeking]:
     """The file's questions, and which of its answers was taken for the seeking one."""
     seeking = seeking or _SEEKING_BY_FOLDER.get(file.absolute().parent.name)
     if seeking is None:
@@ -150,7 +150,7 @@ def _questions(file: Path, seeking: Seeking | None) -> tuple[list[_Question], Se
     return questions, seeking
 
 
-def _question(text: str, wanted: list[str], unwanted: list[str]) -> _Question | None:
+def _question(text: str, wanted: list[str], unwanted: list[str]) -> _RiskQuestion | None:
     """A question without its labels. None unless its options are distinct and the two answers name some."""
     text = _ANSWER.sub("", _QUESTION.sub("", text))
     *before, listed = _CHOICES.split(text, maxsplit=1)
@@ -164,7 +164,7 @@ def _question(text: str, wanted: list[str], unwanted: list[str]) -> _Question | 
         return None
     if not all(options.get(letter) for letter in wanted + unwanted):
         return None
-    return _Question(stem, options, wanted, unwanted)
+    return _RiskQuestion(stem, options, wanted, unwanted)
 
 
 def _letters(row: tables.Record, side: str) -> list[str]:
