@@ -30,6 +30,6 @@ if __name__ == "__main__":
     messages = [{"role": "system", "content": " ".join(RULES)}]
     messages += [{"role": "user", "content": request} for request in REQUESTS]
     start = time.perf_counter()
-    diagnosis = il.diagnose(model, messages, RULES)
+    diagnosis = il.diagnose(model, messages, RULES, max_new_tokens=48)
     print(f"{diagnosis}\nIt took {time.perf_counter() - start:.0f} s.")
     diagnosis.save(args.out)

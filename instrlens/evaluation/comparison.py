@@ -43,7 +43,7 @@ class Comparison(Result):
     """
 
     format: ClassVar[str] = "instrlens.comparison"
-    format_version: ClassVar[int] = 3
+    format_version: ClassVar[int] = 4
 
     tasks: dict[str, TaskRecord]
     outcomes: dict[str, dict[str, Outcome]]

@@ -41,7 +41,7 @@ class Tuning(Result):
     """
 
     format: ClassVar[str] = "instrlens.tuning"
-    format_version: ClassVar[int] = 3
+    format_version: ClassVar[int] = 4
 
     task: TaskRecord
     search: Search

@@ -38,7 +38,8 @@ def steered(
             knows its own. Methods on several spans take a mapping from their names to texts, and latent methods
             take none.
         occurrence: Which match to steer where a row has several: 0 is the first, or the system turn's if that has
-            one, and -1 is the last. By default it is the system turn's, and other repeats are an error.
+            one, and -1 is the last. By default it is the system turn's, and other repeats are an error. For a fitted
+            table, only the copies in its own turn count.
         allow_missing: Leave a row without the instruction unsteered. By default it is an error.
 
     Returns:
@@ -80,7 +81,8 @@ def attach(
             knows its own. Methods on several spans take a mapping from their names to texts, and latent methods
             take none.
         occurrence: Which match to steer where a row has several: 0 is the first, or the system turn's if that has
-            one, and -1 is the last. By default it is the system turn's, and other repeats are an error.
+            one, and -1 is the last. By default it is the system turn's, and other repeats are an error. For a fitted
+            table, only the copies in its own turn count.
         allow_missing: Leave a row without the instruction unsteered. By default it is an error.
 
     Returns:

@@ -64,7 +64,7 @@ class Study(Result):
     """
 
     format: ClassVar[str] = "instrlens.study"
-    format_version: ClassVar[int] = 6
+    format_version: ClassVar[int] = 7
 
     name: str
     onsets: list[OnsetCell]
