@@ -17,6 +17,7 @@ from instrlens.engine.edits import (
     attention_pattern,
     bind,
 )
+from instrlens.engine.following import followers
 from instrlens.engine.lens import Lens, Model, adapter_of, as_lens, encode
 from instrlens.engine.logits import check_finite_logits, not_finite
 from instrlens.engine.running import (
@@ -29,7 +30,6 @@ from instrlens.engine.running import (
 )
 from instrlens.engine.runs import (
     Group,
-    GroupContinuation,
     PatchBranch,
     PromptContinuation,
     Rerun,

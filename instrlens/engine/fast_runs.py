@@ -1,12 +1,12 @@
 """The fast sweep: clean runs that are kept, and branches that compute only what they can change."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from instrlens.engine.cache import Cache
@@ -24,6 +24,7 @@ from instrlens.engine.runs import (
     first_true,
 )
 from instrlens.engine.session import CachedSession, Prefix
+from instrlens.engine.trails import Trail
 from instrlens.engine.walk import Variant, Walker
 
 
@@ -77,7 +78,7 @@ class FastRuns(Runs):
             self.session.cache.extend(seconds.cache)
             self.session.prompts += seconds.prompts
 
-    def _logits_after(
+    def logits_after(
         self, continuations: Sequence[PromptContinuation]
     ) -> Iterator[Float[Tensor, "token vocab"]]:
         cache = self.session.cache
@@ -98,29 +99,15 @@ class FastRuns(Runs):
             final = self.walker.read(cache, rows, torch.tensor(tokens), self.edits, keep=False)
             yield from check_finite_logits(self.walker.stack.unembed(final)).split([row.size for row in rows])
 
-    def _continuations_at_once(self, longest: int) -> int:
-        size = 2 * (self.session.cache.row_bytes + 4 * (1 + longest) * self.model.n_vocab)
-        return max(int(self.walker.budget / 4 // size), len(self.groups))
-
-    def _continued(self, parents: Sequence[int], groups: Sequence[Group]) -> Runs:
-        made = copy.copy(self)
-        sides = [(at, side) for at, group in enumerate(groups) for side in range(len(group.tokens))]
-        made.groups = groups
-        made.rows = {both: row for row, both in enumerate(sides)}
-        made.session = self.session.fork([self.rows[parents[at], side] for at, side in sides])
-        made.logits = [self.logits[parent] for parent in parents]
-        new = [groups[at].tokens[side][len(self.groups[parents[at]].tokens[side]) :] for at, side in sides]
-        sizes = [len(tokens) for tokens in new]
-        if any(sizes):
-            found = iter(check_finite_logits(made.session.feed(new, sizes)).split(sizes))
-            made.logits = [torch.stack([torch.cat([one, next(found)]) for one in old]) for old in made.logits]
-        return made
-
     def branch(
-        self, branches: Sequence[PatchBranch | Rerun], variants: Sequence[Variant]
+        self,
+        branches: Sequence[PatchBranch | Rerun],
+        variants: Sequence[Variant],
+        trails: dict[tuple[int, int], Trail] | None = None,
     ) -> Iterator[tuple[int, Float[Tensor, "variant keep vocab"]]]:
+        """As `Runs.branch`. Each copy that is computed is added to any `trails`, by its branch and variant."""
         alike: dict[tuple[int, int], list[tuple[int, _Plan]]] = defaultdict(list)
-        for index, plan in enumerate(map(self._plan, branches)):
+        for index, plan in enumerate(map(self.plan, branches)):
             group = self.groups[plan.group]
             # At layer 0, a patch of the whole keyword is just the source's run. Such variants are `known`.
             known = 0 if plan.at_zero is None else sum(variant.layer == 0 for variant in variants)
@@ -136,16 +123,26 @@ class FastRuns(Runs):
             copies, together = self._what_fits([plan for _, plan in members], len(variants))
             for first in range(0, len(members), together):
                 indices, plans = zip(*members[first : first + together], strict=True)
+                rows, donors = self._rows_and_donors(plans)
+                left = []
+                if trails is not None:
+                    for variant in range(len(variants)):
+                        left.append([Trail(row.start) for row in rows])
+                        trails.update(zip(product(indices, [variant]), left[-1], strict=True))
+                cache = self.session.cache
                 walks = [
-                    self._walk(plans, variants[at : at + copies])
+                    self.walker.branch(
+                        cache, rows, donors, variants[at : at + copies], left[at : at + copies]
+                    )
                     for at in range(known, len(variants), copies)
                 ]
                 finals = torch.cat(walks).split([self.groups[plan.group].keep for plan in plans], dim=1)
-                for index, plan, logits in zip(indices, plans, self._unembed(finals), strict=True):
+                for index, plan, logits in zip(indices, plans, self.unembed(finals), strict=True):
                     clean = self.logits[plan.group][plan.at_zero or 0].expand(known, -1, -1)
                     yield index, torch.cat([clean, logits]) if known else logits
 
-    def _plan(self, branch: PatchBranch | Rerun) -> _Plan:
+    def plan(self, branch: PatchBranch | Rerun) -> _Plan:
+        """What is left to compute for a branch."""
         group = self.groups[branch.group]
         if isinstance(branch, Rerun):
             return _Plan(
@@ -170,9 +167,7 @@ class FastRuns(Runs):
         copies = max(int(self.walker.budget / 4 // (4 * live * self.model.d_model)), 1)
         return copies, max(min(copies // n_variants, self.walker.tokens_at_once // live), 1)
 
-    def _walk(
-        self, plans: Sequence[_Plan], variants: Sequence[Variant]
-    ) -> Float[Tensor, "variant wanted d_model"]:
+    def _rows_and_donors(self, plans: Sequence[_Plan]) -> tuple[list[Segment], Int[Tensor, "token 2"]]:
         rows = []
         donors = []
         for plan in plans:
@@ -184,9 +179,9 @@ class FastRuns(Runs):
             )
             sides = enumerate(plan.sides[plan.start :].int().tolist(), plan.start)
             donors += [(self.rows[plan.group, side], at + group.shift(side)) for at, side in sides]
-        return self.walker.branch(self.session.cache, rows, torch.tensor(donors), variants)
+        return rows, torch.tensor(donors)
 
-    def _unembed(
+    def unembed(
         self, finals: Sequence[Float[Tensor, "variant keep d_model"]]
     ) -> Iterator[Float[Tensor, "variant keep vocab"]]:
         """Each branch's logits. A few are made at a time, so that their memory is used again."""

@@ -15,7 +15,6 @@ from instrlens.engine.edits import Edits, Place
 from instrlens.engine.hooks import plain_logits
 from instrlens.engine.walk import Variant
 from instrlens.models import Adapter, Tokens
-from instrlens.prompts import check_fits
 
 NeedsSource = Callable[[int, Float[Tensor, "keep vocab"]], bool]
 """From a group's index and its first prompt's logits, whether its second prompt is worth running."""
@@ -91,13 +90,6 @@ class Rerun(NamedTuple):
     start: int
 
 
-class GroupContinuation(NamedTuple):
-    """Tokens that follow each prompt of a group."""
-
-    group: int
-    tokens: tuple[int, ...]
-
-
 class PromptContinuation(NamedTuple):
     """Tokens that follow one prompt of a group."""
 
@@ -136,7 +128,6 @@ class Runs(ABC):
     groups: Sequence[Group]
     edits: Edits
     logits: list[Float[Tensor, "side keep vocab"]]
-    _followed: tuple[dict[GroupContinuation, int], Runs] | None = None
 
     @abstractmethod
     def branch(
@@ -144,50 +135,11 @@ class Runs(ABC):
     ) -> Iterator[tuple[int, Float[Tensor, "variant keep vocab"]]]:
         """Yield each branch's index and logits, in any order. `variants` are in order of layer."""
 
+    @abstractmethod
     def logits_after(
         self, continuations: Sequence[PromptContinuation]
     ) -> Iterator[Float[Tensor, "token vocab"]]:
         """The clean logits at each continuation's tokens, in order. Nothing is kept of them."""
-        for group, _, tokens in continuations:
-            check_fits(self.groups[group].longest, self.model.n_ctx, new=len(tokens))
-        return self._logits_after(continuations)
-
-    @abstractmethod
-    def _logits_after(
-        self, continuations: Sequence[PromptContinuation]
-    ) -> Iterator[Float[Tensor, "token vocab"]]: ...
-
-    def followed_by(
-        self, continuations: Sequence[GroupContinuation]
-    ) -> Iterator[tuple[dict[GroupContinuation, int], Runs]]:
-        """Runs that go on with some of the continuations, and each one's group there.
-
-        They come in parts that fit in memory. The last part is kept, as the next call often needs the same.
-        """
-        if not any(one.tokens for one in continuations):
-            yield {one: one.group for one in continuations}, self
-            return
-        if self._followed is not None and (known := self._followed[0].keys() & set(continuations)):
-            yield {one: self._followed[0][one] for one in known}, self._followed[1]
-            continuations = [one for one in continuations if one not in known]
-        together = self._continuations_at_once(max((len(one.tokens) for one in continuations), default=0))
-        for first in range(0, len(continuations), together):
-            some = continuations[first : first + together]
-            for at, new in some:
-                check_fits(self.groups[at].longest, self.model.n_ctx, new=len(new))
-            groups = [self.groups[at].followed_by(new) for at, new in some]
-            self._followed = None  # Its memory is free for the next.
-            longer = self._continued([one.group for one in some], groups)
-            self._followed = {one: group for group, one in enumerate(some)}, longer
-            yield self._followed
-
-    def _continuations_at_once(self, longest: int) -> int:
-        """How many of at most so many tokens fit in memory."""
-        return len(self.groups)
-
-    @abstractmethod
-    def _continued(self, parents: Sequence[int], groups: Sequence[Group]) -> Runs:
-        """The runs of groups that each begin with one of these."""
 
     def _span(self, patch: PatchBranch) -> Bool[Tensor, " pos"]:
         """A patch's span over all of its group's tokens, a continuation's included."""
@@ -231,15 +183,12 @@ class PlainRuns(Runs):
                 found = [self._run(branch.group, branch.side, edits) for _, edits in variants]
             yield index, torch.stack(found)
 
-    def _logits_after(
+    def logits_after(
         self, continuations: Sequence[PromptContinuation]
     ) -> Iterator[Float[Tensor, "token vocab"]]:
         for at, side, new in continuations:
             tokens = torch.cat([self.groups[at].tokens[side], torch.tensor(new)])
             yield plain_logits(self.model, tokens, self.edits, self.prompts[at][side], len(new))
-
-    def _continued(self, parents: Sequence[int], groups: Sequence[Group]) -> Runs:
-        return PlainRuns(self.model, groups, self.edits, [self.prompts[at] for at in parents], None)
 
     def _recorder(self, group: int, side: int) -> Edits:
         def record(resid: Float[Tensor, "1 pos d"], place: Place) -> Float[Tensor, "1 pos d"]:

@@ -1,15 +1,16 @@
 """The fast path's one walk through the blocks.
 
 To read new tokens, one copy of them walks every layer and leaves its keys in the cache. In a sweep, a further
-copy joins at each layer, starting from a recorded residual, and leaves the cache as it was. A row with a
-`Switch` has other positions in its upper layers than in its lower ones.
+copy joins at each layer, starting from a recorded residual, and leaves the cache as it was. Tokens that follow
+those copies walk in the same way, as `Sequel`s. A row with a `Switch` has other positions in its upper layers than in
+its lower ones.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from instrlens.engine.cache import Cache
 from instrlens.engine.cancelling import stop_if_cancelled
 from instrlens.engine.edits import Constant, Edit, Edits, run_edits
 from instrlens.engine.layout import Layout, Segment, Switch
+from instrlens.engine.trails import Trail, TrailedCache
 from instrlens.models import (
     ATTENTION_INPUTS,
     INSIDE_ATTENTION,
@@ -42,7 +44,9 @@ GPU_TOKENS = 8192
 # With a larger residual, each of the MLP's tensors is fresh memory, which is slow to touch.
 CPU_FLOATS = 2**21
 
-Layouts = Callable[[int, int], Layout]  # From a layer and a number of copies.
+Layouts = Callable[[int, range], Layout]  # From a layer and the indices of some copies.
+FirstResid = Callable[[int, Sequence[Resid]], Resid]  # From a copy's index, and the copies before it.
+ONE = range(1)
 
 
 class Variant(NamedTuple):
@@ -50,6 +54,21 @@ class Variant(NamedTuple):
 
     layer: int
     edits: Edits
+
+
+class Sequel(NamedTuple):
+    """Tokens that follow one prompt in one variant.
+
+    Attributes:
+        parent: The index of the clean sequel whose residual it starts from. None starts from the embedding.
+        trail: What that variant computed of the prompt itself.
+    """
+
+    row: Segment
+    tokens: Sequence[int]
+    variant: Variant
+    parent: int | None
+    trail: Trail
 
 
 @dataclass(frozen=True)
@@ -90,7 +109,7 @@ class Walker:
             resid = resid[: len(tokens)]
         else:
             layouts = self._layouts(rows)
-            resid, tables = self.stack.embed(tokens.to(device), layouts(0, 1).token_positions.to(device))
+            resid, tables = self.stack.embed(tokens.to(device), layouts(0, ONE).token_positions.to(device))
         [final] = self._walk(layouts, tables, [Variant(0, edits)], lambda *_: resid, cache, keep, 1)
         return final
 
@@ -100,20 +119,51 @@ class Walker:
         rows: Sequence[Segment],
         donors: Int[Tensor, "token 2"],
         variants: Sequence[Variant],
+        trails: Sequence[Sequence[Trail]] = (),
     ) -> Float[Tensor, "variant wanted d_model"]:
-        """Compute tokens again in each variant. Each starts from the residual at its donor's row and position."""
+        """Compute tokens again in each variant. Each starts from the residual at its donor's row and position.
+
+        `trails` has an empty one to fill for each variant and row, or none.
+        """
         layouts = self._layouts(rows)
         givers = Constant(donors)
-        layout = layouts(0, 1)
+        layout = layouts(0, ONE)
         positions = layout.token_positions.to(self.stack.device)
         _, tables = self.stack.embed(torch.zeros_like(positions), positions)
-        overlay_bytes = len(rows) * layout.end * cache.token_bytes / self.model.n_layers
-        together = int(min(self.tokens_at_once / len(donors), self.budget / 8 / overlay_bytes))
+        together = self._copies_at_once(cache, len(donors), len(rows) * layout.end)
 
-        def recorded(layer: int, layout: Layout) -> Resid:
-            return cache.recorded(layer, *givers.on(layout.device).T)
+        def recorded(at: int, _copies: Sequence[Resid]) -> Resid:
+            layer = variants[at].layer
+            return cache.recorded(layer, *givers.on(self.stack.devices[layer]).T)
 
-        return torch.stack(self._walk(layouts, tables, variants, recorded, cache, False, max(together, 1)))
+        return torch.stack(self._walk(layouts, tables, variants, recorded, cache, False, together, trails))
+
+    def follow(self, cache: Cache, sequels: Sequence[Sequel]) -> list[Resid]:
+        """The last residual of each sequel's tokens. Sequels are in order of layer, each after its parent."""
+        rows = [sequel.row for sequel in sequels]
+        sizes = [row.size for row in rows]
+        starts = [0, *accumulate(sizes)]
+        whole = Layout(rows, self.stack.device)
+        tokens = torch.tensor([token for sequel in sequels for token in sequel.tokens])
+        resid, tables = self.stack.embed(tokens.to(self.stack.device), whole.token_positions)
+
+        def layouts(layer: int, some: range) -> Layout:
+            embedded = torch.arange(starts[some.start], starts[some.stop])
+            return Layout(rows[some.start : some.stop], self.stack.devices[layer], embedded)
+
+        def first_resid(at: int, copies: Sequence[Resid]) -> Resid:
+            parent = sequels[at].parent
+            return resid[starts[at] : starts[at + 1]] if parent is None else copies[parent]
+
+        variants = [sequel.variant for sequel in sequels]
+        trails = [[sequel.trail] for sequel in sequels]
+        together = self._copies_at_once(cache, max(sizes), whole.end)
+        return self._walk(layouts, tables, variants, first_resid, cache, False, together, trails)
+
+    def _copies_at_once(self, cache: Cache, tokens: int, keys: int) -> int:
+        """How many copies can share a block's call, if each has so many tokens and reads so many keys."""
+        overlay_bytes = keys * cache.token_bytes / self.model.n_layers
+        return max(int(min(self.tokens_at_once / tokens, self.budget / 8 / overlay_bytes)), 1)
 
     def _layouts(self, rows: Sequence[Segment]) -> Layouts:
         """The layouts of copies of some rows. Only the last few are kept, as each holds masks."""
@@ -123,7 +173,7 @@ class Walker:
         def layout(copies: int, device: torch.device) -> Layout:
             return Layout([*rows] * copies, device, once.repeat(copies) if copies > 1 else None)
 
-        return lambda layer, copies: layout(copies, self.stack.devices[layer])
+        return lambda layer, some: layout(len(some), self.stack.devices[layer])
 
     def _switching_layouts(self, rows: Sequence[Segment], switches: Sequence[Switch]) -> Layouts:
         """The layouts of one copy of rows whose tokens were embedded twice: before their switch, and after it."""
@@ -133,7 +183,7 @@ class Walker:
         total = len(switch_layers)
 
         @lru_cache(maxsize=1)
-        def layout(layer: int, _copies: int) -> Layout:
+        def layout(layer: int, _some: range) -> Layout:
             here = [
                 one.moved(row) if layer >= one.layer else row for one, row in zip(switches, rows, strict=True)
             ]
@@ -148,34 +198,36 @@ class Walker:
         layouts: Layouts,
         tables: Any,
         variants: Sequence[Variant],
-        first_resid: Callable[[int, Layout], Resid],
+        first_resid: FirstResid,
         cache: Cache,
         keep: bool,
         together: int,
+        trails: Sequence[Sequence[Trail]] = (),
     ) -> list[Resid]:
         """Each variant's last residual at the wanted tokens. Up to `together` copies share a block's call."""
         copies: list[Resid] = []
         for layer in range(variants[0].layer, self.model.n_layers):
             stop_if_cancelled()
             device = self.stack.devices[layer]
-            copies += [
-                first_resid(layer, layouts(layer, 1)) for variant in variants if variant.layer == layer
-            ]
+            while len(copies) < len(variants) and variants[len(copies)].layer == layer:
+                copies.append(first_resid(len(copies), copies))
             copies = [resid.to(device) for resid in copies]
             if keep:
-                cache.record(layer, layouts(layer, 1), copies[0])
+                cache.record(layer, layouts(layer, ONE), copies[0])
             done: list[Resid] = []
             for edits, alike in groupby(variant.edits.of_layer(layer) for variant in variants[: len(copies)]):
                 for count in _even_parts(len(list(alike)), together):
                     part = copies[:count]
                     copies = copies[count:]
                     resid = part[0] if count == 1 else torch.cat(part)
-                    layout = layouts(layer, count)
-                    run = partial(self._run_block, layer, layout, tables, edits, cache, keep)
+                    some = range(len(done), len(done) + count)
+                    layout = layouts(layer, some)
+                    own = [trail for one in trails[some.start : some.stop] for trail in one]
+                    run = partial(self._run_block, layer, layout, tables, edits, cache, own, keep)
                     resid = (
                         checkpoint(run, resid, use_reentrant=False) if self._too_long(layout) else run(resid)
                     )
-                    done += resid.tensor_split(count)
+                    done += _split(resid, layout, count, layer == self.model.n_layers - 1)
             copies = done
         return copies
 
@@ -193,10 +245,12 @@ class Walker:
         tables: Any,
         edits: Mapping[Site, Sequence[Edit]],
         cache: Cache,
+        trails: Sequence[Trail],
         keep: bool,
         resid: Resid,
     ) -> Resid:
         """One block on a layout's tokens. The last block gives only the wanted ones."""
+        seen = TrailedCache(cache, trails, layout) if trails else cache
 
         def edited(site: Site, packed: Tensor) -> Tensor:
             if site not in edits:
@@ -209,10 +263,10 @@ class Walker:
 
         def attention(query: Heads, key: Heads, value: Heads, rule: Rule) -> Heads:
             query, key, value = map(edited, ATTENTION_INPUTS, (query, key, value))
-            keys, values = (cache.write if keep else cache.overlay)(layer, layout, key, value)
+            keys, values = (cache.write if keep else seen.overlay)(layer, layout, key, value)
             return attend(query, keys, values, rule, edits, layout, layer, self.budget / 2)
 
-        mix = partial(cache.mix, layer, layout, keep=keep, tokens_at_once=self.tokens_at_once)
+        mix = partial(seen.mix, layer, layout, keep=keep, tokens_at_once=self.tokens_at_once)
         resid = edited("resid_pre", resid)
         last = layer == self.model.n_layers - 1
         if (
@@ -258,6 +312,13 @@ class Walker:
 def backward_bytes(model: Adapter, length: int) -> int:
     """What all blocks keep of one prompt for a backward pass."""
     return 4 * (20 * model.d_model + 2 * model.n_heads * length) * length * model.n_layers
+
+
+def _split(resid: Resid, layout: Layout, copies: int, is_last: bool) -> Sequence[Resid]:
+    """A block's output, by copy. Copies have equally many rows, which may differ in size."""
+    sizes = [row.keep if is_last else row.size for row in layout.rows]
+    rows = len(sizes) // copies
+    return resid.split([sum(sizes[first : first + rows]) for first in range(0, len(sizes), rows)])
 
 
 def _even_parts(total: int, most: int) -> list[int]:

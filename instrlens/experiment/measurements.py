@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -32,6 +33,17 @@ _ADVICE = {
     "same_answer_token": "Choose answers that begin differently.",
     "span_ends_prompt": "Put some text after the span.",
 }
+
+
+# For each tokenizer, its size when it was last described, and that description. Making one takes 0.2 seconds.
+_VOCABULARIES: WeakKeyDictionary[Any, tuple[int, str]] = WeakKeyDictionary()
+
+
+def _vocabulary(tokenizer: Any) -> str:
+    if tokenizer not in _VOCABULARIES or _VOCABULARIES[tokenizer][0] != len(tokenizer):
+        tokens = sorted(tokenizer.get_vocab().items())
+        _VOCABULARIES[tokenizer] = len(tokenizer), f"{len(tokens)} tokens, digest {digest(tokens)[:8]}"
+    return _VOCABULARIES[tokenizer][1]
 
 
 @dataclass
@@ -93,10 +105,9 @@ class Measurements:
         """How the model writes a prompt, and a digest of its vocabulary. Neither holds any of the user's text."""
         tokenizer = self.encoder.tokenizer
         blank = replace(self.encoder, chat=self.settings["chat"], n_ctx=sys.maxsize)("...")
-        vocabulary = sorted(tokenizer.get_vocab().items())
         return {
             "prompt_format": tokenizer.decode(blank.tokens),
-            "tokenizer": f"{len(vocabulary)} tokens, digest {digest(vocabulary)[:8]}",
+            "tokenizer": _vocabulary(tokenizer),
         }
 
     def check_some(self) -> None:

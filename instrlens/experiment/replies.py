@@ -33,9 +33,9 @@ class Reply:
         return next((way for way in usual + spellings if _starts(way, self.tokens)), self.tokens)
 
     def read(self, fed: Spelling, top: Sequence[int]) -> None:
-        """Take the run's top token before each of `fed` and after the last, for as long as `fed` is its reply."""
+        """Take the run's top token after each of `fed`, for as long as `fed` is its reply."""
         while self.answer is None and _starts(fed, self.tokens):
-            self.add(top[len(self.tokens)])
+            self.add(top[len(self.tokens) - 1])
 
     def add(self, token: int) -> None:
         """Take one more token."""

@@ -1,21 +1,18 @@
 """Read answers off clean and patched runs. A run that begins an answer is followed until its word ends."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from instrlens.engine import GroupContinuation, PatchBranch, PromptContinuation, Rerun, Runs, Variant
+from instrlens.engine import PatchBranch, PromptContinuation, Rerun, Runs, Variant, followers
 from instrlens.experiment.labels import Label, margin
 from instrlens.experiment.replies import Reply
 from instrlens.prompts import Spelling
-
-Feeds = Mapping[tuple[int, Spelling], Sequence[int]]
-"""For a branch, by its index, and the tokens to feed it: the indices of the variants to run."""
 
 
 class Asked(NamedTuple):
@@ -45,7 +42,7 @@ def find_answer_tokens(runs: Runs, asked: Sequence[Asked]) -> list[Label]:
         ):
             logits = torch.cat([runs.logits[group][side, -1:], rest]).float()
             chances.setdefault(key, float(logits.log_softmax(dim=-1)[range(len(fed)), fed].sum()))
-            replies[key].read(tuple(fed), logits.argmax(dim=-1).tolist())
+            replies[key].read(tuple(fed), rest.argmax(dim=-1).tolist())
         feeds = {key: replies[key].guess() for key in feeds if replies[key].answer is None}
     outcomes: list[dict[Spelling, Reply]] = [{} for _ in asked]
     for at, way in sorted(replies, key=lambda key: -chances.get(key, 0.0)):
@@ -99,45 +96,29 @@ def score_branches(
 ) -> tuple[Int[Tensor, "branch variant"], Float[Tensor, "branch variant"]]:
     """Which of its branch's two `labels` each run gives (0, 1 or `NEITHER`), and the first's margin over the second.
 
-    Each run is fed a guess at its reply, and one pass shows how far the guess holds. The first guess is the clean
-    reply that the branch's lowest layers should give, as those cost most to run. Other runs are guessed at again.
+    Every run is taken to its reply's first token. Only one that may then be giving an answer is fed more: a guess
+    at the rest, of which one pass shows how far it holds.
     """
     replies = [[Reply(runs.model.tokenizer, both) for _ in variants] for both in labels]
     margins = torch.empty(len(branches), len(variants), dtype=torch.float32)
-    feeds: dict[tuple[int, Spelling], list[int]] = {}
-    for at, (branch, both) in enumerate(zip(branches, labels, strict=True)):
+    guesses = []
+    for branch, both in zip(branches, labels, strict=True):
         changes_nothing = (
             isinstance(branch, PatchBranch) and not (branch.span & runs.groups[branch.group].differs).any()
         )
-        feeds[at, both[1 if changes_nothing else 0].clean_reply[:-1]] = list(range(len(variants)))
-    while feeds:
-        for at, fed, some, logits in along(runs, branches, variants, feeds):
-            top = logits.argmax(dim=-1).cpu()
-            if not replies[at][some[0]].tokens:
-                top[:, 0] = chosen_token(logits[:, 0], *labels[at], scoring)
-                margins[at, some] = margin(logits[:, 0], *labels[at])
-            for variant, tokens in zip(some, top.tolist(), strict=True):
-                replies[at][variant].read(fed, tokens)
-        feeds = {}
-        for at, row in enumerate(replies):
-            for variant, reply in enumerate(row):
-                if reply.answer is None:
-                    feeds.setdefault((at, reply.guess()), []).append(variant)
+        guesses.append(both[1 if changes_nothing else 0].clean_reply[:-1])
+    for follower in followers(runs, branches, variants):
+        for at, logits in follower.begin(guesses):
+            margins[at, follower.under] = margin(logits[:, 0], *labels[at])
+            firsts = chosen_token(logits[:, 0], *labels[at], scoring).tolist()
+            tops = logits[:, 1:].argmax(dim=-1).tolist()
+            for variant, first, top in zip(follower.under, firsts, tops, strict=True):
+                replies[at][variant].add(first)
+                replies[at][variant].read(guesses[at][: len(top)], top)
+        going = {
+            (at, variant): replies[at][variant] for at, variant in product(follower.some, follower.under)
+        }
+        while feeds := {run: reply.guess() for run, reply in going.items() if reply.answer is None}:
+            for run, top in follower.top_tokens(feeds).items():
+                going[run].read(feeds[run], top)
     return torch.tensor([[reply.answer for reply in row] for row in replies]), margins
-
-
-def along(
-    runs: Runs, branches: Sequence[PatchBranch | Rerun], variants: Sequence[Variant], feeds: Feeds
-) -> Iterator[tuple[int, Spelling, list[int], Float[Tensor, "variant token vocab"]]]:
-    """For each feed, the variants that were run, and their logits before each token and after the last."""
-    needed = {(at, fed): GroupContinuation(branches[at].group, fed) for at, fed in feeds}
-    for groups, longer in runs.followed_by(list(dict.fromkeys(needed.values()))):  # A pair's spans share one.
-        # Branches walk together if their first variants lie in the same quarter of the depth.
-        alike = defaultdict(list)
-        for key in (key for key in feeds if needed[key] in groups):
-            alike[4 * variants[feeds[key][0]].layer // runs.model.n_layers].append(key)
-        for keys in alike.values():
-            wanted = sorted({variant for key in keys for variant in feeds[key]})
-            moved = [branches[at]._replace(group=groups[needed[at, fed]]) for at, fed in keys]
-            for index, logits in longer.branch(moved, [variants[variant] for variant in wanted]):
-                yield *keys[index], wanted, logits

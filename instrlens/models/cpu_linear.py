@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 STRIP = 32  # Rows of weights that stay in a core's cache while every token meets them.
+TALL = 2048  # An unembedding is taken so many rows at a time, so that their outputs stay in the cache.
 # With AVX-512, oneDNN is faster than the BLAS that torch uses by default. It has no backward pass.
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -27,6 +28,14 @@ def cpu_linear(
         padded = nn.functional.pad(flat, (0, 0, 0, spare)) if spare else flat.contiguous()
         outputs = torch.ops.mkldnn._linear_pointwise(padded, weight, bias, "none", [], "")
         return outputs[:tokens].view(*inputs.shape[:-1], rows)
+    if tokens > 48 and rows > 15 * TALL:
+        outputs = inputs.new_empty(*inputs.shape[:-1], rows)
+        for first in range(0, rows, TALL):
+            some = slice(first, first + TALL)
+            outputs[..., some] = nn.functional.linear(
+                inputs, weight[some], None if bias is None else bias[some]
+            )
+        return outputs
     if tokens > 48:
         return nn.functional.linear(inputs, weight, bias)
     if tokens <= 12 and rows % STRIP == 0 and weight.is_contiguous():
