@@ -1,16 +1,27 @@
-"""find_onset against a batched run_with_hooks loop, and an nnsight loop if nnsight is installed."""
+"""find_onset against a batched run_with_hooks loop, and an nnsight loop if nnsight is installed.
+
+Both sides multiply matrices with torch's default kernels, but for the one case that names oneDNN.
+`--only screening` times just the sweep of three spans with its screening.
+"""
 
 import dataclasses
 import importlib.util
 import statistics
+import sys
+from unittest import mock
 
 import common
 import torch
 
 import instrlens as il
+from instrlens.models import cpu_linear
 from instrlens.prompts.answers import answer_tokens
 
-args = common.arguments(__doc__, pairs=6, failing=10, long_pairs=2, content=500)
+args = common.arguments(__doc__, pairs=6, failing=10, long_pairs=2, content=500, only="")
+if args.only not in ("", "screening"):
+    sys.exit('--only takes "screening".')
+HAS_ONEDNN = cpu_linear.HAS_ONEDNN
+cpu_linear.HAS_ONEDNN = False
 model = common.load(args)
 LAYERS = range(model.cfg.n_layers)
 torch.set_grad_enabled(False)
@@ -146,21 +157,23 @@ loop, rounds = {}, []
 for name, positions in spans.items():
     clean, found = hook_loop(base, source, {name: positions}, LAYERS)
     loop |= found
-    seconds, _ = fast(pairs, list(spans))
-    plain_seconds, result = fast(by_id, list(spans))
     screening, _ = hook_loop(*batch(mixed)[:2], {}, LAYERS)
     patching = found[name][0]
-    rounds.append(
-        {
-            "three spans": (clean + 3 * patching, seconds),
-            "three spans, answers as token ids": (clean + 3 * patching, plain_seconds),
-            "with screening": (screening + 3 * patching, fast(mixed, list(spans))[0]),
-            "keyword alone": (clean + patching, fast(pairs, ["keyword"])[0]),
-        }
-    )
+    cases = {"with screening": (screening + 3 * patching, fast(mixed, list(spans))[0])}
+    if HAS_ONEDNN:
+        with mock.patch.object(cpu_linear, "HAS_ONEDNN", True):
+            cases["with screening and oneDNN"] = (screening + 3 * patching, fast(mixed, list(spans))[0])
+    if not args.only:
+        plain_seconds, result = fast(by_id, list(spans))
+        cases["three spans"] = (clean + 3 * patching, fast(pairs, list(spans))[0])
+        cases["three spans, answers as token ids"] = (clean + 3 * patching, plain_seconds)
+        cases["keyword alone"] = (clean + patching, fast(pairs, ["keyword"])[0])
+    rounds.append(cases)
 for case in rounds[0]:
     times = sorted((one[case] for one in rounds), key=lambda both: both[0] / both[1])
     report(f"{case}, the median of {[round(slow / quick, 1) for slow, quick in times]}", *times[1])
+if args.only:
+    sys.exit()
 seconds = statistics.median(one["three spans"][1] for one in rounds)
 print(
     f"largest difference from the loop's logit differences: {largest_difference(result, by_id, loop, LAYERS):.1e}"
