@@ -83,7 +83,7 @@ class _PlainFollower(Follower):
         alike = defaultdict(list)
         for (at, variant), fed in feeds.items():
             alike[at, fed].append(variant)
-        found = {}
+        found: dict[Run, list[int]] = {}
         for (at, fed), under in alike.items():
             tops = self._logits(at, under, fed)[:, 1:].argmax(dim=-1).tolist()
             found |= {(at, variant): top for variant, top in zip(under, tops, strict=True)}
