@@ -6,7 +6,7 @@ from pathlib import Path
 from safe_fit_study import ANSWERS, NEW, RULES, USUAL, counts, prompts, replies
 
 import instrlens as il
-from instrlens.steering.quiz import checked_questions
+from instrlens.scoring import checked_questions
 
 VALIDATION = checked_questions(None)[:24]
 CONSTANTS = {

@@ -12,7 +12,7 @@ import transformers
 from judges.test_encoder_judges import save
 
 import instrlens as il
-from instrlens.steering import Checker
+from instrlens.scoring import Reply, Scorer
 from instrlens.tasks import constraints, parse_check
 
 
@@ -42,7 +42,7 @@ class Echoes(il.judges.ChatJudge):
 def test_a_judges_check_passes_from_the_threshold_up():
     check = copied(Reads().check("joy", threshold=0.7))
     assert [check(text) for text in ("0.69", "0.7", "1")] == [False, True, True]
-    assert Checker(check).name == "reads('joy') >= 0.7"
+    assert Scorer.of(check).name == "reads('joy') >= 0.7"
 
 
 def test_a_chat_judge_takes_a_label_a_question_or_a_rubric():
@@ -64,7 +64,7 @@ def test_a_chat_judge_takes_a_label_a_question_or_a_rubric():
 )
 def test_no_verdict_is_an_error_that_names_the_reply(check, reply):
     with pytest.raises(il.CheckError, match=f"On the reply '{reply}'.*The judge"):
-        Checker(check).passes(reply)
+        Scorer.of(check).verdict(Reply(reply))
 
 
 @pytest.mark.parametrize(

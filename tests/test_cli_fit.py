@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import instrlens as il
-from instrlens.steering import fitting
+from instrlens.fitting import training
 from instrlens.steering.fit_report import Tried
 
 SAVED = Path(__file__).parent / "saved"
@@ -53,13 +53,13 @@ def test_a_fit_that_learns_nothing_fails_and_keeps_the_old_table(fit):
 def test_a_stopped_fit_keeps_its_table_under_a_name_that_says_so(fit, monkeypatch, stop, status):
     steps = []
 
-    def shrink(bias, *rest, real=fitting._shrink):
+    def shrink(bias, *rest, real=training._shrink):
         real(bias, *rest)
         steps.append(bias.detach().clone())
         if len(steps) == 3:
             stop()
 
-    monkeypatch.setattr(fitting, "_shrink", shrink)
+    monkeypatch.setattr(training, "_shrink", shrink)
     code, printed, errors = fit("--max-harm", "none", "--held-out", 0)
     assert code == status and tables() == ["my rule.unfinished.safetensors"]
     assert tables()[0] in printed and "not measured" in printed and ".result" not in errors

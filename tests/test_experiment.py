@@ -15,7 +15,7 @@ from test_mechanism import block
 import instrlens as il
 from instrlens.engine import walk
 from instrlens.experiment.measurements import Measurements
-from instrlens.steering import fitting
+from instrlens.fitting import training
 
 ANALYSES = {
     "find_onset": il.find_onset,
@@ -116,7 +116,7 @@ def test_ctrl_c_in_a_fit_keeps_its_steps(llama, monkeypatch):
     expected = il.HeadBoost.fit(
         llama, prompts, "red", steps=2
     ).bias  # Both steps are at the full learning rate.
-    steps, shrink = [], fitting._shrink
+    steps, shrink = [], training._shrink
 
     def interrupted(bias, *rest):
         shrink(bias, *rest)
@@ -124,7 +124,7 @@ def test_ctrl_c_in_a_fit_keeps_its_steps(llama, monkeypatch):
         if len(steps) % 2 == 0:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(fitting, "_shrink", interrupted)
+    monkeypatch.setattr(training, "_shrink", interrupted)
     with pytest.raises(il.Interrupted) as caught:
         il.HeadBoost.fit(llama, prompts, "red")
     assert expected.any() and torch.equal(caught.value.result.bias, expected)

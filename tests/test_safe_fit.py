@@ -17,11 +17,14 @@ from test_head_boost import logits_under
 import instrlens as il
 from instrlens.cli.fit import _save
 from instrlens.engine import running
+from instrlens.fitting import fit as safe_fit
+from instrlens.fitting import gathering
+from instrlens.fitting import measuring as choosing
+from instrlens.fitting.checks import Checker
+from instrlens.fitting.practice import shared_form, stressed
+from instrlens.fitting.rows import Lesson, reply_lessons
 from instrlens.prompts import without_history
-from instrlens.steering import choosing, gathering, quiz, safe_fit
-from instrlens.steering.checks import Checker
-from instrlens.steering.lessons import Lesson, reply_lessons
-from instrlens.steering.practice import shared_form, stressed
+from instrlens.scoring import questions as quiz
 
 pytestmark = pytest.mark.xdist_group("pupil")
 SAVED = Path(__file__).parent / "saved"

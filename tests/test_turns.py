@@ -6,8 +6,8 @@ from test_compare import quality
 
 import instrlens as il
 from instrlens.engine import adapter_of
+from instrlens.fitting.rows import reply_lessons
 from instrlens.prompts import Passage, locate
-from instrlens.steering.lessons import reply_lessons
 
 
 def template(user, assistant, prompt, system="{{ raise_exception('no system turn') }}", always=False):

@@ -12,7 +12,7 @@ from test_compare import EXAMPLES, boosted, quality, task
 
 import instrlens as il
 from instrlens.evaluation import evaluator, neutral, unrelated
-from instrlens.steering import checked_questions
+from instrlens.scoring import checked_questions
 from instrlens.tasks import Example
 
 SMALL = {"validation": EXAMPLES[:1], "test": EXAMPLES[1:3], "max_new_tokens": 1}

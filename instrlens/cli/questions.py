@@ -9,7 +9,7 @@ from instrlens.errors import InputError
 
 def read_questions(path: Path) -> dict[str, Any]:
     """Each question with its answers, checked before a model is loaded."""
-    from instrlens.steering import checked_questions
+    from instrlens.scoring import checked_questions
     from instrlens.tables import SAVE_AS_UTF8, as_path, decode, without_repeats
 
     advice = 'Give one JSON object, such as {"Who wrote Emma?": "Austen"}.'

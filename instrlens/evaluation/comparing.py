@@ -18,7 +18,8 @@ from instrlens.evaluation.options import TuningOptions
 from instrlens.evaluation.search import make_grid, search
 from instrlens.evaluation.task_record import TaskRecord
 from instrlens.evaluation.unrelated import chosen_questions
-from instrlens.steering import Method, Questions
+from instrlens.scoring import Questions
+from instrlens.steering import Method
 from instrlens.tasks import Task
 
 

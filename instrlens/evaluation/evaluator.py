@@ -22,8 +22,7 @@ from instrlens.evaluation.task_record import RAW, SOUND, Majority, TaskRecord
 from instrlens.judges import Judge, Quality, identity_of, parse, quality
 from instrlens.prompts import Encoded, check_fits, using_date
 from instrlens.results import progress_bar
-from instrlens.scoring import Answer, Reply, ScoredReply, Scorer, Trial, evaluate
-from instrlens.steering import Question
+from instrlens.scoring import Answer, Question, Reply, ScoredReply, Scorer, Trial, evaluate
 from instrlens.tasks import Example, Task, instruction_of, scorer_of
 
 QUICK_VALIDATION = 8

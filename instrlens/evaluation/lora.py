@@ -21,10 +21,11 @@ from torch import Tensor, nn
 
 from instrlens.engine import Edits, Engine, Lens, Model, adapter_of, backward_bytes, running
 from instrlens.errors import InputError, ModelError, check_count, check_finite
+from instrlens.fitting import BATCH, Lesson, batches_of, reply_lessons
 from instrlens.models import LoraWeights, check_takes_lora, with_lora
 from instrlens.prompts import PromptLike
 from instrlens.results import progress_bar
-from instrlens.steering import BATCH, Lesson, batches_of, reply_lessons, token_log_probs
+from instrlens.steering import token_log_probs
 
 RANK = 8
 ALPHA = 16

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from instrlens.errors import InputError, check_count
-from instrlens.steering import Question, Questions, checked_questions
+from instrlens.scoring import Question, Questions, checked_questions
 from instrlens.tasks import Example
 
 N_QUESTIONS = 64

@@ -11,6 +11,15 @@ from instrlens.scoring.examples import (
     system_text,
     transcript,
 )
+from instrlens.scoring.questions import (
+    Question,
+    Questions,
+    asking,
+    checked_questions,
+    hides_history,
+    in_layouts,
+    split_questions,
+)
 from instrlens.scoring.rules import Check, Rule, ask, name_of
 from instrlens.scoring.scorer import Reply, Score, Scorer
 from instrlens.scoring.trials import MEASURES, Answer, ScoredReply, Trial, reply_frame, without_nan

@@ -11,12 +11,10 @@ from instrlens.steering.attention_method import (
     steered_heads,
 )
 from instrlens.steering.bias import add_bias
-from instrlens.steering.checks import Checker
 from instrlens.steering.decoding import Decoding, PatchedFrom
 from instrlens.steering.degenerate import flags_of, instruction_in, is_broken, loops
 from instrlens.steering.drift import drift
-from instrlens.steering.fit_report import FitReport
-from instrlens.steering.fitting import BATCH, batches_of
+from instrlens.steering.fit_report import FitReport, Tried
 from instrlens.steering.gate import Gated, ungated
 from instrlens.steering.generation import LONGEST_REPLY, Draft, Generation, continue_prompts, generate, write
 from instrlens.steering.guidance import Guidance
@@ -31,16 +29,17 @@ from instrlens.steering.latent import (
     Projection,
     Random,
 )
-from instrlens.steering.lessons import Lesson, reply_lessons
 from instrlens.steering.mass import AttentionMass, attention_mass, plot_attention, read_attention
 from instrlens.steering.method import Method, parts_of
 from instrlens.steering.opening import from_recipe, load_method, transferable
 from instrlens.steering.profiling import HeadProfile, profile_heads, rank_heads
-from instrlens.steering.quiz import Question, Questions, checked_questions
 from instrlens.steering.reading import (
     Continuations,
     LogProb,
+    check_paired,
     continuation_tokens,
+    divergence,
+    encode_all,
     last_residuals,
     log_prob,
     pair_up,

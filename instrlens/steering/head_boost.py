@@ -6,8 +6,8 @@ import html
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property, partial
-from typing import get_args
+from functools import cached_property
+from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 import torch
@@ -15,20 +15,18 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from instrlens.engine import Edits, Model, Scores, running
+from instrlens.engine import Edits, Model, Scores
 from instrlens.errors import InputError, check_choice
 from instrlens.models import Adapter, Shape, adapters_differ, are_alike, fingerprint
 from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask, TurnName, Wording, checked_turn
-from instrlens.results import LayerKind, as_text, attending, digest, map_figure, show
+from instrlens.results import LayerKind, as_text, attending, digest, map_figure
 from instrlens.steering.attention_method import Amount, AttentionMethod, AttentionSite
-from instrlens.steering.checks import Check, Checker
-from instrlens.steering.choosing import MAX_HARM
 from instrlens.steering.fit_report import FitReport
-from instrlens.steering.fitting import HELD_OUT, LEARNING_RATE, FitPlan
 from instrlens.steering.instructions import check_spans, own_wordings
 from instrlens.steering.profiling import rank_heads
-from instrlens.steering.quiz import Questions, split_questions
-from instrlens.steering.safe_fit import Fit
+
+if TYPE_CHECKING:
+    from instrlens.scoring import Check, Questions
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -125,7 +123,7 @@ class HeadBoost(AttentionMethod):
         *,
         check: Check | None = None,
         teacher: Model | None = None,
-        max_harm: float | None = MAX_HARM,
+        max_harm: float | None = 0.1,
         questions: Questions | None = None,
         max_new_tokens: int | None = None,
         seed: int = 0,
@@ -133,8 +131,8 @@ class HeadBoost(AttentionMethod):
         preserve: Sequence[PromptLike] | bool = (),
         preserve_weight: float = 1.0,
         steps: int | None = None,
-        learning_rate: float = LEARNING_RATE,
-        held_out: float | Sequence[int] = HELD_OUT,
+        learning_rate: float = 0.5,
+        held_out: float | Sequence[int] = 0.125,
         end_turn: bool = True,
         span: str = INSTRUCTION,
         chat: bool | None = None,
@@ -194,39 +192,34 @@ class HeadBoost(AttentionMethod):
             >>> boost = il.HeadBoost.fit(model, prompts, ["[Paris]", "[blue]", ...])
             >>> boost = il.HeadBoost.fit(model, chats, check=is_french)
         """
-        plan = FitPlan(seed, sparsity, preserve_weight, steps, learning_rate, held_out)
-        if torch.is_inference_mode_enabled():
-            raise InputError("HeadBoost.fit needs gradients. Call it outside torch.inference_mode().")
-        checker = None if check is None else Checker(check)
-        if teacher is not None and checker is None:
-            raise InputError("A teacher's replies must pass a check. Give check= too, or leave teacher= out.")
-        practised, measured = split_questions(questions)
-        with running(model, fast=fast, memory_mb=memory_mb) as engine:
-            adapter = engine.model
-            adapter.check_gradients()
-            zeros = torch.zeros(len(adapter.attention_layers), adapter.n_heads)
-            blank = cls(zeros, span=span, layer_kinds=adapter.hybrid_kinds)
-            known = replace(blank, model=adapter.name_with_adapters, fingerprint=fingerprint(adapter))
-            fit = Fit(
-                model=model,
-                engine=engine,
-                blank=blank,
-                plan=plan,
-                checker=checker,
-                teacher=teacher,
-                max_harm=max_harm,
-                practised=practised,
-                questions=measured,
-                max_new_tokens=max_new_tokens,
-                end_turn=end_turn,
-                span=span,
-                progress=progress,
-                running={"chat": chat, "fast": fast, "memory_mb": memory_mb},
-            )
-            boost = fit.run(prompts, replies, preserve, partial(replace, known))
-        if progress and boost.report is not None:
-            show(boost.report)
-        return boost
+        from instrlens.fitting import (
+            fit_head_boost,  # A fit measures its table, so it lies above this package.
+        )
+
+        return fit_head_boost(
+            cls,
+            model,
+            prompts,
+            replies,
+            check=check,
+            teacher=teacher,
+            max_harm=max_harm,
+            questions=questions,
+            max_new_tokens=max_new_tokens,
+            seed=seed,
+            sparsity=sparsity,
+            preserve=preserve,
+            preserve_weight=preserve_weight,
+            steps=steps,
+            learning_rate=learning_rate,
+            held_out=held_out,
+            end_turn=end_turn,
+            span=span,
+            chat=chat,
+            fast=fast,
+            memory_mb=memory_mb,
+            progress=progress,
+        )
 
     def transferable(self) -> HeadBoost:
         """A copy that steers any instruction. It carries over what it has learnt, so check its replies."""

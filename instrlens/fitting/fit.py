@@ -17,8 +17,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from instrlens.engine import Engine, Model, Steering
+from instrlens.engine import Engine, Model, Steering, running
 from instrlens.errors import FitError, InputError, Interrupted, check_count, check_finite, warn
+from instrlens.fitting.checks import Checker
+from instrlens.fitting.gathering import Gathered, Gatherer
+from instrlens.fitting.measuring import SCALES, Examination
+from instrlens.fitting.practice import Form, answers_in_form, shared_form, stressed
+from instrlens.fitting.rows import Lesson, preserving_lessons, reply_lessons
+from instrlens.fitting.training import Best, Course, FitPlan, fit_table, held_out_places, split
+from instrlens.models import fingerprint
 from instrlens.prompts import (
     Encoded,
     PromptLike,
@@ -28,15 +35,9 @@ from instrlens.prompts import (
     without_history,
     wordings_of,
 )
-from instrlens.steering.checks import Checker
-from instrlens.steering.choosing import SCALES, Examination
-from instrlens.steering.fit_report import FitReport
-from instrlens.steering.fitting import Best, Course, FitPlan, fit_table, held_out_places, split
-from instrlens.steering.gathering import Gathered, Gatherer
-from instrlens.steering.lessons import Lesson, preserving_lessons, reply_lessons
-from instrlens.steering.practice import Form, answers_in_form, shared_form, stressed
-from instrlens.steering.quiz import Question, asking, hides_history, in_layouts
-from instrlens.steering.reading import check_paired, encode_all
+from instrlens.results import show
+from instrlens.scoring import Question, asking, hides_history, in_layouts, split_questions
+from instrlens.steering import FitReport, HeadBoost, check_paired, encode_all
 
 GATHERED_TOKENS = 32
 # As many as `generate` gives. With fewer, a wordy unsteered reply is cut before its answer, which hides harm.
@@ -261,3 +262,64 @@ def _keeping(best: Best, build: Callable[..., Steering]) -> Iterator[None]:
     except Exception as error:
         vars(error)["result"] = build(bias=best.bias, losses=best.losses) if best.bias.any() else None
         raise
+
+
+def fit_head_boost(
+    cls: type[HeadBoost],
+    model: Model,
+    prompts: Any,
+    replies: Any,
+    *,
+    check: Any,
+    teacher: Any,
+    max_harm: Any,
+    questions: Any,
+    max_new_tokens: Any,
+    seed: Any,
+    sparsity: Any,
+    preserve: Any,
+    preserve_weight: Any,
+    steps: Any,
+    learning_rate: Any,
+    held_out: Any,
+    end_turn: Any,
+    span: Any,
+    chat: Any,
+    fast: Any,
+    memory_mb: Any,
+    progress: Any,
+) -> HeadBoost:
+    """What `HeadBoost.fit` does."""
+    plan = FitPlan(seed, sparsity, preserve_weight, steps, learning_rate, held_out)
+    if torch.is_inference_mode_enabled():
+        raise InputError("HeadBoost.fit needs gradients. Call it outside torch.inference_mode().")
+    checker = None if check is None else Checker(check)
+    if teacher is not None and checker is None:
+        raise InputError("A teacher's replies must pass a check. Give check= too, or leave teacher= out.")
+    practised, measured = split_questions(questions)
+    with running(model, fast=fast, memory_mb=memory_mb) as engine:
+        adapter = engine.model
+        adapter.check_gradients()
+        zeros = torch.zeros(len(adapter.attention_layers), adapter.n_heads)
+        blank = cls(zeros, span=span, layer_kinds=adapter.hybrid_kinds)
+        known = replace(blank, model=adapter.name_with_adapters, fingerprint=fingerprint(adapter))
+        fit = Fit(
+            model=model,
+            engine=engine,
+            blank=blank,
+            plan=plan,
+            checker=checker,
+            teacher=teacher,
+            max_harm=max_harm,
+            practised=practised,
+            questions=measured,
+            max_new_tokens=max_new_tokens,
+            end_turn=end_turn,
+            span=span,
+            progress=progress,
+            running={"chat": chat, "fast": fast, "memory_mb": memory_mb},
+        )
+        boost = fit.run(prompts, replies, preserve, partial(replace, known))
+    if progress and boost.report is not None:
+        show(boost.report)
+    return boost

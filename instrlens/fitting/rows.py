@@ -20,8 +20,7 @@ from instrlens.prompts import (
     is_templated,
     turn_controls,
 )
-from instrlens.steering.generation import continue_prompts
-from instrlens.steering.reading import check_paired, encode_all, pair_up
+from instrlens.steering import check_paired, continue_prompts, encode_all, pair_up
 
 PRESERVED_TOKENS = 24
 

@@ -13,11 +13,11 @@ import torch
 
 from instrlens.datasets import shared_start
 from instrlens.engine import Engine
+from instrlens.fitting.checks import Checker
+from instrlens.fitting.rows import Lesson
 from instrlens.prompts import Encoded, decode_after
-from instrlens.steering.checks import Checker
-from instrlens.steering.generation import continue_prompts
-from instrlens.steering.lessons import Lesson
-from instrlens.steering.quiz import Question
+from instrlens.scoring import Question
+from instrlens.steering import continue_prompts
 
 FEWEST_ALIKE = 4  # Fewer replies may begin alike by chance.
 ANSWER_TOKENS = 20

@@ -12,13 +12,11 @@ from typing import Any, NamedTuple
 
 from instrlens.engine import Model
 from instrlens.errors import InputError
+from instrlens.fitting.checks import Checker
+from instrlens.fitting.measuring import is_sound
 from instrlens.prompts import Encoded, PromptLike, as_reply, without_history
-from instrlens.steering.checks import Checker
-from instrlens.steering.choosing import is_sound
-from instrlens.steering.generation import Generation, generate
-from instrlens.steering.guidance import Guidance
-from instrlens.steering.quiz import Question
-from instrlens.steering.reading import log_prob
+from instrlens.scoring import Question
+from instrlens.steering import Generation, Guidance, generate, log_prob
 
 FEWEST_REPLIES = 4
 SAMPLES = 2

@@ -51,7 +51,7 @@ class Question(NamedTuple):
 
 def built_in_questions() -> list[Question]:
     """All of our questions."""
-    lines = files(__package__).joinpath("quiz.txt").read_text(encoding="utf-8").splitlines()
+    lines = files(__package__).joinpath("questions.txt").read_text(encoding="utf-8").splitlines()
     parts = (line.rpartition("? ") for line in lines)
     return [Question(f"{text}?", answers.split("|")) for text, _, answers in parts]
 

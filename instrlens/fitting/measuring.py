@@ -6,13 +6,11 @@ from functools import cached_property
 
 from instrlens.datasets import shared_start
 from instrlens.engine import Engine, Steering
+from instrlens.fitting.checks import Checker
+from instrlens.fitting.rows import Lesson
 from instrlens.prompts import Encoded
-from instrlens.steering.checks import Checker
-from instrlens.steering.degenerate import is_broken
-from instrlens.steering.fit_report import FitReport, Tried
-from instrlens.steering.generation import Generation, continue_prompts
-from instrlens.steering.lessons import Lesson
-from instrlens.steering.quiz import Question
+from instrlens.scoring import Question
+from instrlens.steering import FitReport, Generation, Tried, continue_prompts, is_broken
 
 MAX_HARM = 0.1
 SCALES = (1.0, 0.85, 0.7, 0.5)

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from instrlens.engine import Constant, Edits, Engine, KeyBias, SpanRows, backward_bytes
 from instrlens.errors import InputError, ModelError, check_count, check_finite
+from instrlens.fitting.rows import Lesson
 from instrlens.prompts import Encoded
 from instrlens.results import progress_bar
-from instrlens.steering.lessons import Lesson
-from instrlens.steering.reading import divergence, token_log_probs
+from instrlens.steering import divergence, token_log_probs
 
 STEPS = 40
 PRACTISED_STEPS = 64
