@@ -468,7 +468,7 @@ def test_half_precision_hides_no_state_that_a_mixer_forgets_when_it_reads_severa
 ):
     monkeypatch.setattr(mixers, "_READS_SEVERAL", {})
     network = families.plain(families.save("jamba", tmp_path, initializer_range=0.02), dtype="bfloat16")
-    mixer = mixers.CachedMixer(network.model.layers[0].mamba, network.config)
+    mixer = mixers.CachedMixer(network.model.layers[0].mamba, hf.DynamicCache(config=network.config))
     inputs = torch.randn(1, 6, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
     with torch.no_grad():
         _, whole = mixer(inputs, {})

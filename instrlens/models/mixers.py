@@ -31,16 +31,14 @@ def mixer_modules(block: nn.Module) -> list[nn.Module]:
 class CachedMixer:
     """A module's forward as a `Mixer`. It may write to the state that it gets, which is empty at a prompt's start."""
 
-    def __init__(self, module: Any, config: Any) -> None:
-        from transformers import DynamicCache
-
+    def __init__(self, module: Any, empty_cache: Any) -> None:
         self._kind = type(module)
         self._forward = module.forward
         self._has_delta_rule = (
             "torch_chunk_gated_delta_rule" in inspect.unwrap(module.forward).__code__.co_names
         )
         self._layer = module.layer_idx
-        self._cache = DynamicCache(config=config)
+        self._cache = empty_cache
         # The attributes of the cache's layer, but for the state: before any token, and after some.
         self._unused = tree_flatten(vars(self._cache.layers[self._layer]))
         self._used = self._unused

@@ -82,7 +82,7 @@ def apply_adapter(model: "PreTrainedModel", adapter: Location, config: "PeftConf
 def _merge(adapted: "PeftModel", adapter: Location) -> "PreTrainedModel":
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    model = adapted.get_base_model()
+    model: Any = adapted.get_base_model()
     tokens = torch.arange(1, 9, device=model.device)[None]
     with torch.no_grad():
         expected = adapted(input_ids=tokens).logits.float()

@@ -45,7 +45,7 @@ class TransformersStack(Stack):
     def __init__(
         self, model: Any, blocks: Sequence[nn.Module], kinds: Sequence[LayerKind], n_outputs: int | None
     ) -> None:
-        from transformers import AttentionInterface, AttentionMaskInterface
+        from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
         AttentionInterface.register(_NAME, _attention)
         AttentionMaskInterface.register(_NAME, _mask)
@@ -68,8 +68,9 @@ class TransformersStack(Stack):
         self._copies: dict[int, Any] = {}
         self.model = self._unwrap(model)
         self.blocks = [self._copies[id(block)] for block in blocks]
+        empty_cache = DynamicCache(config=config) if stateful(kinds) else None
         for layer in stateful(kinds):
-            self._hand_over_mixer(layer, config)
+            self._hand_over_mixer(layer, empty_cache)
         self.devices = [device_of(block) for block in self.blocks]
         self.device = device_of(self.model.get_input_embeddings())
         if len({weight.device for weight in self.model.parameters()}) > 1:
@@ -102,13 +103,13 @@ class TransformersStack(Stack):
             made._instrlens_attend = self._attend
         return made
 
-    def _hand_over_mixer(self, layer: int, config: Any) -> None:
+    def _hand_over_mixer(self, layer: int, empty_cache: Any) -> None:
         """Have a layer's recurrence or convolution go through the `mix` of each call of `block`."""
         found = mixer_modules(self.blocks[layer])
         if len(found) != 1 or attention_module(found[0]) is not None:
             raise UnsupportedError(f"layer {layer} passes a state between tokens that we can't cache")
         [module] = found
-        vars(module)["forward"] = partial(_mixed, self._mix, CachedMixer(module, config))
+        vars(module)["forward"] = partial(_mixed, self._mix, CachedMixer(module, empty_cache))
 
     def _without_blocks(self, tokens: Tensor, positions: Tensor, stand_in: Callable[..., Tensor]) -> Any:
         for layer, block in enumerate(self.blocks):
