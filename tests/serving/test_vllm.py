@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -202,20 +201,28 @@ def test_what_would_be_wrong_or_is_untested_stops_the_start(
         offline(environment(windowed[2]), tmp_path, model, [], **options)
 
 
-def test_mistrals_files_are_served_with_transformers_tokenizer_alone_and_a_cache_may_be_half(
-    environment, windowed, tmp_path
-):
-    model, methods, tables = windowed
-    both = shutil.copytree(model, tmp_path / "both")
-    (both / "consolidated.safetensors").symlink_to("model.safetensors")
-    (both / "tekken.json").write_text("{}")
-    options = {"config_format": "hf", "load_format": "safetensors"}
+def with_mistrals_files(folder):
+    """A tiny model whose folder makes vLLM choose Mistral's tokenizer, and the options that read its other files."""
+    model = tiny.save("llama", folder, head_dim=32)
+    (folder / "consolidated.safetensors").symlink_to("model.safetensors")
+    (folder / "tekken.json").write_text("{}")
+    return model, {"config_format": "hf", "load_format": "safetensors"}
+
+
+def test_mistrals_tokenizer_stops_the_start_though_nobody_named_it(environment, windowed, tmp_path):
+    model, options = with_mistrals_files(tmp_path / "model")
     with pytest.raises(RuntimeError, match="tokenizer mode 'mistral'"):
-        offline(environment(tables), tmp_path, str(both), [], **options)
+        offline(environment(windowed[2]), tmp_path, model, [], **options)
+
+
+def test_transformers_tokenizer_and_a_half_cache_may_be_named(environment, windowed, tmp_path):
+    _, methods, tables = windowed
+    model, options = with_mistrals_files(tmp_path / "model")
     options |= {"tokenizer_mode": "hf", "dtype": "float16", "kv_cache_dtype": "float16"}
-    found = offline(environment(tables), tmp_path, str(both), [[request(LONG, "table", count=2)]], **options)
+    found = offline(environment(tables), tmp_path, model, [[request(LONG, "table", count=2)]], **options)
     [[reply]] = found["batches"]
-    tokens, log_probs = attached(model, LONG, methods["table"], 2)
+    same = tiny.save("llama", tmp_path / "same", head_dim=32)
+    tokens, log_probs = attached(same, LONG, methods["table"], 2)
     assert reply["tokens"] == tokens and reply["log_probs"] == pytest.approx(log_probs, abs=0.05)
 
 
