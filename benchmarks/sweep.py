@@ -15,7 +15,7 @@ import torch
 
 import instrlens as il
 from instrlens.models import cpu_linear
-from instrlens.prompts.answers import answer_tokens
+from instrlens.prompts import spellings
 
 args = common.arguments(__doc__, pairs=6, failing=10, long_pairs=2, content=500, only="")
 if args.only not in ("", "screening"):
@@ -60,7 +60,8 @@ def with_content(pair, index, place):
 def with_ids(pair):
     """The pair with each answer's first tokens as ids. Like the loop, a sweep then follows no answer to its end."""
     base, source = (
-        answer_tokens(model.tokenizer, answer) for answer in (pair.base_answer, pair.source_answer)
+        sorted({tokens[0] for tokens in spellings(model.tokenizer, answer)})
+        for answer in (pair.base_answer, pair.source_answer)
     )
     return dataclasses.replace(pair, base_answer=base, source_answer=source)
 

@@ -76,5 +76,6 @@ from .steering import side_by_side as side_by_side
 from .steering import steered as steered
 from .studies import Study as Study
 from .studies import run_study as run_study
+from .tables import read_chats as read_chats
 from .tasks import Example as Example
 from .tasks import Task as Task

@@ -73,6 +73,37 @@ def test_several_differences_are_all_marked_with_a_warning(base, source):
         check_span(base, source)
 
 
+@pytest.mark.parametrize("gap", ["\u00a0", "\u202f", "  ", "\t", " \u200b", "\u00ad "])
+@pytest.mark.parametrize(
+    ("base", "source"),
+    [
+        ("Reply_in <French> now.", "Reply in <German> now."),
+        ("Reply in_<French>_now.", "Reply in <German> now."),
+        ("Reply_in <French> and be_brief.", "Reply in <Swiss German> and be brief."),
+    ],
+)
+def test_odd_spacing_in_one_prompt_does_not_widen_the_span(base, source, gap):
+    def untagged(text):
+        return text.replace("<", "").replace(">", "").replace("_", gap)
+
+    pair = pair_of(untagged(base), untagged(source))
+    assert (pair.base, pair.source) == (tagged(base.replace("_", " ")), tagged(source))
+    assert pair_of(untagged(source), untagged(base)) == il.ContrastPair(
+        pair.source, pair.base, pair.base_answer, pair.source_answer
+    )
+
+
+def test_odd_spacing_stays_if_both_prompts_have_it_or_nothing_else_differs():
+    check_span("Dis\u00a0: <oui>\n  fin", "Dis\u00a0: <non>\n  fin")
+    check_span("Add 1<\u00a0000> up", "Add 1< 000> up")
+
+    def chat(rule, request):
+        return [{"role": "system", "content": rule}, {"role": "user", "content": request}]
+
+    pair = pair_of(chat("Use French.", "Hi\u00a0you \nall"), chat("Use German.", "Hi you\nall"))
+    assert pair.base == chat(tagged("Use <French>."), "Hi you\nall")
+
+
 def test_tags_are_kept_even_where_the_prompts_differ_elsewhere():
     pair = pair_of(tagged("a <b> c"), tagged("a <b> d"))
     assert (pair.base, pair.source) == (tagged("a <b> c"), tagged("a <b> d"))

@@ -8,8 +8,7 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import instrlens as il
-from instrlens.prompts import Encoder
-from instrlens.prompts.answers import answer_tokens
+from instrlens.prompts import Encoder, spellings
 
 TOKENIZER = tiny.tokenizer()
 SYSTEM = [{"role": "system", "content": "[INSTR]be brief[/INSTR]"}, {"role": "user", "content": "say red"}]
@@ -17,6 +16,10 @@ SYSTEM = [{"role": "system", "content": "[INSTR]be brief[/INSTR]"}, {"role": "us
 
 def encode(prompt, template=None, **options):
     return Encoder(TOKENIZER if template is None else tiny.tokenizer(template), 256, True, **options)(prompt)
+
+
+def answer_tokens(tokenizer, answer, **options):
+    return sorted({spelling[0] for spelling in spellings(tokenizer, answer, **options)})
 
 
 def marked(prompt, span="instruction"):

@@ -48,6 +48,19 @@ def test_texts_and_chats_in_json(read):
     assert requests == [CHAT, "Why?"] and len(il.datasets.from_rule("Be brief.", requests)) == 2
 
 
+def test_no_part_of_a_chat_is_lost(read):
+    answered = [*CHAT, {"role": "assistant", "content": "Yo"}]
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    rows = [
+        {"system": "Be kind.", "messages": answered[1:]},
+        {"system": "Be kind.", "history": [["Hi", "Yo"]], "prompt": "Hi"},
+        {"messages": CHAT, "tools": tools},
+        {"prompt": "Hi", "response": {"score": 1}},
+    ]
+    requests = read("a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert requests == [answered, [*answered, CHAT[1]], il.Chat(CHAT, tools=tools), "Hi"]
+
+
 def test_a_column_can_be_named(read):
     assert read("a.csv", "prompt,question\na,b", column="question") == ["b"]
     assert read("a.csv", "Prompt,prompt\na,b", column="prompt") == ["b"]
@@ -64,16 +77,11 @@ def test_a_column_can_be_named(read):
         ("a.csv", "id,prompt\n1,a\n2,", {}, "line 3: prompt is blank"),
         ("a.csv", "prompt\nYes, or no?", {}, "line 2: .* in quotes"),
         ("a.csv", "prompt\n", {}, "has no rows"),
-        ("a.jsonl", '{"messages": [{"role": "User", "content": "Hi"}]}', {}, "line 1: role .* not 'User'"),
+        ("a.jsonl", '{"messages": [{"role": "Usr", "content": "Hi"}]}', {}, "line 1: .* is from 'Usr'"),
         ("a.txt", " \n", {}, "is empty"),
         ("a.txt", b"a\n\xe9", {}, "line 2: this is not UTF-8.*encoding="),
-        ("a.txt", f"a\n\n{json.dumps(CHAT)}", {}, "line 3: .* turned into text"),
-        (
-            "a.jsonl",
-            json.dumps({"messages": [*CHAT, {"role": "assistant", "content": "Hi"}]}),
-            {},
-            "line 1: It ends",
-        ),
+        ("a.txt", f"a\n\n{json.dumps(CHAT)[:-3]}", {}, "line 3: .* not whole JSON"),
+        ("a.jsonl", json.dumps({"messages": CHAT[:1]}), {}, "line 1: It has no turn"),
     ],
 )
 def test_what_cant_be_read_is_named(read, name, content, options, message):

@@ -469,13 +469,13 @@ def test_a_rule_joins_a_requests_own_system_turn(llama):
         (("be brief", ["a", " "]), "Request 1: It is blank"),
         (("be brief", ["a", float("nan")]), "Request 1: A request is a text"),
         (
-            ("be brief", [{"role": "system", "content": "be brief"}, {"role": "user", "content": "a"}]),
+            (
+                "be brief",
+                [{"role": "system", "content": "be brief be brief"}, {"role": "user", "content": "a"}],
+            ),
             "2 times",
         ),
-        (
-            ("be brief", [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]),
-            "assistant's turn",
-        ),
+        (("be brief", [{"role": "assistant", "content": "b"}]), "no turn for the model to answer"),
     ],
 )
 def test_bad_rules_and_requests_are_refused(arguments, message):

@@ -15,7 +15,9 @@ def generate(
     prompt: Annotated[
         str, typer.Option(help="The user's turn. Mark the instruction with [INSTR]...[/INSTR].")
     ],
-    system: Annotated[str | None, typer.Option(help="A system turn, which may be marked too.")] = None,
+    system: Annotated[
+        str | None, typer.Option(help="A system turn. If no text is marked, it is the instruction.")
+    ] = None,
     instruction: Annotated[
         str | None, typer.Option(help="An instruction as plain text. --prompt is then plain text too.")
     ] = None,
@@ -48,7 +50,7 @@ def generate(
         raise InputError("--system-turn says where --instruction goes. Give that too.")
 
     from instrlens import steering
-    from instrlens.prompts import Prompt, to_turns
+    from instrlens.prompts import Prompt, as_tagged, to_turns
     from instrlens.steering import transferable
 
     makers: list[tuple[Any, Any]] = [
@@ -67,10 +69,10 @@ def generate(
     steer = steer if gate is None or steer is None else steering.Gated(steer, beta=gate)
     turns = [("system", system), ("user", prompt)]
     given: Any = [{"role": role, "content": text} for role, text in turns if text is not None]
-    given = (
-        given if instruction is None else Prompt(instruction=instruction, context=prompt, system=system_turn)
-    )
-    marked = any(mark.name == "instruction" for turn in to_turns(given) for mark in turn.marks)
+    if instruction is not None:
+        given = Prompt(instruction=instruction, context=prompt, system=system_turn)
+    written = to_turns(as_tagged(given) if instruction is None else given)
+    marked = any(mark.name == "instruction" for turn in written for mark in turn.marks)
     if steer is None and compare:
         raise InputError("--compare needs a method to compare with, such as --bias 2.")
     if steer is None and marked:

@@ -9,7 +9,7 @@ from typing import overload
 
 from instrlens.datasets.differences import differences
 from instrlens.errors import InputError
-from instrlens.prompts import Answer, PromptLike, checked_answer, describe
+from instrlens.prompts import Answer, PromptLike, as_source, checked_answer, describe
 from instrlens.results import Html, colour, preview, shortened, tinted
 
 SHOWN_PAIRS = 3
@@ -55,6 +55,11 @@ class ContrastPair:
     def has_answers(self) -> bool:
         """Whether it says what the right answers are."""
         return any(type(answer) is not tuple or answer for answer in (self.base_answer, self.source_answer))
+
+    @property
+    def prompts(self) -> tuple[PromptLike, PromptLike]:
+        """The base and the source, as they are encoded together."""
+        return self.base, as_source(self.source, self.base)
 
     def swapped(self) -> ContrastPair:
         """The same pair with base and source exchanged."""

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 from instrlens import tables
 from instrlens.datasets.answer_cells import ANSWERS, OTHER_ANSWERS, holds_ids, read_answer, warn_of_ids
 from instrlens.datasets.pairs import ContrastPair, Dataset
-from instrlens.datasets.tagging import Written, tag, texts, with_texts
+from instrlens.datasets.tagging import Written, tag, with_texts
 from instrlens.errors import InputError, check_options, warn
 from instrlens.tables import as_text, check_characters, check_depth, note_numbers
 
@@ -74,7 +74,7 @@ def build(
         return column in ANSWERS and (token_ids is not None or holds_ids(record, column, token_ids))
 
     def pair(record: tables.Record) -> ContrastPair:
-        base, source, doubt = tag(*_trim(*(as_prompt(side, prompt(record, side)) for side in PROMPTS)))
+        base, source, doubt = tag(*(as_prompt(side, prompt(record, side)) for side in PROMPTS))
         first, second = (read_answer(record, column, token_ids) for column in ANSWERS)
         if doubt:
             doubts.append(f"{record.where}: {doubt}")
@@ -114,18 +114,3 @@ def as_prompt(name: str, value: Any) -> Written:
     contents = [as_text(f"a message of {name}", item["content"]) for item in value]
     check_characters(name, sum(map(len, contents)))
     return with_texts(messages, contents)
-
-
-def _trim(base: Written, source: Written) -> tuple[Written, Written]:
-    """Space at an end of both prompts is meant. What one has more of there is a slip that would misalign them."""
-    if len(texts(base)) != len(texts(source)):
-        return base, source
-    bases = []
-    sources = []
-    for both in zip(texts(base), texts(source), strict=True):
-        before = min((text[: len(text) - len(text.lstrip())] for text in both), key=len)
-        after = min((text[len(text.rstrip()) :] for text in both), key=len)
-        one, other = (before + text.strip() + after if text.strip() else text for text in both)
-        bases.append(one)
-        sources.append(other)
-    return with_texts(base, bases), with_texts(source, sources)

@@ -7,7 +7,7 @@ from typing import Any
 
 from instrlens.datasets.pairs import ContrastPair, Dataset
 from instrlens.errors import InputError
-from instrlens.prompts import Chat, as_prompt_list, check_roles, with_rule
+from instrlens.prompts import Chat, as_prompt_list, check_roles, rule_as_held, with_rule, without_rule
 
 Request = str | Sequence[Mapping[str, Any]] | Chat
 
@@ -20,8 +20,10 @@ def from_rule(
     The pairs have no answers, so give `find_onset` a `check=`. No text is read for markup or control tokens.
 
     Args:
-        rule: The rule, of any length. It goes after whatever a request's own system turn says.
-        requests: Each is the user's text, a list of messages, or an `il.Chat`.
+        rule: The rule, of any length. If a request's system turn holds it, it stays there, and the source loses it.
+            Otherwise it goes after whatever that turn says.
+        requests: Each is the user's text, a list of messages, or an `il.Chat`. A chat's final reply is left out, since
+            the model is to write it.
         against: The source's rule, of any length. With None it has none, and a chat template may then add its own
             system prompt, as it would in use.
         name: What results call the dataset. By default it is the rule.
@@ -30,7 +32,8 @@ def from_rule(
         The pairs, in the order of the requests.
 
     Raises:
-        InputError: A rule is blank, both are the same, there is no request, or one is malformed or holds the rule.
+        InputError: A rule is blank, both are the same, there is no request, or one is malformed or holds the rule
+            twice.
 
     Examples:
         >>> pairs = il.datasets.from_rule("Always answer in French.", ["What is a cat?", "Why is the sky blue?"])
@@ -50,9 +53,7 @@ def from_rule(
     pairs = []
     for index, request in enumerate(as_prompt_list(requests)):
         try:
-            chat = as_chat(request)
-            source = chat if against is None else with_rule(chat, against.strip())
-            pairs.append(ContrastPair(with_rule(chat, rule.strip()), source))
+            pairs.append(_pair(as_request(request), rule.strip(), against and against.strip()))
         except InputError as error:
             raise InputError(f"Request {index}: {error}") from error
     if not pairs:
@@ -60,8 +61,19 @@ def from_rule(
     return Dataset(pairs, name=name or rule.strip())
 
 
-def as_chat(request: Any) -> Chat:
-    """A request as a chat that has no instruction."""
+def _pair(chat: Chat, rule: str, against: str | None) -> ContrastPair:
+    """A rule takes the place of the other, if the chat holds that."""
+    rules = [rule] if against is None else [rule, against]
+    held = [rule_as_held(chat, one) for one in rules]
+    # Of a rule and a longer one that contains it, the longer is meant.
+    chat = replace(chat, instruction=max(held, key=len))
+    if against is not None:
+        return ContrastPair(with_rule(chat, rule), with_rule(chat, against))
+    return ContrastPair(with_rule(chat, rule), replace(chat, messages=without_rule(chat), instruction=""))
+
+
+def as_request(request: Any) -> Chat:
+    """A request as a chat that has no instruction, and no reply at its end."""
     if isinstance(request, str):
         if not request.strip():
             raise InputError("It is blank. Fill it in or remove it.")
@@ -70,8 +82,11 @@ def as_chat(request: Any) -> Chat:
         raise InputError(
             f"A request is a text, a list of messages or an il.Chat without markup, not {request!r:.80}."
         )
-    chat = replace(request, instruction="") if isinstance(request, Chat) else Chat(request, instruction="")
+    chat = request if isinstance(request, Chat) else Chat(request)
     check_roles(chat)
-    if chat.messages[-1]["role"] == "assistant":
-        raise InputError("It ends with the assistant's turn. Leave that out, since the model is to write it.")
-    return chat
+    messages = list(chat.messages)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not any(message["role"] in ("user", "tool") for message in messages):
+        raise InputError("It has no turn for the model to answer. Add a user's message.")
+    return replace(chat, messages=messages, instruction="")

@@ -1,12 +1,12 @@
 """Give an untagged pair its `[INSTR]` tags."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from instrlens.datasets.differences import differences, share_a_phrase
+from instrlens.datasets.differences import differences, share_a_phrase, spaced_alike
 from instrlens.errors import InputError
-from instrlens.prompts import INSTRUCTION, Mark, Turn, to_turns
+from instrlens.prompts import INSTRUCTION, Mark, Turn, as_tagged, to_turns
 
 Written = str | list[dict[str, Any]]
 
@@ -24,6 +24,7 @@ def tag(base: Written, source: Written) -> tuple[Written, Written, str]:
 
     If tags were added and hold more than one difference, the third value shows them.
     """
+    base, source = _mended(base, source, _trimmed_alike)
     left = _turns("base", base)
     right = _turns("source", source)
     if is_tagged(left) and is_tagged(right):
@@ -36,6 +37,9 @@ def tag(base: Written, source: Written) -> tuple[Written, Written, str]:
             raise InputError(f"{mistyped[0]} is not a tag. {_BY_HAND}")
     if [(turn.role, turn.extra) for turn in left] != [(turn.role, turn.extra) for turn in right]:
         raise InputError("the prompts differ in more than their messages' text. Give both the same roles.")
+    spaced = _mended(base, source, spaced_alike)
+    if spaced[0] != spaced[1]:  # A difference in spacing is a slip, unless it is the only one.
+        left, right = (to_turns(as_tagged(prompt)) for prompt in spaced)
     bases = []
     sources = []
     changes = []
@@ -63,9 +67,27 @@ def with_texts(prompt: Written, new: list[str]) -> Written:
     return [{**message, "content": text} for message, text in zip(prompt, new, strict=True)]
 
 
+def _mended(
+    base: Written, source: Written, mend: Callable[[str, str], tuple[str, str]]
+) -> tuple[Written, Written]:
+    """Both prompts, with `mend` applied to each pair of messages."""
+    if len(texts(base)) != len(texts(source)):
+        return base, source
+    bases, sources = map(list, zip(*map(mend, texts(base), texts(source)), strict=True))
+    return with_texts(base, bases), with_texts(source, sources)
+
+
+def _trimmed_alike(*both: str) -> tuple[str, str]:
+    """Space at an end of both texts is meant. What one has more of there is a slip that would misalign them."""
+    before = min((text[: len(text) - len(text.lstrip())] for text in both), key=len)
+    after = min((text[len(text.rstrip()) :] for text in both), key=len)
+    base, source = (before + text.strip() + after if text.strip() else text for text in both)
+    return base, source
+
+
 def _turns(name: str, prompt: Written) -> list[Turn]:
     try:
-        return to_turns(prompt)
+        return to_turns(as_tagged(prompt))
     except InputError as error:
         raise InputError(f"in {name}: {error}") from error
 

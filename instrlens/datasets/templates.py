@@ -14,7 +14,7 @@ from instrlens.datasets.pairs import Dataset
 from instrlens.datasets.rows import PROMPTS, TableOptions, as_prompt, build
 from instrlens.datasets.tagging import Written, is_tagged, texts, with_texts
 from instrlens.errors import InputError, check_options
-from instrlens.prompts import to_turns
+from instrlens.prompts import as_tagged, to_turns
 
 
 def from_template(
@@ -49,8 +49,9 @@ def from_template(
     check_options(options, TableOptions)
     form = as_prompt("The template", template)
     slots = _slots(form)
-    has_tags = is_tagged(to_turns(form))
-    untagged = "\n".join(turn.text for turn in to_turns(form))
+    turns = to_turns(as_tagged(form))
+    has_tags = is_tagged(turns)
+    untagged = "\n".join(turn.text for turn in turns)
     fillers = [f"{side}{slot}" for slot in slots for side in ("", "base_", "source_")]
     optional = [column for column in fillers if column not in ANSWERS]
     wanted = tables.Columns(ANSWERS, optional, options.get("columns"), other_names=OTHER_ANSWERS)

@@ -6,7 +6,14 @@ from typing import Literal
 import torch
 
 from instrlens.datasets import ContrastPair, shared_start
-from instrlens.prompts import INSTRUCTION, Encoded, Encoder, SpanMask, insert_tokens, without_instruction
+from instrlens.prompts import (
+    INSTRUCTION,
+    Encoded,
+    Encoder,
+    SpanMask,
+    differ_only_in_instruction,
+    insert_tokens,
+)
 
 Align = Literal["pad", "end"]
 
@@ -39,7 +46,7 @@ def find_opening(pair: ContrastPair, base: Encoded, source: Encoded) -> int:
     rows = [base.tokens.tolist(), source.tokens.tolist()]
     if rows[0] == rows[1]:
         raise MisalignedError("same_prompt", "both prompts have the same tokens")
-    if without_instruction(pair.base) != without_instruction(pair.source):
+    if not differ_only_in_instruction(*pair.prompts):
         raise MisalignedError("differ_outside_span", token_diff(base, source))
     if any(places and places[-1] - places[0] >= len(places) for places in marked):
         raise MisalignedError("split_instruction", token_diff(base, source))

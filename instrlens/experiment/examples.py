@@ -218,7 +218,7 @@ def prepare(
     if not isinstance(pair, ContrastPair):
         raise _not_a_pair(index, pair)
     try:
-        prompts = [encoder(pair.base), encoder(pair.source)]
+        prompts = list(map(encoder, pair.prompts))
         key = _key(zip((pair.base, pair.source), prompts, strict=True))
         labels = read_labels(encoder.tokenizer, pair) if pair.has_answers and not judged else ()
         encoder.check_known(token for label in labels for token in label.starts)

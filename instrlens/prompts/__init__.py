@@ -41,13 +41,22 @@ from instrlens.prompts.markup import (
     PromptLike,
     Turn,
     as_prompt_list,
+    as_tagged,
     describe,
     to_turns,
-    without_instruction,
 )
 from instrlens.prompts.roles import is_in_system_turn
-from instrlens.prompts.rules import check_roles, with_rule, without_history, without_rule
+from instrlens.prompts.rules import (
+    as_source,
+    check_roles,
+    differ_only_in_instruction,
+    rule_as_held,
+    with_rule,
+    without_history,
+    without_rule,
+)
 from instrlens.prompts.spans import SpanMask, marked_text, prompt_tokens
+from instrlens.prompts.tool_calls import decoded_arguments
 from instrlens.prompts.turns import next_turn, turn_marks
 from instrlens.prompts.wordings import (
     Passage,

@@ -85,8 +85,3 @@ def is_spelt(tokenizer: Any, answer: Answer, tokens: Sequence[int], *, match_cas
         list(tokens) == [one] if isinstance(one, int) else text == fold(one.strip())
         for one in accepted(answer)
     )
-
-
-def answer_tokens(tokenizer: Any, answer: Answer, *, match_case: bool = False) -> list[int]:
-    """The first token of each of an answer's `spellings`."""
-    return sorted({spelling[0] for spelling in spellings(tokenizer, answer, match_case=match_case)})

@@ -1,7 +1,6 @@
 """Render turns through a chat template, and find where their marked text went."""
 
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import date
@@ -9,16 +8,20 @@ from functools import lru_cache
 from itertools import count, islice
 from typing import Any
 
-from jinja2 import TemplateError
-
-from instrlens.errors import InputError
+from instrlens.errors import InputError, warn
 from instrlens.prompts.dates import with_clock
-from instrlens.prompts.markup import Mark, Turn, join
+from instrlens.prompts.markup import Mark, Turn
+from instrlens.prompts.recasting import REFUSALS, Render, shown_turns
+from instrlens.prompts.tool_calls import with_arguments_as_taken
 
 _PRIVATE_USE = 0xF0000
 THOUGHT = re.compile(r"[<\[◁][\w:|]*(?:think|thought|reasoning)[\w|]*[>\]▷]", re.IGNORECASE)
 _QUESTION = "zqQUESTIONqz"
 _ANSWER = "zqANSWERqz"
+
+
+class RewrittenSpanError(InputError):
+    """A chat template changes marked text, so that its span can't be followed."""
 
 
 def render(
@@ -35,66 +38,50 @@ def render(
         raise InputError("This chat ends with a tool call. Add the tool's result, for the model to answer.")
     template = with_clock(tokenizer.get_chat_template(tools=tools), now.strftime)
 
-    def apply(
-        texts: Sequence[str], turns: Sequence[Turn] = turns, tools: Sequence[Any] | None = tools
-    ) -> str:
+    def apply(turns: Sequence[Turn], tools: Sequence[Any] | None = tools) -> str:
+        is_open = turns[-1].role == "assistant"
         return tokenizer.apply_chat_template(
-            [{"role": t.role, "content": text, **t.extra} for t, text in zip(turns, texts, strict=True)],
+            [turn.message for turn in turns],
             tools=tools,
             tokenize=False,
-            add_generation_prompt=not prefilled,
-            continue_final_message=prefilled,
+            add_generation_prompt=not is_open,
+            continue_final_message=is_open,
             enable_thinking=thinking,
             chat_template=template,
         )
 
-    has_system = len(turns) > 1 and (turns[0].role, turns[1].role) == ("system", "user")
-    texts = [turn.text for turn in turns]
+    turns = shown_turns(with_arguments_as_taken(turns, apply), apply)
     try:
-        text = apply(texts)
-        # Some templates refuse a system turn by leaving it out.
-        if not has_system or text != apply([texts[0] + ".", *texts[1:]]):
-            _check_tool_use(turns, tools, text, apply)
-            opening = ""
-            if not thinking and not prefilled:
-                ending = apply([*texts[:-1], texts[-1] + _QUESTION]).partition(_QUESTION)[2]
-                opening = _answer_opening(ending, _finished_header(tokenizer, template))
-            return Turn("", text + opening, _follow_marks(turns, text, apply))
-    except (TemplateError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
-        if not has_system:
-            raise InputError(f"The chat template refused these messages: {error}") from error
-    merged = render(tokenizer, [join(turns[:2], "user"), *turns[2:]], now=now, thinking=thinking, tools=tools)
-    warnings.warn("This chat template takes no system turn, so its text opens the user turn.", stacklevel=2)
-    return merged
+        text = apply(turns)
+    except REFUSALS as error:
+        raise InputError(f"The chat template refused these messages: {error}") from error
+    _check_tool_use(turns, tools, text, apply)
+    opening = ""
+    if not thinking and not prefilled:
+        last = replace(turns[-1], text=turns[-1].text + _QUESTION)
+        ending = apply([*turns[:-1], last]).partition(_QUESTION)[2]
+        opening = _answer_opening(ending, _finished_header(tokenizer, template))
+    return Turn("", text + opening, _follow_marks(turns, text, apply))
 
 
 def _check_tool_use(
     turns: Sequence[Turn], tools: Sequence[Any] | None, text: str, apply: Callable[..., str]
 ) -> None:
-    """Many templates leave out tool definitions, calls or results without a word. Their text then doesn't change."""
+    """Many templates leave out tool definitions or calls without a word. Their text then doesn't change."""
 
-    def shown(changed: Sequence[Turn], tools: Sequence[Any] | None = tools) -> bool:
+    def is_same(changed: Sequence[Turn], tools: Sequence[Any] | None) -> bool:
         try:
-            return apply([turn.text for turn in changed], changed, tools) != text
-        except (TemplateError, TypeError, ValueError):  # It can't do without them.
-            return True
+            return apply(changed, tools) == text
+        except REFUSALS:  # It can't do without them.
+            return False
 
-    if tools and not shown(turns, None):
+    if tools and is_same(turns, None):
         raise InputError(
             "This chat template leaves out tool definitions. Describe the tools in the system turn instead."
         )
     no_calls = [replace(t, extra={k: v for k, v in t.extra.items() if k != "tool_calls"}) for t in turns]
-    if any(turn.extra.get("tool_calls") for turn in turns) and not shown(no_calls):
-        warnings.warn(
-            "This chat template leaves out tool calls. Write them as content instead.", stacklevel=3
-        )
-    other_results = [replace(turn, text=turn.text + ".") if turn.role == "tool" else turn for turn in turns]
-    if other_results != list(turns) and not shown(other_results):
-        warnings.warn(
-            "This chat template leaves out tool results. Give them as user turns instead.", stacklevel=3
-        )
+    if any(turn.extra.get("tool_calls") for turn in turns) and is_same(no_calls, tools):
+        warn("This chat template leaves out tool calls. Write them as content instead.")
 
 
 @lru_cache(maxsize=8)
@@ -105,7 +92,7 @@ def _finished_header(tokenizer: Any, template: str) -> str:
         text = tokenizer.apply_chat_template(
             chat, tokenize=False, enable_thinking=False, chat_template=template
         )
-    except (TemplateError, ValueError):  # The template asks for other roles, so it shows nothing here.
+    except REFUSALS:  # The template asks for other roles, so it shows nothing here.
         return ""
     header, answered, _ = text.partition(_QUESTION)[2].partition(_ANSWER)
     return header if answered else ""
@@ -134,9 +121,7 @@ def _answer_opening(ending: str, finished_header: str) -> str:
     return "" if THOUGHT.search(rest) else rest.rstrip(" ")
 
 
-def _follow_marks(
-    turns: Sequence[Turn], text: str, apply: Callable[[Sequence[str]], str]
-) -> tuple[Mark, ...]:
+def _follow_marks(turns: Sequence[Turn], text: str, apply: Render) -> tuple[Mark, ...]:
     """Render again with a unique character at each end of each mark, and see where those land."""
     marks = [mark for turn in turns for mark in turn.marks]
     if not marks:
@@ -151,7 +136,7 @@ def _follow_marks(
         if pattern.sub("", flagged) == text:
             break
     else:
-        raise InputError(
+        raise RewrittenSpanError(
             "The chat template rewrites the marked text, so its span can't be followed. "
             "Render the chat yourself, mark that text, and pass chat=False."
         )
@@ -163,15 +148,17 @@ def _follow_marks(
         starts = places[opening]
         ends = places[closing]
         if len(starts) != len(ends) or not starts:
-            raise InputError(f"The chat template cuts the text of the span {mark.name!r}. Mark other text.")
+            raise RewrittenSpanError(
+                f"The chat template cuts the text of the span {mark.name!r}. Mark other text."
+            )
         found += [Mark(mark.name, start, end) for start, end in zip(starts, ends, strict=True)]
     return tuple(found)
 
 
-def _flag(turn: Turn, flags: Sequence[str], trimmed: bool) -> str:
+def _flag(turn: Turn, flags: Sequence[str], trimmed: bool) -> Turn:
     text = turn.text
     low, high = (len(text) - len(text.lstrip()), len(text.rstrip())) if trimmed else (0, len(text))
     edges = [min(max(edge, low), high) for mark in turn.marks for edge in (mark.start, mark.end)]
     for edge, flag in sorted(zip(edges, flags, strict=True), reverse=True):
         text = text[:edge] + flag + text[edge:]
-    return text
+    return replace(turn, text=text)

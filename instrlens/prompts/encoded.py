@@ -78,7 +78,6 @@ class Encoded:
     _thinking: bool = field(default=False, repr=False)
     _padded: bool = field(default=False, repr=False)
     _pad_id: int = field(default=0, repr=False)
-    _system_text: str = field(default="", repr=False)  # What its system messages say.
     _date: date | None = field(
         default=None, repr=False
     )  # The date that its template was given, if it reads one.

@@ -1,6 +1,5 @@
 """From any form of prompt to tokens and spans."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -10,11 +9,11 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from instrlens.errors import InputError, ModelError, check_count
-from instrlens.prompts.chat import render
+from instrlens.errors import InputError, ModelError, check_count, warn
+from instrlens.prompts.chat import RewrittenSpanError, render
 from instrlens.prompts.dates import prints_date, template_date
 from instrlens.prompts.encoded import Encoded
-from instrlens.prompts.markup import SYSTEM_ROLES, Chat, Prompt, PromptLike, Turn, join, to_turns
+from instrlens.prompts.markup import Chat, Prompt, PromptLike, Turn, as_tagged, join, reads_markup, to_turns
 from instrlens.prompts.spans import SpanMask
 
 Piece = tuple[int, int, int]  # token id, first character, end character
@@ -94,11 +93,17 @@ class Encoder:
         tools = prompt.tools if isinstance(prompt, Chat) else None
         if not self.templated and self.chat is None and len(turns) > 1 and not isinstance(prompt, Prompt):
             raise InputError("This model has no chat template. Pass chat=False to join the messages as text.")
-        whole = self._render(turns, tools)
+        try:
+            whole = self._render(turns, tools)
+        except RewrittenSpanError:
+            if not isinstance(prompt, list | tuple):
+                raise
+            # A list without tags asked for no span, so it runs without one. A method that needs one says so.
+            whole = self._render(to_turns(as_tagged(prompt), keep_tags=self.keep_tags), tools)
         pieces = self._tokenize(whole.text, 0, len(whole.text))
         if isinstance(prompt, Prompt):
             pieces = self._defuse(whole.text, pieces, [(start, end) for _, start, end in whole.marks])
-        elif isinstance(prompt, Chat) and not prompt.markup:
+        elif not reads_markup(prompt):
             pieces = self._defuse(whole.text, pieces, self._spelled_controls(turns, tools, whole.text))
         bos = self.tokenizer.bos_token_id
         bos = self.tokenizer.eos_token_id if bos is None else bos  # As TransformerLens has it.
@@ -125,9 +130,8 @@ class Encoder:
             self.templated,
             self.thinking,
             _pad_id=pad,
-            _system_text="\n".join(turn.text for turn in turns if turn.role in SYSTEM_ROLES),
+            messages=tuple(turn.message for turn in (to_turns(prompt) if self.keep_tags else turns)),
             _date=self.now if self.templated and prints_date(self.tokenizer) else None,
-            messages=tuple({"role": turn.role, "content": turn.text, **turn.extra} for turn in turns),
         )
         spans: dict[str, SpanMask] = {}
         for name, start, end in whole.marks:
@@ -143,9 +147,7 @@ class Encoder:
         if tools:
             raise InputError("Tool definitions need a chat template. Describe the tools in the text instead.")
         if any(turn.extra.get("tool_calls") for turn in turns):
-            warnings.warn(
-                "Without a chat template, tool calls are left out. Write them as content.", stacklevel=2
-            )
+            warn("Without a chat template, tool calls are left out. Write them as content.")
         return join(turns, "")
 
     def _spelled_controls(

@@ -6,7 +6,7 @@ import copy
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from instrlens.errors import InputError, check_not_table
@@ -62,7 +62,8 @@ class Chat:
     Attributes:
         messages: As for `apply_chat_template`. Content is text or a list of text parts.
         tools: Tool definitions, as for `apply_chat_template`.
-        markup: Take the spans from tags, as in a plain list of messages. Use it only on text that you wrote.
+        markup: Read tags and control tokens, as in a plain list of messages. If there are tags, they give the spans.
+            Use it only on text that you wrote.
         instruction: The span is only this part of the system turn, such as one rule of several. With "" there is
             no span.
 
@@ -88,7 +89,7 @@ class Chat:
             object.__setattr__(self, "tools", copy.deepcopy(list(self.tools)) if self.tools else None)
         except RecursionError:
             raise InputError("A message or a tool is nested too deeply to be read. Flatten it.") from None
-        if self.instruction is not None and (
+        if self.instruction not in (None, "") and (
             self.markup or not isinstance(self.instruction, str) or self.instruction.isspace()
         ):
             raise InputError(
@@ -121,6 +122,11 @@ class Turn:
     text: str
     marks: tuple[Mark, ...] = ()
     extra: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The turn as a chat template takes it."""
+        return {"role": self.role, "content": self.text, **self.extra}
 
 
 def join(turns: Sequence[Turn], role: str) -> Turn:
@@ -185,21 +191,38 @@ def to_turns(prompt: object, *, keep_tags: bool = False, templated: bool = True)
         )
     turns = []
     for message in messages:
-        role = message["role"]
         text = _text(message.get("content"), templated)
-        marks: tuple[Mark, ...] = ()
-        if not isinstance(prompt, Chat) or prompt.markup:
-            text, marks = parse(text, keep_tags=keep_tags)
-        elif role in SYSTEM_ROLES and text.strip() and prompt.instruction != "":
-            places = re.finditer(re.escape(prompt.instruction or text), text)
-            marks = tuple(Mark(INSTRUCTION, *place.span()) for place in places)
+        text, marks = parse(text, keep_tags=keep_tags) if reads_markup(prompt) else (text, ())
         extra = {key: value for key, value in message.items() if key not in ("role", "content")}
-        turns.append(Turn(role, text, marks, extra))
+        turns.append(Turn(message["role"], text, marks, extra))
     if not any(turn.text for turn in turns):
         raise InputError("The prompt is empty. Give it some text.")
-    if isinstance(prompt, Chat) and prompt.instruction:
-        _check_marked_once(prompt.instruction, turns)
+    instruction = prompt.instruction if isinstance(prompt, Chat) else None
+    if instruction == "" or any(turn.marks for turn in turns):
+        return turns
+    turns = [_marked(turn, instruction) if turn.role in SYSTEM_ROLES else turn for turn in turns]
+    if instruction:
+        _check_marked_once(instruction, turns)
     return turns
+
+
+def reads_markup(prompt: object) -> bool:
+    """Whether tags and control tokens count in a prompt."""
+    return prompt.markup if isinstance(prompt, Chat) else not isinstance(prompt, Prompt)
+
+
+def as_tagged(prompt: str | Sequence[Mapping[str, Any]] | Chat) -> Chat:
+    """A prompt of markup with no span but those of its tags, even if it has none."""
+    if isinstance(prompt, Chat):
+        return replace(prompt, instruction="")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return Chat(messages, markup=True, instruction="")
+
+
+def _marked(turn: Turn, instruction: str | None) -> Turn:
+    """A system turn with each copy of the instruction marked, or else all of its text."""
+    places = re.finditer(re.escape(instruction or turn.text), turn.text) if turn.text.strip() else []
+    return replace(turn, marks=tuple(Mark(INSTRUCTION, *place.span()) for place in places))
 
 
 def _check_marked_once(instruction: str, turns: Sequence[Turn]) -> None:
@@ -216,21 +239,6 @@ def _check_marked_once(instruction: str, turns: Sequence[Turn]) -> None:
             else "Copy it from there exactly, or add it"
         )
         raise InputError(f"{instruction!r} is not in the system turn. {advice}.")
-
-
-def without_instruction(prompt: PromptLike) -> list[Any]:
-    """All that a prompt says beside its instruction, in a form that is equal where only the spacing differs."""
-    if isinstance(prompt, Encoded):
-        marked = prompt.spans[INSTRUCTION].indices if INSTRUCTION in prompt.spans else []
-        turns = [Turn("", prompt.text, tuple(Mark(INSTRUCTION, *prompt.offsets[at]) for at in marked))]
-    else:
-        turns = to_turns(prompt)
-    said: list[Any] = [getattr(prompt, "tools", None)]
-    for turn in turns:
-        cut = {at for name, start, end in turn.marks if name == INSTRUCTION for at in range(start, end)}
-        words = "".join(character for at, character in enumerate(turn.text) if at not in cut).split()
-        said += [(turn.role, words, turn.extra)] if words or turn.extra else []
-    return said
 
 
 def _is_message(value: object) -> bool:

@@ -1,12 +1,26 @@
-"""Put a rule into a chat's system turn, take one out, or keep it without the chat's history."""
+"""Put a rule into a chat's system turn or take one out, and compare two prompts but for their rules."""
 
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from instrlens.errors import check_choice
 from instrlens.prompts.encoded import Encoded
-from instrlens.prompts.markup import JOIN, SYSTEM_ROLES, Chat, Prompt, PromptLike, to_turns
+from instrlens.prompts.markup import (
+    INSTRUCTION,
+    JOIN,
+    SYSTEM_ROLES,
+    Chat,
+    Mark,
+    Prompt,
+    PromptLike,
+    Turn,
+    as_tagged,
+    reads_markup,
+    to_turns,
+)
 
 
 def check_roles(chat: Chat) -> None:
@@ -15,14 +29,30 @@ def check_roles(chat: Chat) -> None:
         check_choice("role", message["role"], (*SYSTEM_ROLES, "user", "assistant", "tool"))
 
 
+def rule_as_held(chat: Chat, rule: str) -> str:
+    """A rule as a system turn of the chat spells it, whatever its spacing and accents. It is "" if none holds it."""
+    forms = [unicodedata.normalize(form, rule) for form in ("NFC", "NFD")]
+    pattern = "|".join(r"\s+".join(map(re.escape, form.split())) for form in [rule, *forms])
+    systems = [turn.text for turn in to_turns(chat) if turn.role in SYSTEM_ROLES]
+    return next((found[0] for text in systems if (found := re.search(pattern, text))), "")
+
+
 def with_rule(chat: Chat, rule: str) -> Chat:
-    """The chat with `rule` as its instruction, at the end of its system turn. If it has none, it gets one."""
-    first, *others = chat.messages
-    if first["role"] not in SYSTEM_ROLES:
-        return replace(chat, messages=[{"role": "system", "content": rule}, *chat.messages], instruction=rule)
-    text = to_turns(chat)[0].text
-    system = {**first, "content": f"{text}{JOIN}{rule}" if text.strip() else rule}
-    return replace(chat, messages=[system, *others], instruction=rule)
+    """The chat with `rule` as its instruction, in place of the one that it names.
+
+    If it names none, the rule goes at the end of its system turn. If it has no such turn, it gets one.
+    """
+    messages = list(chat.messages)
+    turns = to_turns(chat)
+    if chat.instruction:
+        [at] = [at for at, turn in enumerate(turns) if turn.marks]
+        messages[at] = {**messages[at], "content": turns[at].text.replace(chat.instruction, rule)}
+    elif turns[0].role in SYSTEM_ROLES:
+        text = turns[0].text
+        messages[0] = {**messages[0], "content": f"{text}{JOIN}{rule}" if text.strip() else rule}
+    else:
+        messages.insert(0, {"role": "system", "content": rule})
+    return replace(chat, messages=messages, instruction=rule)
 
 
 def without_rule(chat: Chat) -> Sequence[Mapping[str, Any]]:
@@ -50,6 +80,40 @@ def without_history(prompt: PromptLike) -> PromptLike:
     messages = prompt.messages if isinstance(prompt, Chat) else prompt
     kept = [message for at, message in enumerate(messages) if at not in history]
     return replace(prompt, messages=kept) if isinstance(prompt, Chat) else kept
+
+
+def as_source(source: PromptLike, base: PromptLike) -> PromptLike:
+    """A pair's source. Untagged, its system turn is its instruction only if the base's whole system turn is."""
+    if isinstance(source, str | Prompt | Encoded) or not reads_markup(source):
+        return source
+    turns = [] if isinstance(base, Encoded) else to_turns(base)
+    systems = [turn for turn in turns if turn.role in SYSTEM_ROLES]
+    return source if systems and not any(map(_other_words, systems)) else as_tagged(source)
+
+
+def differ_only_in_instruction(base: PromptLike, source: PromptLike) -> bool:
+    """Whether two prompts say the same beside their instructions, but for spacing and the bullet of a rule."""
+    if _beside_instruction(base) == _beside_instruction(source):
+        return True
+    if not isinstance(base, Chat) or not base.instruction or not isinstance(source, Chat):
+        return False
+    return source.instruction == "" and (source.messages, source.tools) == (without_rule(base), base.tools)
+
+
+def _beside_instruction(prompt: PromptLike) -> list[Any]:
+    if isinstance(prompt, Encoded):
+        marked = prompt.spans[INSTRUCTION].indices if INSTRUCTION in prompt.spans else []
+        turns = [Turn("", prompt.text, tuple(Mark(INSTRUCTION, *prompt.offsets[at]) for at in marked))]
+    else:
+        turns = to_turns(prompt)
+    said = [(turn.role, words, turn.extra) for turn in turns if (words := _other_words(turn)) or turn.extra]
+    return [getattr(prompt, "tools", None), *said]
+
+
+def _other_words(turn: Turn) -> list[str]:
+    """The words of a turn that are not its instruction."""
+    cut = {at for name, start, end in turn.marks if name == INSTRUCTION for at in range(start, end)}
+    return "".join(character for at, character in enumerate(turn.text) if at not in cut).split()
 
 
 def _joined(before: str, after: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from instrlens.errors import InputError, check_choice
 from instrlens.prompts.encoded import Encoded, is_templated
+from instrlens.prompts.markup import SYSTEM_ROLES
 from instrlens.prompts.roles import SHARED, SYSTEM, Kind, RenderedChat
 from instrlens.prompts.spans import SpanMask, marked_text
 from instrlens.prompts.turns import Role
@@ -146,15 +147,15 @@ class _Marked(NamedTuple):
 
 def _marked_passages(prompt: Encoded, span: str) -> list[_Marked]:
     chat = RenderedChat(prompt._tokenizer, prompt.text)
+    systems = [message["content"] for message in prompt.messages if message["role"] in SYSTEM_ROLES]
     found = []
     for at, text in prompt.spans[span]._marks or _runs_of_tokens(prompt, span):
         start = at + len(text) - len(text.lstrip())
         end = at + len(text.rstrip())
         if start >= end:
             continue
-        turn = _turn_of(
-            chat.kind_of(start, end), is_templated(prompt) and text.strip() in prompt._system_text
-        )
+        is_in_system_message = is_templated(prompt) and any(text.strip() in system for system in systems)
+        turn = _turn_of(chat.kind_of(start, end), is_in_system_message)
         passage = Passage(text, turn, is_whole(prompt.text, start, end))
         copies = in_turn(all_copies(chat, passage), turn)
         found.append(_Marked(passage, sum(copy.start < start for copy in copies), len(copies)))

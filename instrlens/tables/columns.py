@@ -22,6 +22,8 @@ class Columns:
     column that the name begins with, and `follow` then takes the value from within that.
     """
 
+    how_to_name = "columns={{{name!r}: ...}} (in a command, --column {name}=...)"
+
     def __init__(
         self,
         required: Sequence[str],
@@ -40,56 +42,44 @@ class Columns:
                 f"columns={{{ours[0]!r}: 'my_column'}}; got {renamed!r:.100}."
             )
         self.renamed = dict(renamed)
+        self.names = list(dict.fromkeys([*renamed, *ours]))  # In the order in which they choose.
+        self.required = [name for name in ours if name in required or name in renamed]
         self.doubted = set[str]()
-        self.required = {
-            name: renamed.get(name, name) for name in ours if name in required or name in renamed
-        }
         taken: dict[str, str] = {}
-        for name, theirs in self.required.items():
+        for name in self.required:
+            theirs = renamed.get(name, name)
             if (first := taken.setdefault(plain(theirs), name)) != name:
                 raise InputError(
                     f"{first} and {name} would both be the column {theirs!r}. Give each its own."
                 )
-        self.names = {name: name for name in optional if plain(name) not in taken} | self.required
-        in_use = {plain(theirs) for theirs in self.names.values()}
-        groups = [{name: group[name] for name in group if name not in renamed} for group in other_names]
-        self.other_names = [group for group in groups if in_use.isdisjoint(map(plain, group.values()))]
+        self.other_names = [
+            {name: group[name] for name in group if name not in renamed} for group in other_names
+        ]
 
     def missing(self, header: Iterable[Any]) -> list[str]:
         """Our names for the required columns that `header` lacks."""
-        present = {plain(str(cell)) for cell in header}
-        accepted = self._accepted(present)
-        return [name for name in self.required if present.isdisjoint(accepted[name])]
-
-    def _accepted(self, present: set[str]) -> dict[str, set[str]]:
-        """The plain names that each of our columns may have, in a table whose columns are `present`."""
-        accepted = {name: {plain(theirs)} for name, theirs in self.names.items()}
-        for name, theirs in self.renamed.items():
-            start, _ = nested.head(theirs, present) or (theirs, "")
-            accepted[name] = {plain(start)}
-        in_use = {key for name in self.renamed for key in accepted[name]}
-        for name in self.names.keys() - self.required.keys():
-            accepted[name] -= in_use
-        for group in self.other_names:
-            if all(plain(theirs) in present and plain(name) not in present for name, theirs in group.items()):
-                for name, theirs in group.items():
-                    accepted[name].add(plain(theirs))
-        return accepted
+        found = self._find({plain(str(cell)) for cell in header})
+        return [name for name in self.required if not found[name]]
 
     def locate(self, header: Sequence[Any], where: object) -> dict[str, int]:
         """The position in `header` of each of our columns that it has."""
-        places, problem = self._match(header)
-        if problem:
-            raise InputError(f"{where}: {problem}.")
-        return places
+        try:
+            return self._places(header)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+
+    def is_row(self, value: Any) -> bool:
+        """Whether a JSON list, or an object of lists and objects, is one row and not a table."""
+        return False
 
     def pick(self, where: str, row: Any) -> Record:
         """Our columns of a row that names its own, as a JSON object does."""
         if not isinstance(row, Mapping):
             return Record(where, None, f"expected an object with named fields, not {reprlib.repr(row):.60}")
-        places, problem = self._match(list(row))
-        if problem:
-            return Record(where, {}, problem)
+        try:
+            places = self._places(list(row))
+        except InputError as error:
+            return Record(where, {}, str(error))
         return self.follow(select(where, list(row), list(row.values()), places))
 
     def follow(self, record: Record) -> Record:
@@ -101,75 +91,67 @@ class Columns:
             try:
                 value = nested.follow(record.fields[name], start, rest)
             except InputError as error:
-                return Record(record.where, None, str(error).removesuffix("."))
+                return Record(record.where, None, str(error))
             record = record._replace(
                 fields={**record.fields, name: value}, headings={**record.headings, name: theirs}
             )
         return record
 
-    def _match(self, header: Sequence[Any]) -> tuple[dict[str, int], str]:
-        if missing := self.missing(header):
-            first = missing[0]
-            return {}, (
-                f"there is no column {' or '.join(repr(self.names[name]) for name in missing)} among "
-                f"{list(header)!r:.200}. Add or rename it, or name yours with columns={{{first!r}: ...}} "
-                f"(in a command, --column {first}=...)"
-            )
+    def _choices(
+        self, name: str, present: set[str], found: Mapping[str, set[str]]
+    ) -> Sequence[Sequence[str]]:
+        """The names that a column may have, in groups. The first group that the table has one of counts."""
+        others = [
+            group[name]
+            for group in self.other_names
+            if name in group
+            and all(plain(theirs) in present and plain(ours) not in present for ours, theirs in group.items())
+        ]
+        return [[name], others]
+
+    def _find(self, present: set[str]) -> dict[str, set[str]]:
+        """Which of the plain names `present` could be each of our columns."""
+        found: dict[str, set[str]] = {}
+        free = set(present)
+        for name in self.names:
+            if name in self.renamed:
+                start = nested.head(self.renamed[name], present)
+                found[name] = {plain(start[0])} if start else set()
+            else:
+                groups = (free.intersection(map(plain, some)) for some in self._choices(name, present, found))
+                found[name] = next(filter(None, groups), set())
+            free -= found[name]
+        return found
+
+    def _places(self, header: Sequence[Any]) -> dict[str, int]:
         keys = [plain(str(cell)) for cell in header]
+        found = self._find(set(keys))
+        if missing := [name for name in self.required if not found[name]]:
+            wanted = " or ".join(repr(self.renamed.get(name, name)) for name in missing)
+            raise InputError(
+                f"there is no column {wanted} among {list(header)!r:.200}. Add or rename it, or name yours with "
+                f"{self.how_to_name.format(name=missing[0])}."
+            )
+        unread = tuple(sorted(set(keys).difference(*found.values())))
         places = {}
-        accepted = self._accepted(set(keys))
-        for name, theirs in self.names.items():
-            found = [at for at, key in enumerate(keys) if key in accepted[name]]
-            if len(found) > 1 and name in self.renamed:
-                found = [at for at in found if f"{theirs}.".startswith(f"{header[at]}.")] or found
-            if len(found) > 1:
-                return {}, (
-                    f"the columns {[header[at] for at in found]} could each be {name}. Keep one, or choose with "
-                    f"columns={{{name!r}: ...}} (in a command, --column {name}=...)"
+        for name in self.names:
+            ats = [at for at, key in enumerate(keys) if key in found[name]]
+            if name in self.renamed:
+                ats = [at for at in ats if f"{self.renamed[name]}.".startswith(f"{header[at]}.")] or ats
+            if len(ats) > 1:
+                raise InputError(
+                    f"the columns {[header[at] for at in ats]} could each be {name}. Keep one, or choose with "
+                    f"{self.how_to_name.format(name=name)}."
                 )
-            if found:
-                places[name] = found[0]
-            elif accepted[name] and (near := _near(name, tuple(keys))):
-                self._doubt(name, header[keys.index(near)])
-        return places, ""
-
-    def _doubt(self, name: str, theirs: Any) -> None:
-        if name not in self.doubted and theirs not in self.names.values():
-            self.doubted.add(name)
-            warn(
-                f"The column {theirs!r} was not read. If it is {name!r}, pass columns={{{name!r}: {theirs!r}}}."
-            )
-
-
-class OneColumn(Columns):
-    """The only column to read, under any one of the names `accepted`. `advice` ends the error if there is none."""
-
-    def __init__(self, name: str, accepted: Sequence[str], advice: str) -> None:
-        super().__init__([name], renamed={name: accepted[0]} if len(accepted) == 1 else None)
-        self.name = name
-        self.accepted = accepted
-        self.advice = advice
-
-    def pick(self, where: str, row: Any) -> Record:
-        """In JSON, a bare text is a row too."""
-        return Record(where, {self.name: row}) if isinstance(row, str) else super().pick(where, row)
-
-    def _accepted(self, present: set[str]) -> dict[str, set[str]]:
-        return super()._accepted(present) if self.renamed else {self.name: set(map(plain, self.accepted))}
-
-    def _match(self, header: Sequence[Any]) -> tuple[dict[str, int], str]:
-        keys = [plain(str(cell)) for cell in header]
-        accepted = self._accepted(set(keys))[self.name]
-        found = [at for at, key in enumerate(keys) if key in accepted]
-        if len(self.accepted) == 1:
-            found = [at for at in found if header[at] == self.accepted[0]] or found
-        if len(found) == 1:
-            return {self.name: found[0]}, ""
-        choose = f"Name the one to read with column= (in a command, --column {self.name}=...)"
-        if found:
-            return {}, f"the columns {[header[at] for at in found]} could each be the {self.name}. {choose}"
-        wanted = " or ".join(map(repr, self.accepted))
-        return {}, f"there is no column {wanted} among {list(header)!r:.200}. {choose}. {self.advice}"
+            if ats:
+                places[name] = ats[0]
+            elif name not in self.doubted and (near := _near(name, unread)):
+                self.doubted.add(name)
+                theirs = header[keys.index(near)]
+                warn(
+                    f"The column {theirs!r} was not read. If it is {name!r}, pass columns={{{name!r}: {theirs!r}}}."
+                )
+        return places
 
 
 @functools.lru_cache(maxsize=1024)

@@ -16,7 +16,7 @@ from instrlens.tables.records import Record, select
 _QUOTED_LATE = re.compile(r' +".*"\s*', re.DOTALL)
 
 
-class _Header(NamedTuple):
+class _HeaderLine(NamedTuple):
     line: int
     cells: list[str]
     delimiter: str
@@ -42,17 +42,17 @@ def with_header(file: Path, text: str, columns: Columns) -> Iterator[Record]:
 def without_header(file: Path, text: str, names: Sequence[str]) -> Iterator[Record]:
     """The rows of tab-separated text whose columns are `names`."""
     places = {name: at for at, name in enumerate(names)}
-    return _rows(file, text, _Header(0, list(names), "\t", False), places, places.values())
+    return _rows(file, text, _HeaderLine(0, list(names), "\t", False), places, places.values())
 
 
 def _lines(text: str) -> Iterator[str]:
     return (line[0] for line in re.finditer(r".*\n|.+", text))
 
 
-def _header(number: int, line: str, delimiter: str) -> _Header:
+def _header(number: int, line: str, delimiter: str) -> _HeaderLine:
     cells = next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
     spaced = 0 < line.count(delimiter + " ") >= _filled(cells) - 1
-    return _Header(number, cells, delimiter, spaced)
+    return _HeaderLine(number, cells, delimiter, spaced)
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -60,7 +60,7 @@ def _filled(cells: Sequence[str]) -> int:
 
 
 def _rows(
-    file: Path, text: str, header: _Header, places: dict[str, int], required: Container[int]
+    file: Path, text: str, header: _HeaderLine, places: dict[str, int], required: Container[int]
 ) -> Iterator[Record]:
     below, again = tee(islice(_lines(text), header.line, None))
     reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
@@ -112,7 +112,7 @@ def _rows(
         elif not header.spaced and any(_QUOTED_LATE.fullmatch(cells[at]) for at in checked):
             yield Record(where, None, "a space before a value's opening quote makes the quotes part of it")
         else:
-            yield select(where, header.cells, cells, places)
+            yield select(where, header.cells, cells, places)._replace(is_typed=True)
 
 
 def _same_name(cell: str, name: str) -> bool:

@@ -16,13 +16,21 @@ _SPACE = re.compile(r"\s*")
 def rows(file: Path, text: str, columns: Columns) -> Iterator[Record]:
     """The objects of a list or of the lines, or the rows of one object that holds the table."""
     start = _skip(text, 0)
-    if text[start] == "[":
+    if text[start] == "[" and not columns.is_row(_first_item(text, start)):
         return _listed(file, text, start, columns, whole=True)
     if file.suffix.lower() not in (".jsonl", ".ndjson"):
         document, end = _value(file, text, start)
         if _skip(text, end) == len(text):
             return _document(file, text, document, columns)
     return _lines(file, text, columns)
+
+
+def _first_item(text: str, start: int) -> list[Any]:
+    """The list that opens at `start`, with its first item alone. A fault is reported when the list is read."""
+    try:
+        return [DECODER.raw_decode(text, _skip(text, start + 1))[0]]
+    except (ValueError, RecursionError):
+        return []
 
 
 def _lines(file: Path, text: str, columns: Columns) -> Iterator[Record]:
@@ -74,10 +82,14 @@ def _document(file: Path, text: str, document: Any, columns: Columns) -> Iterato
             for opening in re.finditer(r'"\s*:\s*(?=\[\s*\{)', text):
                 if _value(file, text, opening.end())[0] == document[key]:
                     return _listed(file, text, opening.end(), columns, whole=False)
-    elif isinstance(document, dict) and all(isinstance(value, list | dict) for value in document.values()):
+    elif _holds_columns(document) and not columns.is_row(document):
         return _by_column(file, document, columns)
     line = text.count("\n", 0, _skip(text, 0)) + 1
     return iter([columns.pick(f"{file}, line {line}", document)])
+
+
+def _holds_columns(document: Any) -> bool:
+    return isinstance(document, dict) and all(isinstance(value, list | dict) for value in document.values())
 
 
 def _has_objects(values: list[Any]) -> bool:

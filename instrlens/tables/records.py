@@ -50,6 +50,7 @@ class Record(NamedTuple):
     fields: Any
     problem: str = ""
     headings: Mapping[str, str] = {}
+    is_typed: bool = False  # It is from a CSV file or a workbook, where space around a value may be a slip.
 
     def heading(self, key: str) -> str:
         """The table's own name for a field."""
@@ -82,11 +83,11 @@ class Record(NamedTuple):
         """A field that must be filled in, as it was written."""
         text = as_text(key, self.get(key))
         if not text.strip():
-            raise self.fault(f"{key} is blank")
+            raise self.fault(f"{self.heading(key)} is blank")
         return text
 
     def fault(self, problem: str) -> RowError:
-        return RowError(f"{self.where}: {problem}.")
+        return RowError(f"{self.where}: {problem.removesuffix('.')}.")
 
 
 def select(where: str, header: Sequence[Any], values: Sequence[Any], places: Mapping[str, int]) -> Record:
@@ -96,7 +97,7 @@ def select(where: str, header: Sequence[Any], values: Sequence[Any], places: Map
         for name, value in fields.items():
             limits.check_depth(name, value)
     except InputError as error:
-        return Record(where, None, str(error).removesuffix("."))
+        return Record(where, None, str(error))
     return Record(where, fields, headings={name: str(header[at]).strip() for name, at in places.items()})
 
 

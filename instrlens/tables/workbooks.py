@@ -12,7 +12,7 @@ from instrlens.tables.records import Record
 from instrlens.tables.sheets import Sheet, read_sheets
 
 
-class _Header(NamedTuple):
+class _HeaderRow(NamedTuple):
     sheet: Sheet
     row: int
     names: dict[int, str]  # By column, from left to right.
@@ -29,7 +29,7 @@ def rows(file: Path, data: bytes, columns: Columns) -> Iterator[Record]:
     return _records(f"{file}, sheet {header.sheet.title!r}", header, columns)
 
 
-def _find_table(file: Path, sheets: list[Sheet], columns: Columns) -> _Header:
+def _find_table(file: Path, sheets: list[Sheet], columns: Columns) -> _HeaderRow:
     """The header of the only sheet with all the columns, or else of the one that comes nearest."""
     headers = [header for sheet in sheets if (header := _best_header(sheet, columns))]
     if not headers:
@@ -41,7 +41,7 @@ def _find_table(file: Path, sheets: list[Sheet], columns: Columns) -> _Header:
             f"{file} has the table's columns in several sheets: {names}. Save the one to read in a file of its own."
         )
     if not complete:
-        return min(headers, key=_Header.distance)
+        return min(headers, key=_HeaderRow.distance)
     for header in headers:
         if 0 < len(header.missing) <= len(columns.required) / 2:
             lacks = ", ".join(header.missing)
@@ -53,13 +53,13 @@ def _name(sheet: Sheet) -> str:
     return f"{sheet.title!r} (hidden)" if sheet.is_hidden else repr(sheet.title)
 
 
-def _best_header(sheet: Sheet, columns: Columns) -> _Header | None:
+def _best_header(sheet: Sheet, columns: Columns) -> _HeaderRow | None:
     headers = [_header(sheet, row, columns) for row in sorted(sheet.rows) if row <= limits.HEADER_WITHIN]
     named = [header for header in headers if header.names]
-    return min(named, key=_Header.distance, default=None)
+    return min(named, key=_HeaderRow.distance, default=None)
 
 
-def _header(sheet: Sheet, row: int, columns: Columns) -> _Header:
+def _header(sheet: Sheet, row: int, columns: Columns) -> _HeaderRow:
     """A row as a header. In a header of two rows, a name may be merged down from the row above."""
     merged = [area.min_col for area in sheet.merges if area.min_row < row <= area.max_row]
     names = {}
@@ -67,10 +67,10 @@ def _header(sheet: Sheet, row: int, columns: Columns) -> _Header:
         cell = sheet.shown_at(row, column)
         if cell is not None and cell.value not in (None, ""):
             names[column] = str(cell.value)
-    return _Header(sheet, row, names, columns.missing(names.values()))
+    return _HeaderRow(sheet, row, names, columns.missing(names.values()))
 
 
-def _records(what: str, header: _Header, columns: Columns) -> Iterator[Record]:
+def _records(what: str, header: _HeaderRow, columns: Columns) -> Iterator[Record]:
     sheet = header.sheet
     named = list(header.names)
     found = columns.locate(list(header.names.values()), f"{what}, row {header.row}")
@@ -97,7 +97,7 @@ def _records(what: str, header: _Header, columns: Columns) -> Iterator[Record]:
         if all(plain(text[:200]) == plain(headings[name]) for name, text in fields.items()):
             yield Record(where, None, "this repeats the header")
         else:
-            yield Record(where, fields, headings=headings)
+            yield Record(where, fields, headings=headings, is_typed=True)
     if hidden:
         warn(
             f"{what} has hidden or filtered rows, and they were read: {len(hidden)}, from row {hidden[0]}. "
@@ -105,7 +105,7 @@ def _records(what: str, header: _Header, columns: Columns) -> Iterator[Record]:
         )
 
 
-def _fields(header: _Header, row: int, places: Mapping[str, int]) -> dict[str, str] | None:
+def _fields(header: _HeaderRow, row: int, places: Mapping[str, int]) -> dict[str, str] | None:
     """The text in each of our columns, or None if the row adds nothing of its own to the table."""
     sheet = header.sheet
     own = sheet.own_cells(row)
@@ -120,7 +120,7 @@ def _fields(header: _Header, row: int, places: Mapping[str, int]) -> dict[str, s
     return {name: sheet.text(row, column) for name, column in places.items()}
 
 
-def _check_merges(header: _Header, row: int, places: Mapping[str, int]) -> None:
+def _check_merges(header: _HeaderRow, row: int, places: Mapping[str, int]) -> None:
     """Refuse a merge that leaves it open which value belongs to which column."""
     sheet = header.sheet
     for name, column in places.items():

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from instrlens import tables
 from instrlens.errors import InputError, check_choice, warn
 from instrlens.scoring import Example, system_text
 from instrlens.tables import as_text, quoted_items
-from instrlens.tasks import chat_rows
+from instrlens.tasks.chat_rows import chat_example, trimmed_messages, up_to_last_reply
 from instrlens.tasks.scorers import TaskScorer
 from instrlens.tasks.task import SPLITS, Task
 
@@ -30,7 +30,7 @@ def read(
     The file needs a column `request`, and may have `context`, `answer`, `kind` and `split`. Without `split`,
     `seed` divides the rows as in `Task.from_examples`. A `reply` is read on the rows of the train split.
 
-    In place of `request` it may have chats, as OpenAI's `messages` or ShareGPT's `conversations`. The instruction is
+    In place of `request` it may have chats, in any shape that `il.read_chats` takes. The instruction is
     then in the system turn, the last turn of the user's is the request, and the turns before it are the history.
 
     Args:
@@ -58,42 +58,40 @@ def read(
     if given := sorted(options.keys() & SPLITS):
         raise InputError(f"The file gives the {given[0]} examples. To choose them, add a column 'split'.")
     own = ["instruction"] if instruction is None else []
-    records = _records(file, [*own, "context", "answer", "kind", "split", "reply"], columns, encoding)
-    is_split = _has_split(records)
-    has_chats = _has_chats(records)
-    if own and not has_chats:
-        _need_column(file, records, "instruction")
+    wanted = _columns([*own, "context", "answer", "kind", "split", "reply"], columns)
+    records = _records(file, wanted, encoding, needed=own)
+    is_split = _has_column(records, "split")
     seen: dict[tuple[str, str], str] = {}
 
-    def row(record: tables.Record) -> tuple[str, Example]:
+    def read_row(record: tables.Record) -> _Row:
         split = _split(record) if is_split else ""
-        example = _example(record, instruction, with_reply=split == "train")
-        if not own:
-            example = replace(example, instruction="")
-        elif not example.instruction:
+        row = _row(wanted, record, instruction, split, with_reply=split == "train")
+        example = row.example if own else replace(row.example, instruction="")
+        if own and not example.instruction:
             raise record.fault("it has no instruction. Give one in a column instruction, or in a system turn")
         if (key := (example.instruction, example.transcript)) in seen:
             raise record.fault(f"this repeats {seen[key]}")
         seen[key] = record.where
-        return split, example
+        return row._replace(example=example)
 
-    rows = tables.convert(file, records, row)
-    if has_chats:
+    rows = tables.convert(file, records, read_row)
+    instruction = "" if instruction is None else instruction
+    if any(row.is_chat for row in rows):
         if options.get("instruction_last"):
             raise InputError(
                 f"{file} holds chats, whose instruction is in the system turn. Leave out instruction_last."
             )
         options["system"] = True
-        instruction = instruction and as_text(
-            "the instruction", instruction
-        )  # With accents as the chats have them.
+        instruction = as_text("the instruction", instruction)  # With accents as the chats have them.
+    _warn_of_tools(file, rows)
     _warn_of_lists(records)
     name = file.stem if name is None else name
-    instruction = "" if instruction is None else instruction
     if not is_split:
         options["options"] = {"seed": seed, **(options.get("options") or {})}
-        return Task.from_examples(name, instruction, [item for _, item in rows], scorer, seed=seed, **options)
-    splits: dict[str, Any] = {split: [item for given, item in rows if given == split] for split in SPLITS}
+        return Task.from_examples(
+            name, instruction, [row.example for row in rows], scorer, seed=seed, **options
+        )
+    splits: dict[str, Any] = _by_split(rows)
     for split in ("validation", "test"):
         if not splits[split]:
             raise InputError(f"No row of {file} has the split {split!r}. Add some, or remove that column.")
@@ -118,82 +116,84 @@ def read_replies(
     a chat is read up to its last reply, with a warning.
     """
     file = tables.as_path(path)
-    records = _records(file, ["reply", "context", "instruction", "split"], columns, encoding)
-    is_split = _has_split(records)
-    if need_replies and not _has_chats(records):
-        _need_column(file, records, "reply")
-    cut = []
+    wanted = _columns(["reply", "context", "instruction", "split"], columns)
+    records = _records(file, wanted, encoding, needed=["reply"] if need_replies else [])
+    is_split = _has_column(records, "split")
 
-    def row(record: tables.Record) -> tuple[str, Example]:
+    def read_row(record: tables.Record) -> _Row:
         split = _split(record) if is_split else "train"
         is_fitted = split != "test"
-        messages = chat_rows.messages_of(record) if chat_rows.holds_chat(record) else None
-        if messages and is_fitted and need_replies and not record.has("reply"):
-            answered = chat_rows.up_to_last_reply(messages)
-            if answered != messages:
-                cut.append(record.where)
-            messages = answered
-        example = _example(record, instruction, with_reply=is_fitted, messages=messages)
+        row = _row(wanted, record, instruction, split, with_reply=is_fitted, cut=is_fitted and need_replies)
+        example = row.example
         if is_fitted and not example.instruction:
-            place = "a column instruction" if messages is None else "a system turn"
+            place = "a system turn" if row.is_chat else "a column instruction"
             raise record.fault(f"it has no instruction. Give one in {place}, or pass --instruction")
         if is_fitted and need_replies and not example.reply:
             raise record.fault(
-                "reply is blank" if messages is None else "the chat has no reply from the assistant"
+                "the chat has no reply from the assistant" if row.is_chat else "reply is blank"
             )
-        if messages and example.instruction and not system_text(example.history):
+        if row.is_chat and example.instruction and not system_text(example.history):
             system = {"role": "system", "content": example.instruction}
             example = replace(example, history=[system, *example.history])
-        return split, example
+        return row._replace(example=example)
 
-    rows = tables.convert(file, records, row)
-    if cut:
+    rows = tables.convert(file, records, read_row)
+    _warn_of_tools(file, rows)
+    if cut := [record.where for record, row in zip(records, rows, strict=True) if row.is_cut]:
         warn(
             f"In {len(cut)} of {len(rows)} chats, turns follow the assistant's last reply, and they were not read. "
             f"The first is {cut[0]}."
         )
-    return {split: [example for given, example in rows if given == split] for split in SPLITS}
+    return _by_split(rows)
+
+
+class _Row(NamedTuple):
+    """A row's example, and what else there is to know of the row."""
+
+    split: str
+    example: Example
+    is_chat: bool = False
+    has_tools: bool = False
+    is_cut: bool = False  # Turns after its last reply were left out.
+
+
+def _columns(optional: list[str], renamed: Mapping[str, str] | None) -> tables.ChatColumns:
+    return tables.ChatColumns(optional, renamed, text_names=["request"])
 
 
 def _records(
-    file: Path, optional: list[str], columns: Mapping[str, str] | None, encoding: str | None
+    file: Path, wanted: tables.ChatColumns, encoding: str | None, *, needed: list[str]
 ) -> list[tables.Record]:
-    """The rows of a file whose requests may be chats."""
-    other_names = [{"request": name} for name in chat_rows.NAMES]
-    wanted = tables.Columns(["request"], [*optional, *chat_rows.BESIDE], columns, other_names=other_names)
-    rows = tables.collect(file, tables.read(file, wanted, encoding=encoding))
-    records = [chat_rows.told_apart(row, by_heading="request" not in wanted.renamed) for row in rows]
-    if not _has_chats(records):
-        for name in wanted.renamed.keys() & chat_rows.BESIDE:
+    """The file's rows. It must have the `needed` columns, unless a chat may hold them or a fault may hide them."""
+    records = tables.collect(file, tables.read(file, wanted, encoding=encoding))
+    for name in needed:
+        if records and all(
+            not one.problem and wanted.is_bare(one) and name not in one.fields for one in records
+        ):
             raise InputError(
-                f"The column {name} goes with chats, and {file} has none. Leave it out of columns."
+                f"{file}: there is no column {name!r}. Add or rename it, or name yours with "
+                f"{wanted.how_to_name.format(name=name)}."
             )
-    elif any(not one.problem and one.has("tools") and one.get("tools") not in ([], "[]") for one in records):
-        warn(f"The column tools of {file} was not read. To show the tools, describe them in the system turn.")
     return records
 
 
-def _has_chats(records: list[tables.Record]) -> bool:
-    return any(not record.problem and chat_rows.holds_chat(record) for record in records)
+def _has_column(records: list[tables.Record], name: str) -> bool:
+    return any(not record.problem and name in record.fields for record in records)
 
 
-def _need_column(file: Path, records: list[tables.Record], name: str) -> None:
-    """Refuse a file in which no row has the column, and none has a fault that might hide it."""
-    if records and not any(record.problem or name in record.fields for record in records):
-        raise InputError(
-            f"{file}: there is no column {name!r}. Add or rename it, or name yours with columns={{{name!r}: ...}} "
-            f"(in a command, --column {name}=...)."
-        )
-
-
-def _has_split(records: list[tables.Record]) -> bool:
-    return any(not record.problem and "split" in record.fields for record in records)
+def _by_split(rows: list[_Row]) -> dict[str, list[Example]]:
+    return {split: [row.example for row in rows if row.split == split] for split in SPLITS}
 
 
 def _split(record: tables.Record) -> str:
     split = record.cell("split").strip().lower()
     check_choice("split", split, SPLITS)
     return split
+
+
+def _warn_of_tools(file: Path, rows: list[_Row]) -> None:
+    if any(row.has_tools for row in rows):
+        warn(f"The column tools of {file} was not read. To show the tools, describe them in the system turn.")
 
 
 def _warn_of_lists(records: list[tables.Record]) -> None:
@@ -208,31 +208,36 @@ def _warn_of_lists(records: list[tables.Record]) -> None:
             return
 
 
-def _example(
+def _row(
+    wanted: tables.ChatColumns,
     record: tables.Record,
     instruction: str | None,
+    split: str,
     *,
     with_reply: bool,
-    messages: list[dict[str, Any]] | None = None,
-) -> Example:
-    """A row's example, with its own instruction or else `instruction`. `messages` take the place of its chat."""
+    cut: bool = False,
+) -> _Row:
+    """A row with its own instruction, or else `instruction`. `cut` reads a chat only up to its last reply."""
     instruction = _optional(record, "instruction") or instruction or ""
     reply = _optional(record, "reply") if with_reply else ""
-    if chat_rows.holds_chat(record):
-        chat = chat_rows.divide(messages or chat_rows.messages_of(record), instruction)
-        if reply and chat.reply and reply != chat.reply:
-            raise record.fault("the chat's last turn and the column reply differ. Keep one")
+    if wanted.is_bare(record):
+        row = _Row(split, Example(record.cell("request").strip(), instruction=instruction))
     else:
-        chat = chat_rows.ChatRow(instruction, [], record.cell("request").strip(), "")
-    return Example(
-        chat.request,
+        chat = wanted.chat(record)
+        messages = trimmed_messages(chat)
+        kept = up_to_last_reply(messages) if cut and not reply else messages
+        example = chat_example(kept, as_text("the instruction", instruction).strip())
+        if reply and example.reply and reply != example.reply:
+            raise record.fault("the chat's last turn and the column reply differ. Keep one")
+        row = _Row(split, example, is_chat=True, has_tools=bool(chat.tools), is_cut=kept != messages)
+    example = replace(
+        row.example,
         context=_optional(record, "context"),
         answer=_answer(record.get("answer")) if record.has("answer") else None,
         kind=_optional(record, "kind"),
-        reply=(reply or chat.reply) if with_reply else "",
-        instruction=chat.instruction,
-        history=chat.history,
+        reply=(reply or row.example.reply) if with_reply else "",
     )
+    return row._replace(example=example)
 
 
 def _optional(record: tables.Record, key: str) -> str:

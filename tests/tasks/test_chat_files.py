@@ -10,6 +10,7 @@ from instrlens.errors import InputError
 from instrlens.tasks import Example, prompt_of, read_replies
 
 SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
+CALL = {"type": "function", "function": {"name": "look", "arguments": {}}}
 
 
 def chat(*turns):
@@ -42,6 +43,12 @@ FORMS = {
     "system beside": lambda messages: {
         "system": messages[0]["content"],
         "conversations": share_gpt(messages[1:]),
+    },
+    "alpaca": lambda messages: {
+        "system": messages[0]["content"],
+        "history": [[one["content"] for one in messages[1:3]]] if len(messages) > 3 else [],
+        "instruction": messages[-2]["content"],
+        "output": messages[-1]["content"],
     },
     "by field": lambda messages: {"messages": {key: [one[key] for one in messages] for key in messages[0]}},
     "reply beside": lambda messages: {"request": messages[:-1], "reply": messages[-1]["content"]},
@@ -106,7 +113,7 @@ def test_replies_may_be_optional(saved):
 
 
 def test_tool_calls_stay_in_the_history_and_unread_tools_are_named(saved):
-    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "look"}}]}
+    call = {"role": "assistant", "content": None, "tool_calls": [CALL]}
     messages = [*chat("user: Look"), call, *chat("tool: 3", "assistant: 3", "user: More", "assistant: No")]
     with pytest.warns(UserWarning, match="tools .* was not read"):
         [example] = train(saved({"messages": messages, "tools": [{"name": "look"}]}), "Be brief.")
@@ -123,7 +130,7 @@ def test_tool_calls_stay_in_the_history_and_unread_tools_are_named(saved):
         (chat("user: a", "tool: 3", "assistant: b"), "must be the user's, and is the tool's"),
         (chat("user: a", "robot: b"), "message 2 of messages is from 'robot'"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "type 'image_url'"),
-        ([*chat("user: a"), {"role": "assistant", "tool_calls": [{}]}], "ends with a tool call"),
+        ([*chat("user: a"), {"role": "assistant", "tool_calls": [CALL]}], "ends with a tool call"),
         ([*chat("user: a"), {"role": "assistant", "content": "b", "weight": 0}], "weight 0"),
         ([], "must be a list of messages"),
         ({"messages": json.dumps(CHATS[0])[:-9]}, "not whole JSON"),
