@@ -32,7 +32,7 @@ def describe_task(task: TaskRecord, frame: pd.DataFrame, tests: Sequence[Trial])
     if task.majority:
         lines += [f"Always replying {task.majority.reply!r} scores {task.majority.success:.2f}."]
     if lost := task.options.get("test_left_out"):
-        lines += [f"{lost} of the task's test prompts can't be scored, and are left out."]
+        lines += [f"This is a part of the task: {lost} of its test prompts are left out."]
     return lines + [f"Not run: {cause}" for cause in task.skipped.values()]
 
 
