@@ -128,7 +128,7 @@ def _is_checkpointed() -> bool:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
             return False
     except RuntimeError:
-        return True
+        return torch.is_grad_enabled()
 
 
 def _cache_of(arguments: Sequence[Any]) -> tuple[Any, int]:
@@ -216,7 +216,8 @@ class Passes(threading.local):
         if self.row is None and (self.may_backpropagate or torch.is_grad_enabled()) and _is_checkpointed():
             raise InputError(
                 "Gradient checkpointing runs each block again in the backward pass, where it can't be steered as "
-                "it was, so the gradients would be wrong. Call model.gradient_checkpointing_disable()."
+                "it was, so the gradients would be wrong. Call model.gradient_checkpointing_disable(), and set no "
+                "hooks on saved tensors."
             )
         count = partial(torch.arange, device=device)
         rows = count(self.batch) if self.row is None else torch.full([self.batch], self.row, device=device)

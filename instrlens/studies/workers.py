@@ -16,6 +16,7 @@ def attempt(call: Callable[[], Any]) -> Any:
     except Exception as error:
         if not isinstance(error, InstrlensError):
             logging.getLogger("instrlens").exception("A job of the study failed.")
+        vars(error)["result"] = None  # A shard's partial work isn't kept, so the message must not offer it.
         return InstrlensError(in_words(error))
 
 
