@@ -173,7 +173,9 @@ class Passes(threading.local):
     ) -> None:
         self.batch, queries = (args[0] if args else kwargs["hidden_states"]).shape[:2]
         if layer <= self.layer:  # A new pass begins.
-            if kwargs.get("cache") is not None:
+            from transformers import Cache
+
+            if not isinstance(kwargs.get("cache"), Cache | None):
                 raise ModelError(
                     "A paged cache can't be steered. Pad the prompts into a batch, and use generate."
                 )
