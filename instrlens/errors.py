@@ -1,6 +1,7 @@
 """The errors that a user can mend. Each message says what to change."""
 
 import contextlib
+import logging
 import math
 import numbers
 import os
@@ -10,6 +11,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from typing import Any
 
 _KEPT = "The finished work is this error's .result."
+
+_WARNED: dict[str, dict[Any, Any]] = {}  # By file, the warnings that have been shown.
 
 
 class InstrlensError(Exception):
@@ -168,13 +171,15 @@ def keeping_work(finished: Sized, units: str, partial_result: Callable[[], Any])
 
 
 def warn(message: str) -> None:
-    """Give a warning. From Python 3.12 on, it points at the user's own call."""
+    """Give a warning that points at the user's own call."""
+    ours = os.path.dirname(__file__), contextlib.__file__
     if sys.version_info >= (3, 12):
-        warnings.warn(
-            message, stacklevel=2, skip_file_prefixes=(os.path.dirname(__file__), contextlib.__file__)
-        )
-    else:
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=2, skip_file_prefixes=ours)
+        return
+    # Before that, `warnings` can't skip our files, but `logging` can name each caller.
+    callers = (logging.root.findCaller(stacklevel=level)[:2] for level in range(1, 100))
+    file, line = next((caller for caller in callers if not caller[0].startswith(ours)), (__file__, 0))
+    warnings.warn_explicit(message, UserWarning, file, line, registry=_WARNED.setdefault(file, {}))
 
 
 def check_options(options: Mapping[str, Any], kind: type) -> None:

@@ -122,8 +122,8 @@ def test_half_precision_hides_no_small_fault_of_the_fast_path(folder, dtype, kin
         return il.generate(model, PROMPT, max_new_tokens=1)[0].path
 
     assert path() == "fast"
-    rule = transformers_stack.Rule
-    monkeypatch.setattr(transformers_stack, "Rule", lambda scale, *rest: rule(1.005 * scale, *rest))
+    rule = transformers_stack.AttentionSpec
+    monkeypatch.setattr(transformers_stack, "AttentionSpec", lambda scale, *rest: rule(1.005 * scale, *rest))
     with pytest.warns(UserWarning, match="don't reproduce its logits"):
         assert path() == "plain"
 

@@ -18,7 +18,7 @@ from instrlens.engine import EngineOptions, Model, adapter_of, memory_limit
 from instrlens.errors import InputError, check_count, check_options, keeping_work
 from instrlens.prompts import INSTRUCTION, SYSTEM_ROLES, Chat, check_fits, check_roles, to_turns, without_rule
 from instrlens.results import progress_bar
-from instrlens.scoring import NOT_APPLICABLE, PASSES, Check, Reply, Rule, Scorer
+from instrlens.scoring import CUT_OFF, NOT_APPLICABLE, PASSES, Check, Reply, Rule, Scorer
 from instrlens.steering import Generation, generate, log_prob, read_attention
 
 
@@ -81,7 +81,7 @@ def diagnose(
         return generate(model, prompt, max_new_tokens=max_new_tokens, progress=False, **how)[0]
 
     def measure(
-        history: Sequence[Mapping[str, Any]], given: str | None, earlier: Sequence[DiagnosedTurn]
+        history: Sequence[Mapping[str, Any]], given: Reply | None, earlier: Sequence[DiagnosedTurn]
     ) -> DiagnosedTurn:
         reply = reply_to(history)
         marked = [replace(whole, messages=history, instruction=rule) for rule in scorers]
@@ -104,7 +104,7 @@ def diagnose(
                 verdict=verdicts[rule],
                 attention=float(share),
                 pull=with_all.total - other.total,
-                given_passes=None if given is None else _keeps(scorer, Reply(given, said)),
+                given_passes=None if given is None else _keeps(scorer, replace(given, messages=said)),
                 passes_alone=_keeps(scorer, Reply.of(alone, max_new_tokens))
                 if alone is not None and rule in newly_dropped
                 else None,
@@ -116,7 +116,13 @@ def diagnose(
         )
         is_cut_off = reply.stop_reason == "length"
         return DiagnosedTurn(
-            request, reply.text, len(reply.with_end), is_cut_off, given, alone.text if alone else None, found
+            request,
+            reply.text,
+            len(reply.with_end),
+            is_cut_off,
+            given.text if given else None,
+            alone.text if alone else None,
+            found,
         )
 
     turns: list[DiagnosedTurn] = []
@@ -146,9 +152,9 @@ def _scorers(rules: Any) -> dict[str, Scorer]:
 
 
 def _keeps(scorer: Scorer, reply: Reply) -> bool | None:
-    """Whether a reply passes. None if the rule doesn't apply to it."""
+    """Whether a reply passes. None if the rule doesn't apply to it, or it was cut off."""
     verdict = scorer.verdict(reply)
-    return None if verdict == NOT_APPLICABLE else verdict == PASSES
+    return None if verdict in (NOT_APPLICABLE, CUT_OFF) else verdict == PASSES
 
 
 def _check_rule(chat: Chat, rule: str, first_reply: int) -> None:
@@ -181,14 +187,18 @@ def _places_to_reply(chat: Chat) -> list[int]:
 
 def _histories(
     chat: Chat, places: Sequence[int], done: Sequence[DiagnosedTurn]
-) -> Iterator[tuple[list[Mapping[str, Any]], str | None]]:
+) -> Iterator[tuple[list[Mapping[str, Any]], Reply | None]]:
     """Each turn's history and the chat's own reply to it. Where it has none, that of the last of `done` is put in."""
     texts = [turn.text for turn in to_turns(chat)]
     history: list[Mapping[str, Any]] = []
     for start, end in zip([0, *places], places, strict=False):
         history += chat.messages[start:end]
         has_reply = end < len(texts) and chat.messages[end]["role"] == "assistant"
-        yield list(history), texts[end] if has_reply else None
+        is_cut_off = has_reply and chat.messages[end].get("finish_reason") == "length"
+        yield (
+            list(history),
+            Reply(texts[end], is_unfinished=is_cut_off, is_cut_off=is_cut_off) if has_reply else None,
+        )
         history += [] if has_reply else [{"role": "assistant", "content": done[-1].reply}]
 
 

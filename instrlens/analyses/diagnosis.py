@@ -33,7 +33,8 @@ class RuleAtTurn:
         verdict: What is said of the model's reply, such as "passes", "fails" or "not_applicable".
         attention: The share of attention on the rule, as the mean of layers, heads and the reply's tokens.
         pull: The reply's log-probability, less that with the rule taken out, in nats.
-        given_passes: Whether the chat's own reply passes. None if it has none, or the rule doesn't apply.
+        given_passes: Whether the chat's own reply passes. None if it has none, that was cut off, or the rule
+            doesn't apply.
         passes_alone: At the turn where the rule is first dropped, whether it is kept with no history.
     """
 

@@ -11,6 +11,7 @@ from instrlens.datasets.differences import differences
 from instrlens.errors import InputError
 from instrlens.prompts import Answer, PromptLike, as_source, checked_answer, describe
 from instrlens.results import Html, colour, preview, shortened, tinted
+from instrlens.scoring import Rule
 
 SHOWN_PAIRS = 3
 COLUMNS = ("prompt, with base→source where they differ", "base answer", "source answer")
@@ -78,6 +79,7 @@ class Dataset(Sequence[ContrastPair]):
         pairs: The contrast pairs. An index into the dataset gives one, and a slice gives a smaller dataset.
         name: What results call the dataset.
         seed: The seed from which the pairs were drawn, if they were.
+        rule: What judges their replies unless `check=` is given, if they were made from an `il.Rule`.
 
     Examples:
         >>> pairs = [*il.datasets.key_value(8), *il.datasets.quote_kv(8)]
@@ -88,6 +90,7 @@ class Dataset(Sequence[ContrastPair]):
     _: KW_ONLY
     name: str
     seed: int | None = None
+    rule: Rule | None = None
 
     @overload
     def __getitem__(self, index: int) -> ContrastPair: ...

@@ -8,20 +8,26 @@ from typing import Any
 from instrlens.datasets.pairs import ContrastPair, Dataset
 from instrlens.errors import InputError
 from instrlens.prompts import Chat, as_prompt_list, check_roles, rule_as_held, with_rule, without_rule
+from instrlens.scoring import Rule
 
 Request = str | Sequence[Mapping[str, Any]] | Chat
 
 
 def from_rule(
-    rule: str, requests: Request | Iterable[Request], against: str | None = None, *, name: str | None = None
+    rule: Rule | str,
+    requests: Request | Iterable[Request],
+    against: Rule | str | None = None,
+    *,
+    name: str | None = None,
 ) -> Dataset:
     """Make a pair for each request: with the rule in the system turn, and without it or with another.
 
-    The pairs have no answers, so give `find_onset` a `check=`. No text is read for markup or control tokens.
+    The pairs have no answers. An `il.Rule` judges them, or else give `find_onset` a `check=`. No text is read for
+    markup or control tokens.
 
     Args:
-        rule: The rule, of any length. If a request's system turn holds it, it stays there, and the source loses it.
-            Otherwise it goes after whatever that turn says.
+        rule: The rule or its text, of any length. If a request's system turn holds it, it stays there, and the source
+            loses it. Otherwise it goes after whatever that turn says.
         requests: Each is the user's text, a list of messages, or an `il.Chat`. A chat's final reply is left out, since
             the model is to write it.
         against: The source's rule, of any length. With None it has none, and a chat template may then add its own
@@ -38,6 +44,9 @@ def from_rule(
     Examples:
         >>> pairs = il.datasets.from_rule("Always answer in French.", ["What is a cat?", "Why is the sky blue?"])
     """
+    judged_by = rule if isinstance(rule, Rule) else None
+    rule = rule.text if isinstance(rule, Rule) else rule
+    against = against.text if isinstance(against, Rule) else against
     for what, text in {"rule": rule, "against": rule if against is None else against}.items():
         if not isinstance(text, str) or not text.strip():
             raise InputError(
@@ -58,7 +67,7 @@ def from_rule(
             raise InputError(f"Request {index}: {error}") from error
     if not pairs:
         raise InputError("There are no requests. Give at least one.")
-    return Dataset(pairs, name=name or rule.strip())
+    return Dataset(pairs, name=name or rule.strip(), rule=judged_by)
 
 
 def _pair(chat: Chat, rule: str, against: str | None) -> ContrastPair:

@@ -10,7 +10,7 @@ from torch import Tensor
 from instrlens.engine.cache import Stored
 from instrlens.engine.edits import Edit, KeyBias, Place, attention_pattern, run_edits, run_score_edits
 from instrlens.engine.layout import Layout
-from instrlens.models import Heads, Rule, Site
+from instrlens.models import AttentionSpec, Heads, Site
 
 Queries = Float[Tensor, "row head query d_head"]
 Mixed = Float[Tensor, "row head query d_value"]
@@ -21,7 +21,7 @@ def attend(
     query: Heads,
     keys: Stored,
     values: Stored,
-    rule: Rule,
+    rule: AttentionSpec,
     edits: Mapping[Site, Sequence[Edit]],
     layout: Layout,
     layer: int,
@@ -55,12 +55,16 @@ def attend(
     return layout.pack(mixed.transpose(1, 2))
 
 
-def _hidden(rule: Rule, place: Place) -> Bool[Tensor, "row 1 query key"]:
+def _hidden(rule: AttentionSpec, place: Place) -> Bool[Tensor, "row 1 query key"]:
     return ~rule.visible(place.queries[:, None, :, None], place.keys[:, None, None, :])
 
 
 def _mask(
-    rule: Rule, biases: Sequence[KeyBias], place: Place, dtype: torch.dtype, shared: dict[object, Tensor]
+    rule: AttentionSpec,
+    biases: Sequence[KeyBias],
+    place: Place,
+    dtype: torch.dtype,
+    shared: dict[object, Tensor],
 ) -> Float[Tensor, "row #head query key"]:
     """What to add to the scores. The last few are kept in `shared`, since most layers need the same."""
     name = (rule.visible, *biases, dtype)
@@ -73,7 +77,11 @@ def _mask(
 
 
 def _fused(
-    query: Queries, keys: Stored, values: Stored, rule: Rule, mask: Float[Tensor, "row #head query key"]
+    query: Queries,
+    keys: Stored,
+    values: Stored,
+    rule: AttentionSpec,
+    mask: Float[Tensor, "row #head query key"],
 ) -> Mixed:
     rows, heads, width, _ = query.shape
     kv_heads = keys.shape[1]
@@ -95,7 +103,7 @@ def _explicit(
     query: Queries,
     keys: Stored,
     values: Stored,
-    rule: Rule,
+    rule: AttentionSpec,
     edits: Mapping[Site, Sequence[Edit]],
     place: Place,
 ) -> Mixed:

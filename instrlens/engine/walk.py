@@ -28,11 +28,11 @@ from instrlens.models import (
     ATTENTION_INPUTS,
     INSIDE_ATTENTION,
     Adapter,
+    AttentionSpec,
     DoneError,
     Heads,
     Mix,
     Resid,
-    Rule,
     Site,
     Stack,
     attach,
@@ -261,7 +261,7 @@ class Walker:
             spread = layout.spread(packed.reshape(len(resid), *shape))
             return layout.pack(run_edits(edits[site], spread, layout.place(layer))).reshape(packed.shape)
 
-        def attention(query: Heads, key: Heads, value: Heads, rule: Rule) -> Heads:
+        def attention(query: Heads, key: Heads, value: Heads, rule: AttentionSpec) -> Heads:
             query, key, value = map(edited, ATTENTION_INPUTS, (query, key, value))
             keys, values = (cache.write if keep else seen.overlay)(layer, layout, key, value)
             return attend(query, keys, values, rule, edits, layout, layer, self.budget / 2)
@@ -292,13 +292,13 @@ class Walker:
         wanted: Int[Tensor, " wanted"],
         tables: Any,
         index: Int[Tensor, " token"],
-        attention: Callable[[Heads, Heads, Heads, Rule], Heads],
+        attention: Callable[[Heads, Heads, Heads, AttentionSpec], Heads],
         mix: Mix,
     ) -> Resid:
         """A block's output for the wanted tokens. The others give their keys and values, and skip the MLP."""
         attended: list[Heads] = []
 
-        def attend_and_stop(query: Heads, key: Heads, value: Heads, rule: Rule) -> Heads:
+        def attend_and_stop(query: Heads, key: Heads, value: Heads, rule: AttentionSpec) -> Heads:
             attended.append(attention(query, key, value, rule)[wanted])
             raise DoneError
 

@@ -16,7 +16,7 @@ T = TypeVar("T")
 STEP_VERSION = 5
 
 
-class Checkpoint:
+class FinishedSteps:
     """Remembers steps in memory and, given a folder, across runs.
 
     Attributes:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from instrlens.engine import Lens, Model, adapter_of, as_lens, memory_limit
 from instrlens.errors import InputError
 from instrlens.evaluation import unrelated
-from instrlens.evaluation.checkpoint import Checkpoint, prompt_keys
+from instrlens.evaluation.checkpoint import FinishedSteps, prompt_keys
 from instrlens.evaluation.neutral import divergences
 from instrlens.evaluation.options import RecordedOptions
 from instrlens.evaluation.settings import INSTRUCTED, Setting
@@ -40,7 +40,7 @@ class Evaluator:
         task: Task,
         measures: Quality,
         options: RecordedOptions,
-        checkpoint: Checkpoint,
+        checkpoint: FinishedSteps,
         bar: tqdm,
         questions: Sequence[Question],
     ) -> None:
@@ -245,7 +245,7 @@ def evaluators(
         raise InputError("Give a task or a list of them, such as il.tasks.get('privacy').")
     chosen = parse(judge) if isinstance(judge, str) else judge
     measures = cache(lambda chat: chosen if isinstance(chosen, Quality) else quality(chosen, lens, chat=chat))
-    steps = Checkpoint(lens, checkpoint)
+    steps = FinishedSteps(lens, checkpoint)
     with (
         memory_limit(memory_mb),
         using_date(steps.date),

@@ -1,7 +1,7 @@
 """What a method changes on prompts that ask for no special behaviour. A model wrote them."""
 
 from instrlens.engine import Lens
-from instrlens.evaluation.checkpoint import Checkpoint, prompt_keys
+from instrlens.evaluation.checkpoint import FinishedSteps, prompt_keys
 from instrlens.evaluation.settings import Setting
 from instrlens.prompts import Encoder, Prompt
 from instrlens.steering import drift, generate, transferable
@@ -16,7 +16,9 @@ REQUESTS = (
 )
 
 
-def divergences(lens: Lens, encoder: Encoder, task: Task, setting: Setting, steps: Checkpoint) -> list[float]:
+def divergences(
+    lens: Lens, encoder: Encoder, task: Task, setting: Setting, steps: FinishedSteps
+) -> list[float]:
     """The divergence from the unsteered model on each neutral prompt, which is laid out as the task's are."""
     if setting.steer is None and setting.lora is None:
         return [0.0] * len(REQUESTS)

@@ -33,5 +33,15 @@ from instrlens.models.sharing import (
     uncompiled,
     user_hooks_paused,
 )
-from instrlens.models.stack import DoneError, Heads, Mix, Mixer, Resid, Rule, Stack, State, UnsupportedError
+from instrlens.models.stack import (
+    AttentionSpec,
+    DoneError,
+    Heads,
+    Mix,
+    Mixer,
+    Resid,
+    Stack,
+    State,
+    UnsupportedError,
+)
 from instrlens.models.survey import survey

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from instrlens.models.stack import (
     Attend,
+    AttentionSpec,
     Index,
     Mix,
     Resid,
-    Rule,
     Stack,
     UnsupportedError,
     device_of,
@@ -82,7 +82,7 @@ class HookedStack(Stack):
             key = placed.apply_rotary(key)
         window = self.cfg.window_size if attn.attn_type == "local" else self.cfg.n_ctx
         cap = self.cfg.attn_scores_soft_cap
-        rule = Rule(1 / float(attn.attn_scale), cap if cap > 0 else None, _within(window))
+        rule = AttentionSpec(1 / float(attn.attn_scale), cap if cap > 0 else None, _within(window))
         mixed = attend(query[0].to(value.dtype), key[0].to(value.dtype), value[0], rule)
         return attn.hook_z(mixed[None]).flatten(2) @ attn.W_O.flatten(0, 1) + attn.b_O
 

@@ -23,7 +23,7 @@ class DoneError(Exception):
     """Leaves a forward pass early, once it has given what was needed."""
 
 
-class Rule(NamedTuple):
+class AttentionSpec(NamedTuple):
     """How one block attends. `visible(queries, keys)` is the model's own mask, on broadcast positions.
 
     Blocks with the same mask give the same function. A head's sink is one more score, whose key has no value.
@@ -38,7 +38,7 @@ class Rule(NamedTuple):
 Heads = Float[Tensor, "token head d_head"]
 Resid = Float[Tensor, "token d_model"]
 Index = Int[Tensor, " token"] | None
-Attend = Callable[[Heads, Heads, Heads, Rule], Heads]
+Attend = Callable[[Heads, Heads, Heads, AttentionSpec], Heads]
 Rows = Float[Tensor, "row pos d_model"]
 State = dict[int, Float[Tensor, "row ..."]]
 Mixer = Callable[[Rows, State], tuple[Rows, State]]

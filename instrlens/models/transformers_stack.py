@@ -21,12 +21,12 @@ from instrlens.models.mixers import CachedMixer, mixer_modules
 from instrlens.models.points import hidden_states, unwrapped
 from instrlens.models.stack import (
     Attend,
+    AttentionSpec,
     DoneError,
     Index,
     Mix,
     Mixer,
     Resid,
-    Rule,
     Stack,
     UnsupportedError,
     device_of,
@@ -215,7 +215,7 @@ def _attention(
     extras = [name for name, extra in others.items() if isinstance(extra, Tensor) and "position" not in name]
     if extras or not callable(attention_mask):
         raise UnsupportedError(f"its attention takes {', '.join(extras) or 'a mask of its own'}")
-    rule = Rule(scaling or query.shape[-1] ** -0.5, softcap, attention_mask, s_aux)
+    rule = AttentionSpec(scaling or query.shape[-1] ** -0.5, softcap, attention_mask, s_aux)
     attend = module._instrlens_attend.pop()
     mixed = attend(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), rule)
     return mixed[None], None

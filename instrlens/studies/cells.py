@@ -17,7 +17,7 @@ from instrlens.studies.judged import Judged, first_value
 from instrlens.studies.schedule import Job
 
 T = TypeVar("T")
-SHARD_VERSION = 5  # Raise it when a shard's layout changes, or a correction changes its numbers.
+SHARD_VERSION = 6  # Raise it when a shard's layout changes, or a correction changes its numbers.
 # The reasons for which a pair is dropped although its prompts align.
 _ALIGNED = ("wrong_answer", "span_ends_prompt", "duplicate", "both_pass", "both_fail", "only_source_passes")
 

@@ -51,12 +51,15 @@ def labelled_datasets(given: Any, seed: int) -> dict[str, Dataset]:
     )
     for label, dataset in found.items():
         _check_pairs(label, dataset)
-    return {label: Dataset(one.pairs, name=label, seed=one.seed) for label, one in found.items()}
+    return {
+        label: Dataset(one.pairs, name=label, seed=one.seed, rule=one.rule) for label, one in found.items()
+    }
 
 
 def labelled_checks(given: Any, max_new_tokens: int | None, data: Mapping[str, Dataset]) -> dict[str, Judged]:
     """How each dataset that has a check is judged, by its label."""
     checks = given if isinstance(given, Mapping) else dict.fromkeys(data if given is not None else (), given)
+    checks = {label: dataset.rule for label, dataset in data.items() if dataset.rule} | dict(checks)
     for label in checks:
         check_choice("A label in check", label, data)
     for label, dataset in data.items():
