@@ -235,14 +235,39 @@ def test_ctrl_c_inside_a_block_leaves_later_passes_exact(plain, eager, tokenizer
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    batch = batch_of(tokenizer, TEXTS[:1])
+    batch, unsteered = batch_of(tokenizer, TEXTS[:1]), last_logits(eager, TEXTS[0], bias=0)
     with steered:
         with plain.model.layers[2].self_attn.q_proj.register_forward_hook(interrupt):
             for run in (plain, plain.generate, plain):
                 with pytest.raises(KeyboardInterrupt):
                     run(**batch)
+        close(eager(**batch).logits[0, -1], unsteered)
         found = plain(**batch).logits[0, -1]
     close(found, last_logits(eager, TEXTS[0]))
+
+
+@pytest.mark.filterwarnings("ignore:The model didn't run")
+def test_a_reply_is_refused_if_its_block_was_closed_meanwhile(steered, reply):
+    pause = Pause(1)
+    with ThreadPoolExecutor(1) as pool:
+        with steered:
+            job = pool.submit(reply, streamer=pause, use_cache=False)
+            pause.reached.wait(WAIT)
+        with steered, pytest.raises(il.InputError, match="outlived"):
+            pause.go.set()
+            job.result()
+
+
+@pytest.mark.filterwarnings("ignore:The model didn't run")
+def test_generate_from_before_the_block_needs_a_cache_in_another_thread(plain, tokenizer, steered):
+    bound = plain.generate
+
+    async def main():
+        with steered:
+            await asyncio.to_thread(bound, **batch_of(tokenizer), **GREEDY, use_cache=False)
+
+    with pytest.raises(il.InputError, match="from before it"):
+        asyncio.run(main())
 
 
 def test_generators_that_share_an_attachment_each_close_their_own_block(plain, steered, reply, expected):

@@ -13,7 +13,7 @@ from test_turns import CONTROLS, MARKED, MERGED, ROLES, WORDS, template
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 import instrlens as il
-from instrlens.prompts import Encoder, text_of, wordings_of
+from instrlens.prompts import Encoder, text_of, turn_marks, wordings_of
 from instrlens.steering.finding import attachment
 
 RULE = "please be brief"
@@ -302,3 +302,17 @@ def test_a_tuned_table_is_for_its_tasks_instructions_and_no_other(llama):
     options = {"strengths": {"headboost": [1]}, "quick": True, "judge": quality(), "n_questions": 0}
     best = il.compare(llama, task, methods=["headboost"], **options).best("headboost")
     assert {text_of(wording) for wording in best.wordings} == {one.instruction for one in examples}
+
+
+@pytest.mark.parametrize("role", ["document", "function", "context"])
+def test_a_turn_of_an_unknown_role_is_no_part_of_the_system_turn(role):
+    tokenizer = tokenizer_of()
+    table = table_for(encode(tokenizer, f"system:{MARK}", "user:say red"))
+    assert not found(table, encode(tokenizer, "system:the sun", f"{role}:{RULE}", "user:say red"))
+
+
+def test_a_rule_after_an_example_in_the_system_message_is_the_systems():
+    tokenizer = tokenizer_of(WORDS)
+    opening = turn_marks(tokenizer).user_opening
+    table = table_for(encode(tokenizer, f"system:Example:\n{opening} hi\nNow {MARK}", "user:say red"))
+    assert not found(table, encode(tokenizer, "system:the sun", f"user:{RULE}"))

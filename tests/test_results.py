@@ -67,6 +67,11 @@ def test_a_save_keeps_the_permissions_from_its_first_byte(planted_result, tmp_pa
     assert len(at_creation) == 4 and not any(first & ~expected[0] for first in at_creation)
 
 
+def test_a_formula_stays_text_in_a_column_of_arrows_strings(tmp_path):
+    il.save_csv(pd.DataFrame({"a": ["=1+1"]}).convert_dtypes(dtype_backend="pyarrow"), tmp_path / "t.csv")
+    assert (tmp_path / "t.csv").read_text().split() == ["a", "'=1+1"]
+
+
 def test_a_formula_stays_text_anywhere_in_a_csv(tmp_path):
     texts = ["=1+1", " +1", "-x", "@SUM(A1)", "\tx", "a=1"]
     columns = {

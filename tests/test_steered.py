@@ -1,12 +1,14 @@
 """`il.steered`, against uncached loops on eager attention with a bias in every softmax."""
 
 import asyncio
+import copy
 import gc
 import multiprocessing.pool
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import MethodType
 
 import families
 import pytest
@@ -230,3 +232,33 @@ def test_prompts_may_be_written_into_one_tensor(plain, eager, tokenizer):
     for text in ("be brief and say red now", "say red and now be brief"):
         tokens[0] = torch.tensor(tokenizer.encode(text))
         assert served.generate(tokens, **GREEDY)[0, -5:].tolist() == greedy(eager, text)
+
+
+@pytest.mark.parametrize("name", ["generate", "forward"])
+def test_a_method_that_wraps_the_originals_is_refused(plain, name):
+    before = getattr(plain, name)
+    setattr(plain, name, MethodType(lambda _self, *args, **kwargs: before(*args, **kwargs), plain))
+    with pytest.raises(il.ModelError, match="replaced"):
+        steered(plain)
+
+
+def test_a_lora_that_one_model_merges_acts_once_in_the_other(plain, eager):
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(plain, config).eval()
+    before = logits_of(adapted)
+    steered(adapted).merge_and_unload()
+    close(logits_of(adapted), before)
+
+
+def test_its_own_reply_is_scored_as_any_other_prompt(plain, tokenizer):
+    method = il.PASTA(None, alpha=0.05)
+    served = steered(plain, method)
+    output = served.generate(**batch_of(tokenizer, TEXTS[:1]), **GREEDY)
+    close(served(output).logits, steered(plain, method)(output).logits)
+
+
+def test_a_copy_of_it_is_refused_with_the_way_to_get_one(plain):
+    with pytest.raises(il.InputError, match="Copy the original"):
+        copy.deepcopy(steered(plain))

@@ -84,6 +84,7 @@ def compare(
         out,
         html,
         formats=[evaluation.Comparison.format],
+        labels=[outputs.PARTIAL],
         models=[loading.model, *common.judge_models(judge), *common.judge_models(task_judge)],
         checkpoint=checkpoint,
     )
@@ -106,19 +107,20 @@ def compare(
         for name, keys in accepted.items()
         for values in product(*(flags[key][1] for key in keys))
     ]
-    result = evaluation.compare(
-        loading.load(),
-        [replace(one, max_new_tokens=max_new_tokens or one.max_new_tokens) for one in chosen],
-        methods=cast(list[MethodName] | None, method or None),
-        judge=quality_judge,
-        sound=not raw,
-        quick=quick,
-        exhaustive=exhaustive,
-        n_validation=n_validation,
-        n_test=n_test,
-        questions=asked,
-        n_questions=n_questions,
-        checkpoint=checkpoint,
-        seed=seed,
-    )
+    with outputs.saving_work(lambda partial: outputs.report_partial(partial, out, html)):
+        result = evaluation.compare(
+            loading.load(),
+            [replace(one, max_new_tokens=max_new_tokens or one.max_new_tokens) for one in chosen],
+            methods=cast(list[MethodName] | None, method or None),
+            judge=quality_judge,
+            sound=not raw,
+            quick=quick,
+            exhaustive=exhaustive,
+            n_validation=n_validation,
+            n_test=n_test,
+            questions=asked,
+            n_questions=n_questions,
+            checkpoint=checkpoint,
+            seed=seed,
+        )
     outputs.report(result, out, html)

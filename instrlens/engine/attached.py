@@ -72,6 +72,7 @@ class _AttachedPasses(Passes):
         super().__init__(model, edits, None, seen, scope.key)
         self.attachment = scope.attachment
         self.last: Read | None = None
+        self.last_call: Tensor | None = None  # The prompts of `generate`, if that made the last pass.
         self.given: Tensor | None = None  # The prompts that the last call of `generate` was given,
         self.prompts = torch.empty(0)  # a copy with one for each row,
         self.prompt_spans: Sequence[RowSpans] = ()  # and their spans.
@@ -99,6 +100,7 @@ class _AttachedPasses(Passes):
         if self.last is None or read.spans is not self.last.spans:
             self.edits = self.attachment.edits(self.model, read.spans)
         self.last = read
+        self.last_call = generate_prompts(self.model.network)
         return read
 
     def _of_prompts(self, whole: Int[Tensor, "batch pos"]) -> Sequence[RowSpans] | None:
@@ -133,7 +135,9 @@ class _AttachedPasses(Passes):
         return Read(tokens.clone(), spans or self._find(tokens))
 
     def _inherited(self, tokens: Int[Tensor, "batch pos"]) -> Sequence[RowSpans] | None:
-        """The last pass's spans, if each row is one of its rows and one more token."""
+        """The last pass's spans, if each row is one of its rows and one more token, in the same call or in none."""
+        if generate_prompts(self.model.network) is not self.last_call:
+            return None
         if self.last is None or self.last.tokens.shape != tokens[:, :-1].shape:
             return None
         before = self.last.tokens.tolist()

@@ -1,6 +1,5 @@
 """A model that is steered for life: a copy of the modules, with blocks on it that never end."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import nn
 
 from instrlens.engine.attached import AttachedScope, Attachment
 from instrlens.engine.lens import Lens, adapter_of
-from instrlens.models import FOR_LIFE, Adapter, follow_calls, passing, sharing_copy, stand_in
+from instrlens.models import FOR_LIFE, Adapter, follow_calls, sharing_copy, stand_in, whole_pass
 
 
 def steered_copy(model: nn.Module, tokenizer: Any, attachment: Attachment) -> nn.Module:
@@ -22,7 +21,7 @@ def steered_copy(model: nn.Module, tokenizer: Any, attachment: Attachment) -> nn
     vars(network)[FOR_LIFE] = [_ScopeForLife(adapter, one) for one in (*earlier, attachment)]
     follow_calls(network)
     # Compiled code would skip the hooks.
-    stand_in(network.get_decoder(), "forward", torch.compiler.disable(_forward))
+    stand_in(network.get_decoder(), "forward", torch.compiler.disable(whole_pass))
     return made
 
 
@@ -39,13 +38,3 @@ class _ScopeForLife(AttachedScope):
 
     def is_wanted(self) -> bool:
         return True
-
-
-def _forward(_decoder: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Nothing else would end a pass that Ctrl-C cut short, and its interception would act on other models."""
-    try:
-        return forward(*args, **kwargs)
-    except BaseException:
-        for block in passing():
-            block.abandon_pass()
-        raise

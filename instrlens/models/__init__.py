@@ -2,7 +2,7 @@
 
 from instrlens.models.adapter import NOT_CAUSAL, Adapter, Tokens, unsupported
 from instrlens.models.blocks import Block, acting, open_entries, passing
-from instrlens.models.calls import FOR_LIFE, follow_calls, generate_prompts, stand_in
+from instrlens.models.calls import FOR_LIFE, follow_calls, generate_prompts, stand_in, whole_pass
 from instrlens.models.copying import sharing_copy
 from instrlens.models.identity import (
     are_alike,

@@ -72,6 +72,7 @@ class Block(AbstractContextManager[None]):
     def __init__(self, model: Adapter) -> None:
         self.model = model
         self.network = model.network
+        self.openings = 0
         self._hooks: ExitStack | None = None
 
     @abstractmethod
@@ -100,6 +101,7 @@ class Block(AbstractContextManager[None]):
             entry.task = asyncio.current_task()
         with _LOCK:
             self._hooks = self._hooks or self.put_on_hooks(uncompiled())
+            self.openings += not self.is_open()
             _OPEN.append(entry)
         _INSIDE.set((*_INSIDE.get(), entry))
 

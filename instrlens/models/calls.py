@@ -6,15 +6,15 @@ No class is changed. That one model object has stand-ins for a few of its method
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial, update_wrapper
+from functools import update_wrapper
 from typing import Any
 
 from jaxtyping import Int
 from torch import Tensor, nn
 
 from instrlens.errors import InputError
-from instrlens.models.blocks import acting, open_entries
-from instrlens.models.sharing import ScopedHook
+from instrlens.models.blocks import acting, open_entries, passing
+from instrlens.models.sharing import ScopedHook, StandIn
 
 FOR_LIFE = "_instrlens_blocks"  # The attribute in which a model from `il.steered` keeps its blocks.
 _LOCK = threading.RLock()
@@ -23,10 +23,6 @@ _HALF_STEERED = (
     "This reply has outlived its `with` block, or is from before it, and would not be steered throughout. Keep it "
     "inside the block, or use il.steered, whose model is steered for life."
 )
-
-
-class StandIn(partial[Any]):
-    """Takes the place of one model's method, which is its `__wrapped__`."""
 
 
 def stand_in(network: nn.Module, name: str, around: Callable[..., Any]) -> None:
@@ -66,12 +62,22 @@ def _is_steered(network: nn.Module) -> bool:
     return FOR_LIFE in vars(network) or bool(open_entries(network))
 
 
+def whole_pass(_module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Nothing else would end a pass that Ctrl-C cut short, and its interception would act on other models."""
+    try:
+        return forward(*args, **kwargs)
+    except BaseException:
+        for block in passing():
+            block.abandon_pass()
+        raise
+
+
 def _generate(network: nn.Module, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """After each pass, and so before its token is used, a reply must still have the blocks that it began with."""
-    blocks = acting(network)
+    blocks = {block: block.openings for block in acting(network)}
 
     def check(*_: object) -> None:
-        if not _is_steered(network) or acting(network) != blocks:
+        if not _is_steered(network) or {block: block.openings for block in acting(network)} != blocks:
             raise InputError(_HALF_STEERED)
 
     check()  # The method may have been taken from the model inside a block that has ended.
@@ -82,14 +88,13 @@ def _generate(network: nn.Module, generate: Callable[..., Any], *args: Any, **kw
             return generate(*args, **kwargs)
     finally:
         _CALLS.reset(before)
-        for block in blocks:
-            block.abandon_pass()
 
 
 def _prepare_step(network: nn.Module, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Without a cache, nothing else shows that another thread's reply is from before the block."""
     is_unknown = kwargs.get("use_cache") is False and all(model is not network for model, _ in _CALLS.get())
-    if is_unknown and not all(block.is_entered_here() for block in acting(network)):
+    own = {entry.block for entry in open_entries(network) if entry.thread is threading.current_thread()}
+    if is_unknown and not acting(network) <= own:
         raise InputError(_HALF_STEERED)
     return prepare(*args, **kwargs)
 
@@ -102,6 +107,7 @@ def _refuse_batching(*_: Any, **__: Any) -> Any:
 
 
 _AROUND: dict[str, Callable[..., Any]] = {
+    "forward": whole_pass,
     "generate": _generate,
     "prepare_inputs_for_generation": _prepare_step,
     "generate_batch": _refuse_batching,

@@ -1,6 +1,7 @@
 """A second model on the same weights. Its modules, hooks and settings are its own."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -9,8 +10,8 @@ from typing import Any, cast
 from torch import nn
 
 from instrlens.errors import ModelError
-from instrlens.models.calls import FOR_LIFE, StandIn
-from instrlens.models.sharing import PausedHook, ScopedHook
+from instrlens.models.calls import FOR_LIFE
+from instrlens.models.sharing import PausedHook, ScopedHook, StandIn
 
 # What a model has compiled or cached for its own calls.
 _NOT_SHARED = (
@@ -20,6 +21,8 @@ _NOT_SHARED = (
     "_cache",
     "_cached_continuous_batching_manager",
 )
+_SHARED = "merged_adapters"  # peft's record of what it has merged into the weights, which both models have.
+_RUNS_MODEL = ("forward", "_old_forward", "generate")
 _SETTINGS = ("config", "generation_config")
 
 
@@ -38,6 +41,8 @@ def copy_modules(model: nn.Module, inner: Callable[[nn.Module], nn.Module]) -> d
             for name, value in vars(module).copy().items():
                 if name in _SETTINGS:
                     vars(made)[name] = copy.deepcopy(value, settings)
+                elif name == _SHARED:
+                    vars(made)[name] = value
                 elif name not in _NOT_SHARED:
                     vars(made)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
             children = module._modules.items()
@@ -77,7 +82,10 @@ def _rebound(name: str, function: Any, copies: dict[nn.Module, nn.Module]) -> An
     if isinstance(function, StandIn):
         return _rebound(name, function.args[1], copies)
     if isinstance(function, MethodType) and is_copied(function.__self__):
-        return MethodType(function.__func__, copies[cast(nn.Module, function.__self__)])
+        # A function that wraps the method from before it runs the original, whatever it is bound to.
+        tied = [getattr(value, "__self__", value) for value in _named_by(function.__func__)]
+        if name not in _RUNS_MODEL or not any(map(is_copied, tied)):
+            return MethodType(function.__func__, copies[cast(nn.Module, function.__self__)])
     if isinstance(function, partial) and any(map(is_copied, function.args)):  # As accelerate makes them.
         args = [copies[value] if is_copied(value) else value for value in function.args]
         rebound = partial(function.func, *args, **function.keywords)
@@ -85,9 +93,19 @@ def _rebound(name: str, function: Any, copies: dict[nn.Module, nn.Module]) -> An
         return rebound
     if hasattr(function, "_torchdynamo_orig_callable"):
         return _rebound(name, function._torchdynamo_orig_callable, copies)
-    if name in ("forward", "_old_forward", "generate"):
+    if name in _RUNS_MODEL:
         raise ModelError(
             f"A module's {name} has been replaced by {function!r:.80}, which would run the original model and not "
             "its steered copy. Call il.steered before you replace it, or use il.attach."
         )
     return function
+
+
+def _named_by(function: Any) -> list[Any]:
+    """The values that a function takes from outside it, and the arguments of those that are partial calls."""
+    if not inspect.isfunction(function):
+        return []
+    variables = inspect.getclosurevars(function)
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    values = [*variables.nonlocals.values(), *variables.globals.values(), *defaults]
+    return values + [argument for value in values if isinstance(value, partial) for argument in value.args]

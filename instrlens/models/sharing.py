@@ -8,15 +8,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
+from instrlens.errors import InputError
 from instrlens.models.adapter import Adapter
 
 _LOCK = threading.Lock()  # Guards the three records below.
@@ -89,6 +90,15 @@ class ScopedHook:
     def __call__(self, *args: Any) -> Any:
         return self.hook(*args) if self.active else None
 
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "A steered model can't be copied or pickled. Copy the original, and steer that copy."
+        )
+
+
+class StandIn(partial[Any]):
+    """Takes the place of one model's method. Its arguments are that model and that method."""
+
 
 class PausedHook(ScopedHook):
     """Stands in for a hook of the user's, which goes on acting in every thread but this one."""
@@ -108,6 +118,7 @@ def has_user_hooks(model: Adapter) -> bool:
         state = vars(module)
         # accelerate wraps a module's `forward`, and calls the methods of its `_hf_hook` around it.
         forwards = [state[name] for name in ("forward", "_old_forward") if name in state]
+        forwards = [found.args[1] if isinstance(found, StandIn) else found for found in forwards]
         attached += [
             found for found in forwards if getattr(found, "__func__", None) is not type(module).forward
         ]

@@ -66,12 +66,20 @@ class RenderedChat:
         if not opening and marks.before_system.startswith(bos):
             opening = bos
         others = [text for text, role in marks.openings if role == "later system"]  # Such as a developer's.
-        found = re.search("|".join(map(_loosely, [opening, *others])), head)
+        opens = re.compile("|".join(map(_loosely, [opening, *others])))
+        found = opens.search(head)
         if found is None or not self._words(head):
             return []
         defaults = [_loosely(text.removeprefix(bos)) for text in marks.preambles if self._words(text)]
         is_default = any(re.search(rf"{default}\s*\Z", head) for default in defaults)
-        return [Part(found.start(), "default system" if is_default else "system")]
+        parts = [Part(found.start(), "default system" if is_default else "system")]
+        # A turn of a role that we don't know, such as a document's, is no part of it.
+        if ending := _loosely(marks.after_system.rpartition(marks.user_opening)[0]):
+            ends = list(re.finditer(ending + r"\s*", head))[len(re.findall(ending, marks.before_system)) :]
+            parts += [
+                Part(end.end(), parts[0].kind if opens.match(head, end.end()) else "text") for end in ends
+            ]
+        return parts
 
     def _with_shared_turn(self, marks: TurnMarks, turns: list[Part]) -> list[Part]:
         """The turns, with the user's turn that may hold the system message split up."""

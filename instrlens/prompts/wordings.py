@@ -148,6 +148,7 @@ class _Marked(NamedTuple):
 def _marked_passages(prompt: Encoded, span: str) -> list[_Marked]:
     chat = RenderedChat(prompt._tokenizer, prompt.text)
     systems = [message["content"] for message in prompt.messages if message["role"] in SYSTEM_ROLES]
+    others = [message["content"] for message in prompt.messages if message["role"] not in SYSTEM_ROLES]
     found = []
     for at, text in prompt.spans[span]._marks or _runs_of_tokens(prompt, span):
         start = at + len(text) - len(text.lstrip())
@@ -156,6 +157,9 @@ def _marked_passages(prompt: Encoded, span: str) -> list[_Marked]:
             continue
         is_in_system_message = is_templated(prompt) and any(text.strip() in system for system in systems)
         turn = _turn_of(chat.kind_of(start, end), is_in_system_message)
+        # A system message may show an example that reads as another turn.
+        if is_in_system_message and turn != "later system" and not any(text.strip() in one for one in others):
+            turn = "system"
         passage = Passage(text, turn, is_whole(prompt.text, start, end))
         copies = in_turn(all_copies(chat, passage), turn)
         found.append(_Marked(passage, sum(copy.start < start for copy in copies), len(copies)))

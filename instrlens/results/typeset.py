@@ -112,7 +112,7 @@ def save_csv(table: HasTable | pd.DataFrame, path: str | os.PathLike[str]) -> No
         >>> il.save_csv(result, "onset.csv")
     """
     frame = _frame(table).rename(columns=_defused)
-    frame = frame.apply(lambda column: column.map(_defused) if column.dtype.kind == "O" else column)
+    frame = frame.apply(lambda column: column.map(_defused) if column.dtype.kind in "OU" else column)
     write_atomic(path, frame.to_csv(index=False, lineterminator="\r\n").encode(errors="backslashreplace"))
 
 
