@@ -12,7 +12,6 @@ import torch
 
 import instrlens as il
 from instrlens.analyses.onset_result import Curve
-from instrlens.analyses.rule_onset import with_steps
 
 NEW = 6
 REQUESTS = [f"{first} {second}" for first in tiny.WORDS[:6] for second in tiny.WORDS[6:12]]
@@ -227,7 +226,7 @@ def staircase(model, *, ends_in_loops=False):
         pair_keys=list(map(str, range(40))),
         drops=[],
     )
-    return with_steps(result)
+    return result._fitted()
 
 
 def test_a_later_fall_into_loops_is_no_step(llama):

@@ -103,7 +103,7 @@ def test_ctrl_c_in_the_statistics_keeps_every_pair(planted_model, planted_pairs,
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("instrlens.analyses.onset.locate_onset", interrupt)
+    monkeypatch.setattr("instrlens.analyses.onset_result.locate_onset", interrupt)
     with pytest.raises(il.Interrupted) as caught:
         il.find_onset(planted_model, planted_pairs, chat=False)
     assert (caught.value.result.n_pairs, caught.value.result.layer) == (12, planted.ONSET)

@@ -2,15 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from plotly.graph_objects import Figure
+from typing_extensions import Self
 
-from instrlens.analyses.figures import Panel
+from instrlens.analyses.base import ExperimentResult
+from instrlens.analyses.figures import Panel, add_behind
 from instrlens.errors import InputError
-from instrlens.experiment import ExperimentResult
-from instrlens.stats import Estimate, Onset
+from instrlens.stats import MIN_PAIRS, Estimate, Onset
 
 NOT_SHARED = "not_shared"  # Why a usable pair is left out of a comparison.
 
@@ -53,13 +56,39 @@ class OnsetCurve(ExperimentResult):
     def quantity(self) -> str:
         """What the curves show."""
 
+    @property
     @abstractmethod
-    def _lines(self) -> Mapping[str, Estimate]:
+    def _span(self) -> str:
+        """The name of the span that gives the onset."""
+
+    @abstractmethod
+    def _estimates(self) -> Mapping[str, Estimate]:
         """Each span's mean curve. The first gives the onset."""
 
+    @abstractmethod
+    def _locate(self) -> Onset:
+        """The onset that the curves give."""
+
+    @classmethod
+    def _of(cls, **fields: Any) -> Self:
+        """The result with these curves, and the onset that they give."""
+        return cls(**asdict(Onset()), **fields)._fitted()
+
+    def _fitted(self) -> Self:
+        return replace(self, **asdict(self._locate()))
+
+    def _on_rows(self, rows: Sequence[int]) -> Self:
+        """A copy with some of the pairs. Its onset has yet to be fitted to those."""
+        return replace(with_rows(self, rows), pair_keys=[self.pair_keys[row] for row in rows])
+
     def _falls(self) -> Sequence[Onset]:
-        """Each fall of the curve, where the analysis looks for several."""
-        return ()
+        """What a figure marks."""
+        return [Onset(self.layer, self.interval, gradual=self.gradual)]
+
+    def _describe_onset(self) -> str:
+        sure = f"no interval from fewer than {MIN_PAIRS} examples"
+        sure = sure if self.interval is None else "95% interval {} to {}".format(*self.interval)
+        return f"Onset: layer {self.layer} of {self.n_layers} ({sure})"
 
     @property
     def n_layers(self) -> int:
@@ -77,6 +106,12 @@ class OnsetCurve(ExperimentResult):
         return None if self.layer is None else self.layer / self.n_layers
 
 
+def with_rows(holder: Any, rows: Sequence[int]) -> Any:
+    """A result or a curve with some rows of each of its arrays, which all have a row for each pair."""
+    arrays = {name: value[rows] for name, value in vars(holder).items() if isinstance(value, np.ndarray)}
+    return replace(holder, **arrays)
+
+
 def own_count(result: OnsetCurve) -> int:
     """How many pairs the model could use, whether or not those that it is compared with could."""
     return result.n_pairs + result.dropped.get(NOT_SHARED, 0)
@@ -84,27 +119,20 @@ def own_count(result: OnsetCurve) -> int:
 
 def panel_of(result: OnsetCurve, *spans: str) -> Panel:
     """The onset for a figure, with the curves of some spans, or else the one that gives it."""
-    lines = result._lines()
-    chosen = {name: lines[name] for name in spans or list(lines)[:1]}
-    falls = result._falls()
+    curves = result._estimates()
+    chosen = {name: curves[name] for name in spans or list(curves)[:1]}
     is_rate = not result.quantity.startswith("loss")
-    return Panel(
-        chosen,
-        result.layer,
-        result.interval,
-        result.n_pairs,
-        result.gradual,
-        result.partial,
-        is_rate=is_rate,
-        steps=falls if len(falls) > 1 else (),
-        kinds=result.provenance.layer_kinds,
-    )
+    kinds = result.provenance.layer_kinds
+    return Panel(chosen, result.n_pairs, result._falls(), kinds, result.partial, is_rate)
 
 
-def behind(onset: OnsetCurve | None, n_layers: int) -> tuple[Panel, str] | None:
-    """An onset to draw behind another figure of a model with so many layers, and what its curve shows."""
-    if onset is not None and (not isinstance(onset, OnsetCurve) or onset.n_layers != n_layers):
+def over_onset(figure: Figure, onset: OnsetCurve | None, n_layers: int) -> Figure:
+    """A figure of a model with so many layers, with an onset's curve drawn behind it."""
+    if onset is None:
+        return figure
+    if not isinstance(onset, OnsetCurve) or onset.n_layers != n_layers:
         raise InputError(
             f"onset must be a result of find_onset or knockout_sweep on a model of {n_layers} layers."
         )
-    return None if onset is None else (panel_of(onset), onset.quantity)
+    add_behind(figure, panel_of(onset), onset.quantity)
+    return figure

@@ -6,7 +6,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, get_args
+from typing import ClassVar, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -14,25 +14,14 @@ from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from typing_extensions import Unpack
 
-from instrlens.analyses.curves import OnsetCurve, behind
-from instrlens.analyses.figures import depth_figure
+from instrlens.analyses.base import AnswerScores, score_record, tidy_table
+from instrlens.analyses.curves import OnsetCurve, over_onset
+from instrlens.analyses.figures import Line
 from instrlens.engine import Model, adapter_of
 from instrlens.errors import check_choice, check_count, check_finite
-from instrlens.experiment import (
-    Boost,
-    Examples,
-    ExperimentResult,
-    Measurements,
-    Options,
-    OwnAnswer,
-    Span,
-    describe_unscreened,
-    name_of,
-    run,
-    with_pair_indices,
-)
+from instrlens.experiment import Boost, Examples, Measurements, Options, OwnAnswer, Span, run
 from instrlens.prompts import INSTRUCTION
-from instrlens.results import mark_kinds
+from instrlens.results import hover_text
 from instrlens.stats import Estimate, estimate_mean
 from instrlens.steering import Continuations
 
@@ -41,7 +30,7 @@ MODES = get_args(Mode)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DepthResult(ExperimentResult):
+class DepthResult(AnswerScores):
     """The gain in the answer's score over no boost.
 
     Attributes:
@@ -52,9 +41,6 @@ class DepthResult(ExperimentResult):
         n_layers: The model's depth.
         bias: What was added to the scores of the span's tokens.
         radius: How many layers a window reaches on each side.
-        measure: What the score is: "log-probability" for prompts, or "logit difference" for contrast pairs.
-        span: The name of the span that was boosted.
-        seed: The seed of the bootstrap.
 
     Examples:
         >>> depth = il.boost_by_depth(model, dataset)
@@ -63,6 +49,7 @@ class DepthResult(ExperimentResult):
 
     format: ClassVar[str] = "instrlens.depth"
     format_version: ClassVar[int] = 2
+    _per_example: ClassVar[str] = "everywhere"
 
     gains: dict[str, Float[np.ndarray, "example layer"]]
     everywhere: Float[np.ndarray, " example"]
@@ -70,13 +57,6 @@ class DepthResult(ExperimentResult):
     n_layers: int
     bias: float
     radius: int
-    measure: str
-    span: str
-    seed: int
-
-    @classmethod
-    def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return with_pair_indices(fields, "everywhere")
 
     def _finding(self) -> str:
         low, high = estimate_mean(self.everywhere, seed=self.seed).band
@@ -91,18 +71,15 @@ class DepthResult(ExperimentResult):
                 f"{mode}: from {means.min():+.2f} at layer {self.layers[means.argmin()]} "
                 f"to {means.max():+.2f} at layer {self.layers[means.argmax()]}"
             )
-        return "\n".join(lines + describe_unscreened(self))
+        return "\n".join(lines + self._describe_unscreened())
 
-    def _lines(self) -> dict[str, Estimate]:
+    def _estimates(self) -> dict[str, Estimate]:
         return {mode: estimate_mean(gains, seed=self.seed) for mode, gains in self.gains.items()}
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each mode and layer: the mean gain and its interval over examples."""
-        frames = [
-            pd.DataFrame({"mode": mode, "layer": self.layers, "gain": gain, "low": low, "high": high})
-            for mode, (gain, low, high) in self._lines().items()
-        ]
-        return pd.concat(frames, ignore_index=True)
+        gain, low, high = np.stack(list(self._estimates().values()), axis=1)
+        return tidy_table({"mode": list(self.gains), "layer": self.layers}, gain=gain, low=low, high=high)
 
     def plot(self, onset: OnsetCurve | None = None) -> Figure:
         """Draw the mean gain of each mode by layer, and that of boosting all layers.
@@ -120,16 +97,17 @@ class DepthResult(ExperimentResult):
             >>> il.boost_by_depth(model, dataset).plot(il.find_onset(model, dataset))
         """
         title = f"Boosting some layers by {self.bias:g}, {len(self.everywhere)} examples"
-        figure = depth_figure(
-            self.layers,
-            self._lines(),
-            float(self.everywhere.mean()),
-            behind(onset, self.n_layers),
-            title,
-            self.measure,
-            f"examples: {len(self.everywhere)}",
+        measure = f"gain in {self.measure}"
+        lines = [Line(mode, gain, x=self.layers) for mode, gain in self._estimates().items()]
+        figure = self._curve_figure(lines, measure, title).add_scatter(
+            x=self.layers[[0, -1]].tolist(),
+            y=[float(self.everywhere.mean())] * 2,
+            mode="lines",
+            line={"color": "#333", "dash": "dot"},
+            name="all layers",
+            hovertemplate=hover_text("all layers", f"{measure}: %{{y:.3~g}}", self._count),
         )
-        return mark_kinds(figure, self.provenance.layer_kinds)
+        return over_onset(figure, onset, self.n_layers)
 
 
 def boost_by_depth(
@@ -191,20 +169,12 @@ def boost_by_depth(
     boosted = list(dict.fromkeys([everywhere, *(some for mode in chosen for some in acting[mode] if some)]))
 
     def read(found: Measurements) -> DepthResult:
-        found.check_some()
+        record = score_record(found, span)
         changes = found.values() - found.clean().mean(axis=1, keepdims=True)
         gain = {(): np.zeros(len(changes)), **dict(zip(boosted, changes.T, strict=True))}
+        gains = {mode: np.stack([gain[some] for some in acting[mode]], axis=1) for mode in chosen}
         return DepthResult(
-            gains={mode: np.stack([gain[some] for some in acting[mode]], axis=1) for mode in chosen},
-            everywhere=gain[everywhere],
-            layers=np.array(measured),
-            n_layers=depth,
-            bias=float(bias),
-            radius=int(radius),
-            measure=found.measure,
-            span=name_of(span),
-            seed=found.settings["seed"],
-            **found.record(),
+            gains, gain[everywhere], np.array(measured), depth, float(bias), int(radius), **record
         )
 
     boosts = [Boost(span, some, bias) for some in boosted]

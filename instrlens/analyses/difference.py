@@ -22,11 +22,11 @@ from instrlens.analyses.fairness import (
     rows_by_key,
     shared_keys,
 )
-from instrlens.analyses.figures import Panel, add_onset, curve_figure, shared_kinds
+from instrlens.analyses.figures import Panel, add_falls, shared_kinds
 from instrlens.analyses.knockout import KnockoutResult
 from instrlens.analyses.onset_result import OnsetResult
 from instrlens.errors import InputError, check_count
-from instrlens.results import Result, add_title, colour, plain
+from instrlens.results import Result, colour, plain
 from instrlens.stats import Estimate, resample, resampled_onsets, whole_interval
 
 
@@ -101,31 +101,39 @@ class OnsetDifference(Result):
         is_rate = any(panel.is_rate for panel in panels.values())
         lines = {}
         for at, (name, panel) in enumerate(panels.items()):
-            [line] = panel.lines.values()
+            line = panel.first
             if is_rate and not panel.is_rate:  # To share the axis of a rate, a loss is scaled by its largest.
                 line = Estimate(*np.array(line) / (np.abs(line.value).max() or 1))
                 quantities[at] = "relative loss"
-            lines[f"{name}: {panel.caption}" if panel.gradual or panel.partial else name] = line
-        both = Panel(lines, None, None, max(panel.n for panel in panels.values()))
-        both = both._replace(
-            is_rate=all(panel.is_rate for panel in panels.values()), kinds=shared_kinds(panels.values())
+            lines[f"{name}: {panel.caption}" if panel.needs_caption else name] = line
+        both = Panel(
+            lines,
+            max(panel.n for panel in panels.values()),
+            kinds=shared_kinds(panels.values()),
+            is_rate=all(panel.is_rate for panel in panels.values()),
         )
-        figure = curve_figure(both, "", " or ".join(dict.fromkeys(quantities)))
-        for index, (name, panel) in enumerate(panels.items()):
-            add_onset(figure, panel, tint=colour(index), what=f"onset of {plain(name)}")
         title = "No difference can be given" if self.difference is None else self._verdict()
         notes = " ".join(describe_fairness(self._named(), brief=True))
-        return add_title(figure, title, notes)
+        figure = both.figure(" or ".join(dict.fromkeys(quantities)), title, notes)
+        for index, (name, panel) in enumerate(panels.items()):
+            add_falls(figure, panel.falls, tint=colour(index), what=f"onset of {plain(name)}")
+        return figure
 
 
 def _facts(result: OnsetResult | KnockoutResult) -> tuple[str, ...]:
     given = result.settings
     if isinstance(result, KnockoutResult):
-        how = given.get("dataset", "custom"), f"knockout of {result.span}", result.measure
+        how = f"knockout of {result.span}", result.measure
     else:
-        how = result.dataset, given["method"], given["scoring"]
+        how = given["method"], given["scoring"]
     chat = "chat template" if given.get("chat") else "no chat template"
-    return *how, given.get("steer") or "unsteered", chat, result.provenance.dtype
+    return (
+        result._data_name() or "custom",
+        *how,
+        given.get("steer") or "unsteered",
+        chat,
+        result.provenance.dtype,
+    )
 
 
 def compare_onsets(

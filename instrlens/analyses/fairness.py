@@ -7,17 +7,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
-from typing import Any, Literal, TypeVar, get_args
+from dataclasses import replace
+from typing import Literal, TypeVar, get_args
 
 import numpy as np
 
 from instrlens.analyses.curves import NOT_SHARED, OnsetCurve, own_count
-from instrlens.analyses.knockout import KnockoutResult, knockout_onset
-from instrlens.analyses.onset import with_onset
-from instrlens.analyses.onset_result import OnsetResult
-from instrlens.analyses.rule_onset import with_steps
-from instrlens.analyses.rule_result import RuleOnset
 from instrlens.errors import check_choice
 from instrlens.experiment import Drop
 from instrlens.prompts import INSTRUCTION
@@ -68,7 +63,7 @@ def _able(results: Mapping[str, R]) -> dict[str, R]:
     return {label: result for label, result in results.items() if result.n_pairs >= MIN_PAIRS}
 
 
-def _restricted(result: Any, keys: list[PairKey]) -> Any:
+def _restricted(result: R, keys: list[PairKey]) -> R:
     """The result that the analysis gives for these pairs alone. The others count as dropped."""
     by_key = rows_by_key(result)
     rows = sorted(by_key[key] for key in keys)
@@ -76,25 +71,7 @@ def _restricted(result: Any, keys: list[PairKey]) -> Any:
         return result
     others = np.delete(result.pair_indices, rows).tolist()
     drops = [*result.drops, *(Drop(index, NOT_SHARED, "another result lacks it") for index in others)]
-    result = replace(
-        _with_rows(result, rows),
-        pair_keys=[result.pair_keys[row] for row in rows],
-        drops=sorted(drops, key=lambda drop: drop.index),
-    )
-    if isinstance(result, KnockoutResult):
-        return replace(
-            result, **asdict(knockout_onset(result.by_pair, result.provenance.layer_kinds, seed=result.seed))
-        )
-    result = replace(result, curves={name: _with_rows(curve, rows) for name, curve in result.curves.items()})
-    if isinstance(result, RuleOnset):
-        return with_steps(replace(result, pair_replies=[result.pair_replies[row] for row in rows]))
-    return with_onset(result)
-
-
-def _with_rows(holder: Any, rows: list[int]) -> Any:
-    """A result or a curve with some rows of each of its arrays, which all have a row for each pair."""
-    arrays = {name: value[rows] for name, value in vars(holder).items() if isinstance(value, np.ndarray)}
-    return replace(holder, **arrays)
+    return replace(result._on_rows(rows), drops=sorted(drops, key=lambda drop: drop.index))._fitted()
 
 
 def name_differences(results: Mapping[str, OnsetCurve]) -> str:
@@ -126,10 +103,7 @@ def _conditions(result: OnsetCurve) -> dict[str, str]:
         given["prompt_format"] = repr(given["prompt_format"])
     if "layers" in given:
         given["layers"] = given["layers"] or "all"
-    if isinstance(result, OnsetResult):
-        given["span"] = next(iter(result.curves))
-    elif isinstance(result, KnockoutResult):
-        given["span"] = "keyword" if result.span == INSTRUCTION else result.span  # One span, by two names.
+    given["span"] = "keyword" if result._span == INSTRUCTION else result._span  # One span, by two names.
     about = result.provenance
     given["measure"] = result.quantity
     given["precision"] = about.dtype

@@ -16,15 +16,9 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from typing_extensions import Unpack
 
-from instrlens.analyses.scaling import (
-    describe_run,
-    describe_scale,
-    describe_span,
-    estimate_scaled,
-    scale_metric,
-    scale_record,
-    scaled,
-)
+from instrlens.analyses.base import table_text, tidy_table
+from instrlens.analyses.figures import Line, curve_figure
+from instrlens.analyses.scaling import ScaledEffects, scale_metric, scale_record, scaled
 from instrlens.analyses.sites import checked_heads
 from instrlens.engine import Model, adapter_of
 from instrlens.errors import InputError, check_count
@@ -32,7 +26,6 @@ from instrlens.experiment import (
     LAST,
     Align,
     Direction,
-    ExperimentResult,
     Measurements,
     Options,
     PairFunction,
@@ -40,14 +33,13 @@ from instrlens.experiment import (
     Scoring,
     Span,
     Transplant,
-    describe_pairs,
     run,
 )
-from instrlens.results import add_band_line, styled
+from instrlens.stats import Estimate
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Faithfulness(ExperimentResult):
+class Faithfulness(ScaledEffects):
     """The effect of the first k of some heads, beside that of k random ones.
 
     Attributes:
@@ -55,7 +47,6 @@ class Faithfulness(ExperimentResult):
         counts: Each k.
         patched: The metric with the first k heads patched.
         random: The same for each draw of k heads from all of the model's.
-        clean: The metric of each base, and of its source.
 
     Examples:
         >>> curve = il.faithfulness(model, dataset, [(9, 6), (10, 0), (8, 3)])
@@ -69,43 +60,35 @@ class Faithfulness(ExperimentResult):
     counts: list[int]
     patched: Float[np.ndarray, "pair count"]
     random: Float[np.ndarray, "pair draw count"]
-    clean: Float[np.ndarray, "pair 2"]
+
+    def _chance(self) -> Estimate:
+        """The mean effect of the random draws, and their range."""
+        draws = scaled(self.random, self.clean)
+        return Estimate(draws.mean(axis=0), draws.min(axis=0), draws.max(axis=0))
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each k. The effect has a 95% interval over pairs, and the random one its range over draws."""
-        effect, low, high = estimate_scaled(self.patched, self.clean, self.settings["seed"])
-        chance = scaled(self.random, self.clean)
-        return pd.DataFrame(
-            {"k": self.counts, "effect": effect, "low": low, "high": high}
-            | {
-                "random": chance.mean(axis=0),
-                "random_min": chance.min(axis=0),
-                "random_max": chance.max(axis=0),
-            }
-        )
+        effect, low, high = self._estimate(self.patched)
+        mean, least, most = self._chance()
+        frame = tidy_table({"k": self.counts}, effect=effect, low=low, high=high)
+        return frame.assign(random=mean, random_min=least, random_max=most)
 
     def _finding(self) -> str:
-        table = self.to_frame().to_string(index=False, float_format="{:.3f}".format, na_rep="-")
-        pairs = describe_pairs(self)
-        return "\n".join([self._title(), *describe_scale(self.clean, self.settings), table, *pairs])
+        lines = [self._title(), self._describe_source(), *self._describe_scale(), table_text(self.to_frame())]
+        return "\n".join(lines + self._describe_pairs())
 
     def plot(self) -> Figure:
         """Both effects against k."""
-        figure = Figure()
-        frame = self.to_frame()
-        band = (frame["low"], frame["high"]) if len(self.clean) > 1 else None
-        about: dict[str, Any] = {"axes": ("heads", "effect"), "count": f"pairs: {len(self.clean)}"}
-        add_band_line(figure, frame["k"], frame["effect"], band, name="the first k", index=0, **about)
-        spread = frame["random_min"], frame["random_max"]
-        about |= {"band_name": "range of the random draws", "dash": "dot"}
-        add_band_line(figure, frame["k"], frame["random"], spread, name="k at random", index=6, **about)
-        xaxis = {"title": "k", "type": "log", "tickvals": self.counts}
-        title, _, subtitle = self._title().partition("\n")
-        return styled(figure, title, subtitle, xaxis=xaxis, yaxis_title="effect")
+        look = {"index": 6, "band_name": "range of the random draws", "dash": "dot"}
+        lines = [
+            Line("the first k", self._estimate(self.patched), x=self.counts),
+            Line("k at random", self._chance(), look, self.counts),
+        ]
+        figure = curve_figure(lines, ("heads", "effect"), self._count, self._title(), self._describe_source())
+        return figure.update_xaxes(title="k", type="log", tickvals=self.counts)
 
     def _title(self) -> str:
-        run = describe_run(len(self.clean), self.settings, self.provenance.model)
-        return f"Heads patched together at {describe_span(self.settings)}\n{run}"
+        return f"Heads patched together at {self._describe_span()}"
 
 
 def faithfulness(

@@ -6,7 +6,7 @@ from plotly.graph_objects import Figure
 
 from instrlens.analyses.curves import OnsetCurve, panel_of
 from instrlens.analyses.fairness import WhichPairs, model_labels, on_pairs
-from instrlens.analyses.grid_drawing import Grid
+from instrlens.analyses.grid_drawing import OnsetGrid
 from instrlens.analyses.onset_result import OnsetResult
 from instrlens.errors import InputError
 
@@ -102,7 +102,7 @@ def plot_checkpoints(results: Results, *, span: str = "keyword", pairs: WhichPai
     return _grid(results, span, pairs).checkpoints()
 
 
-def _grid(results: Results, span: str, pairs: WhichPairs) -> Grid:
+def _grid(results: Results, span: str, pairs: WhichPairs) -> OnsetGrid:
     given = results.values() if isinstance(results, Mapping) else results
     found = list(given) if isinstance(given, Iterable) else [given]
     if not found or not all(isinstance(result, OnsetCurve) for result in found):
@@ -119,9 +119,7 @@ def _grid(results: Results, span: str, pairs: WhichPairs) -> Grid:
             raise InputError(
                 f"The result for {result.dataset} has no {span!r}. Pass span= one of {[*result.curves]}."
             )
-        dataset = (
-            result.dataset if isinstance(result, OnsetResult) else result.settings.get("dataset", "custom")
-        )
+        dataset = result._data_name() or "custom"
         row = dataset
         repeat = 1
         while model in rows.setdefault(row, {}):
@@ -134,4 +132,4 @@ def _grid(results: Results, span: str, pairs: WhichPairs) -> Grid:
     for row, model in places:
         result = rows[row][model]
         panels[row, model] = panel_of(result, span) if isinstance(result, OnsetResult) else panel_of(result)
-    return Grid(panels, found[0].quantity, rows)
+    return OnsetGrid(panels, found[0].quantity, rows)

@@ -7,9 +7,8 @@
 In a hybrid the span still reaches later tokens through the states, so the curve is given with no onset.
 """
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -17,24 +16,13 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from typing_extensions import Unpack
 
+from instrlens.analyses.base import AnswerScores, score_record, tidy_table
 from instrlens.analyses.curves import OnsetCurve, panel_of
-from instrlens.analyses.figures import curve_figure
 from instrlens.engine import Model, adapter_of
-from instrlens.experiment import (
-    Examples,
-    Knockout,
-    Measurements,
-    Options,
-    OwnAnswer,
-    Span,
-    describe_unscreened,
-    name_of,
-    run,
-    with_pair_indices,
-)
+from instrlens.experiment import Examples, Knockout, Measurements, Options, OwnAnswer, Span, run
 from instrlens.prompts import INSTRUCTION
-from instrlens.results import LayerKind, stateful
-from instrlens.stats import MIN_PAIRS, Estimate, Onset, describe_shape, estimate_mean, locate_onset
+from instrlens.results import stateful
+from instrlens.stats import Estimate, Onset, describe_shape, estimate_mean, locate_onset
 from instrlens.steering import Continuations
 
 LEAKS = (
@@ -44,14 +32,12 @@ LEAKS = (
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class KnockoutResult(OnsetCurve):
+class KnockoutResult(OnsetCurve, AnswerScores):
     """How the answer's score changes when attention to the span is blocked from each layer upward.
 
     Attributes:
         change: Each example's score with the span blocked from a layer upward, minus `clean`. A loss is negative.
         clean: Each example's score with nothing blocked.
-        measure: What the score is: "log-probability" for prompts, or "logit difference" for contrast pairs.
-        span: The name of the span that was blocked.
 
     Examples:
         >>> knockout = il.knockout_sweep(model, dataset)
@@ -60,15 +46,10 @@ class KnockoutResult(OnsetCurve):
 
     format: ClassVar[str] = "instrlens.knockout"
     format_version: ClassVar[int] = 3
+    _per_example: ClassVar[str] = "clean"
 
     change: Float[np.ndarray, "example layer"]
     clean: Float[np.ndarray, " example"]
-    measure: str
-    span: str
-
-    @classmethod
-    def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return with_pair_indices(fields, "clean")
 
     @property
     def by_pair(self) -> Float[np.ndarray, "example layer"]:
@@ -80,8 +61,17 @@ class KnockoutResult(OnsetCurve):
         """What the curves show."""
         return f"loss of {self.measure}"
 
-    def _lines(self) -> dict[str, Estimate]:
+    @property
+    def _span(self) -> str:
+        return self.span
+
+    def _estimates(self) -> dict[str, Estimate]:
         return {self.span: estimate_mean(self.by_pair, seed=self.seed)}
+
+    def _locate(self) -> Onset:
+        if stateful(self.provenance.layer_kinds):
+            return Onset(reason=LEAKS)
+        return locate_onset(self.by_pair, seed=self.seed, allow_few=True)
 
     def _finding(self) -> str:
         head = (
@@ -92,38 +82,24 @@ class KnockoutResult(OnsetCurve):
         if is_given and self.clean.mean() < (np.log(0.1) if self.measure == "log-probability" else 0):
             head += ". The model seldom gives these answers, so a step may not show where it reads the span"
         if self.layer is None:
-            return "\n".join([head, f"No onset: {self.reason}.", *describe_unscreened(self)])
-        sure = f"no interval from fewer than {MIN_PAIRS} examples"
-        sure = sure if self.interval is None else "95% interval {} to {}".format(*self.interval)
-        lines = [
-            head,
-            f"Onset: layer {self.layer} of {self.n_layers} ({sure})",
-            f"The answer's {self.measure} loses {self.before:.2f} up to the onset, {self.after:.2f} after it",
-        ]
-        return "\n".join(lines + describe_shape(-self.change.mean(axis=0)) + describe_unscreened(self))
+            return "\n".join([head, f"No onset: {self.reason}.", *self._describe_unscreened()])
+        sizes = (
+            f"The answer's {self.measure} loses {self.before:.2f} up to the onset, {self.after:.2f} after it"
+        )
+        lines = [head, self._describe_onset(), sizes, *describe_shape(self.by_pair.mean(axis=0))]
+        return "\n".join(lines + self._describe_unscreened())
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each layer: the mean change and its interval over examples."""
         change, low, high = estimate_mean(self.change, seed=self.seed)
-        return pd.DataFrame({"layer": range(self.n_layers), "change": change, "low": low, "high": high})
+        return tidy_table({"layer": range(self.n_layers)}, change=change, low=low, high=high)
 
     def plot(self) -> Figure:
         """The change by layer, with its band and the onset."""
-        panel = panel_of(self)._replace(lines={self.span: estimate_mean(self.change, seed=self.seed)})
+        panel = panel_of(self)._replace(curves={self.span: estimate_mean(self.change, seed=self.seed)})
         what = "Knockout of attention alone" if stateful(panel.kinds) else "Knockout"
-        title = f"{what} from each layer upward, {panel.n} examples"
-        return curve_figure(panel, title, f"change in {self.measure}")
-
-
-def knockout_onset(
-    loss: Float[np.ndarray, "example layer"],
-    kinds: Sequence[LayerKind],
-    *,
-    seed: int,
-    allow_few: bool = False,
-) -> Onset:
-    """The step of a knockout's curve, unless the model's states leave the span a way around it."""
-    return Onset(reason=LEAKS) if stateful(kinds) else locate_onset(loss, seed=seed, allow_few=allow_few)
+        title = f"{what} from each layer upward, {panel.n} examples: {panel.caption}"
+        return panel.figure(f"change in {self.measure}", title)
 
 
 def knockout_sweep(
@@ -163,20 +139,10 @@ def knockout_sweep(
     columns = np.searchsorted(blocked, range(adapter.n_layers))
 
     def read(found: Measurements) -> KnockoutResult:
-        found.check_some()
-        seed = found.settings["seed"]
+        record = score_record(found, span, **found.encoding())
         clean = found.clean().mean(axis=1)
         change = np.pad(found.values() - clean[:, None], ((0, 0), (0, 1)))[:, columns]
-        onset = knockout_onset(-change, adapter.kinds, seed=seed, allow_few=True)
-        return KnockoutResult(
-            change,
-            clean,
-            found.measure,
-            name_of(span),
-            pair_keys=[example.key for example in found.examples],
-            seed=seed,
-            **asdict(onset),
-            **found.record(**found.encoding()),
-        )
+        keys = [example.key for example in found.examples]
+        return KnockoutResult._of(change=change, clean=clean, pair_keys=keys, **record)
 
     return run(model, examples, knockouts, OwnAnswer(), continuations=answers, read=read, **options)

@@ -6,27 +6,25 @@
 
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
 from plotly.graph_objects import Figure
-from plotly.subplots import make_subplots
 from torch import Tensor
 from typing_extensions import Unpack
 
-from instrlens.analyses.curves import OnsetCurve, behind
-from instrlens.analyses.figures import add_rate_behind
-from instrlens.analyses.scaling import describe_run
+from instrlens.analyses.base import ExperimentResult, tidy_table
+from instrlens.analyses.curves import OnsetCurve, over_onset
+from instrlens.analyses.figures import Line
 from instrlens.engine import Model, adapter_of
 from instrlens.experiment import (
     BASE,
     LAST,
     SOURCE,
     Align,
-    ExperimentResult,
     Logits,
     Measurements,
     Metric,
@@ -36,11 +34,9 @@ from instrlens.experiment import (
     ReadOut,
     Scoring,
     best_logit,
-    describe_pairs,
     run,
 )
-from instrlens.results import add_band_line, mark_kinds, styled
-from instrlens.stats import estimate_mean
+from instrlens.stats import Estimate, estimate_mean
 
 SIDES = ("base", "source")
 
@@ -65,13 +61,9 @@ class LogitLens(ExperimentResult):
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each prompt, answer and layer, with the mean logit and its 95% interval over pairs."""
-        index = pd.MultiIndex.from_product(
-            [SIDES, SIDES, range(self.logits.shape[-1])], names=["prompt", "answer", "layer"]
-        )
-        mean, low, high = estimate_mean(self.logits, seed=self.settings["seed"])
-        return pd.DataFrame(
-            {"logit": mean.ravel(), "low": low.ravel(), "high": high.ravel()}, index
-        ).reset_index()
+        logit, low, high = estimate_mean(self.logits, seed=self.settings["seed"])
+        axes = {"prompt": SIDES, "answer": SIDES, "layer": range(self.logits.shape[-1])}
+        return tidy_table(axes, logit=logit, low=low, high=high)
 
     def _finding(self) -> str:
         lines = [self._title()]
@@ -80,7 +72,7 @@ class LogitLens(ExperimentResult):
             shares = leads.all(axis=1).mean(axis=0)
             lines += ["Share of pairs in which each prompt's own answer leads, by layer:"]
             lines += [", ".join(f"{layer}: {share:.2f}" for layer, share in enumerate(shares))]
-        return "\n".join(lines + describe_pairs(self))
+        return "\n".join(lines + self._describe_pairs())
 
     def plot(self, onset: OnsetCurve | None = None) -> Figure:
         """The four mean logits by layer. A prompt's own answer is a solid line, and the other a dotted one.
@@ -97,27 +89,16 @@ class LogitLens(ExperimentResult):
         Examples:
             >>> il.logit_lens(model, dataset).plot(il.find_onset(model, dataset))
         """
-        figure = make_subplots(specs=[[{"secondary_y": True}]])
-        frame = self.to_frame()
-        for prompt, answer in product(SIDES, SIDES):
-            rows = frame[(frame["prompt"] == prompt) & (frame["answer"] == answer)]
-            band = (rows["low"], rows["high"]) if len(self.logits) > 1 else None
-            look: dict[str, Any] = {
-                "index": SIDES.index(prompt),
-                "axes": ("layer", "logit"),
-                "count": f"pairs: {len(self.logits)}",
-                "dash": "solid" if prompt == answer else "dot",
-            }
-            add_band_line(
-                figure, rows["layer"], rows["logit"], band, name=f"{prompt} prompt, {answer} answer", **look
-            )
-        if curve := behind(onset, self.logits.shape[-1] - 1):
-            add_rate_behind(figure, *curve)
-        styled(figure, self._title(), xaxis_title="layer", yaxis_title="logit")
-        return mark_kinds(figure, self.provenance.layer_kinds)
+        found = np.array(estimate_mean(self.logits, seed=self.settings["seed"]))
+        lines = []
+        for prompt, answer in product((BASE, SOURCE), repeat=2):
+            name = f"{SIDES[prompt]} prompt, {SIDES[answer]} answer"
+            look = {"index": prompt, "dash": "solid" if prompt == answer else "dot"}
+            lines.append(Line(name, Estimate(*found[:, prompt, answer]), look))
+        return over_onset(self._curve_figure(lines, "logit", self._title()), onset, self.logits.shape[-1] - 1)
 
     def _title(self) -> str:
-        return f"Logit lens: {describe_run(len(self.logits), self.settings, self.provenance.model)}"
+        return f"Logit lens: {self._describe_source()}"
 
 
 def logit_lens(

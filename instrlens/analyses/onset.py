@@ -1,45 +1,47 @@
 """`find_onset`: the layer after which the instruction's tokens no longer decide the answer.
 
-1. Keep the pairs whose prompts align, and which the model answers.
+1. Keep the pairs whose prompts align, and which the model answers. Under a check, keep those whose base's greedy
+   reply passes, and whose source's fails.
 2. At each layer, run the base with the source's residual on the span. A knockout hides the span from there upward.
-3. A pair flips if that run gives the source's answer.
-4. Fit one step to the flip rate, and test that it is real.
+3. A pair flips if that run gives the source's answer. Under a check, it flips if the reply that is then written
+   fails, and the change in the log-probability of the base's own reply is measured too.
+4. Fit one step to the flip rate, and test that it is real. Under a check, find every step of both curves.
 
-A search measures a few layers, and chooses each next one from the mean curve so far. With a check in place of
-answers, the steps are those of `rule_onset.py`.
+A search measures a few layers, and chooses each next one from the mean curve so far.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
 from typing_extensions import Unpack
 
-from instrlens.analyses.onset_plan import SEARCH, OnsetMethod, Plan
+from instrlens.analyses.onset_plan import SEARCH, OnsetMethod, Plan, check_rule_plan
 from instrlens.analyses.onset_result import Curve, OnsetResult
-from instrlens.analyses.onset_rows import OnsetRow, OnsetRows, PairValues, lacking_layers, searched_layers
-from instrlens.analyses.rule_onset import measure_replies, with_replies, with_steps
+from instrlens.analyses.onset_rows import MEASURES, OnsetRow, OnsetRows, searched_layers
+from instrlens.analyses.rule_result import PairReplies, RuleOnset
 from instrlens.engine import Model, adapter_of, first_true
 from instrlens.errors import ModelError
 from instrlens.experiment import (
+    BASE,
     Align,
     Batch,
     Direction,
     Flips,
-    Intervention,
     Measurements,
     Options,
+    OwnAnswer,
     Pairs,
+    Prepared,
+    RuleScreen,
     Scoring,
     Span,
     run,
 )
 from instrlens.results import stateful
-from instrlens.stats import Onset, coarse_layers, locate_onset, unless_into_neither
+from instrlens.scoring import FAILS, PASSES
 
 
 def find_onset(
@@ -108,23 +110,15 @@ def find_onset(
         chat=options.get("chat"),
         check=options.get("check"),
     )
-    measured: OnsetRows | None = None
 
-    def read_replies(rows: OnsetRows, found: Measurements) -> OnsetResult:
-        return conclude(rows, plan, dataset, found.size, options)
-
-    def read(found: Measurements) -> OnsetResult:
-        nonlocal measured
-        measured = measured or onset_rows(found, plan, adapter_of(model).n_layers)
+    def read(measured: OnsetRows, found: Measurements) -> OnsetResult:
         # Early batches followed a curve of few pairs, so a search may have left them with gaps.
         while plan.layers == SEARCH and not found.partial and (gaps := measured.gaps()):
             lacking = replace(plan, layers=sorted(set().union(*gaps.values())))
             again = [example for example in found.examples if example.index in gaps]
             measured.fill(measure_pairs(model, again, lacking, screened=True, **options))
-        return conclude(replace(measured, partial=found.partial), plan, dataset, found.size, options)
+        return conclude(measured, plan, dataset, found.size, options)
 
-    if options.get("check") is not None:
-        return measure_replies(model, dataset, plan, read_replies, **options)
     return measure_pairs(model, dataset, plan, read=read, **options)
 
 
@@ -134,102 +128,123 @@ def measure_pairs(
     plan: Plan,
     *,
     screened: bool = False,
-    read: Callable[[Measurements], Any] | None = None,
+    read: Callable[[OnsetRows, Measurements], Any] = lambda measured, _: measured,
     **options: Unpack[Options],
 ) -> Any:
     """Measure the pairs that pass screening, or all if they are `screened` already. By default it gives `OnsetRows`."""
     adapter = adapter_of(model)
     depth = adapter.n_layers
+    rule = None if options.get("check") is None else RuleScreen.of(options)
+    if rule:
+        check_rule_plan(plan)
     if plan.method == "knockout" and stateful(adapter.kinds):
         raise ModelError(
             f"A knockout blocks attention alone, and {adapter.name} is a hybrid, in which that need not cut the span "
             'off. Use method="patching". knockout_sweep shows what attention carries.'
         )
-    fixed = None if isinstance(plan.layers, str) else adapter.checked_layers(plan.layers)
-    so_far: dict[int, PairValues] = {}
+    fixed = [] if isinstance(plan.layers, str) else adapter.checked_layers(plan.layers)
+    so_far: dict[int, OnsetRow] = {}
 
-    def at_layers(layers: Iterable[int]) -> list[Intervention]:
-        return [plan.intervention(span, layer, depth) for span in plan.spans for layer in layers]
+    def measure(batch: Batch) -> Iterable[OnsetRow]:
+        rows = [_unmeasured(batch.examples[at], plan, depth) for at in batch.usable]
+        if rule:
+            return _with_replies(rows, batch, plan, fixed, rule)
+        so_far.update({row.index: row for row in rows})
+        while layers := rows[0].lacking(fixed or searched_layers(so_far.values(), depth)):
+            for row, values in zip(rows, batch.measure(plan.interventions(layers, depth)), strict=True):
+                row.put(layers, dict(zip(Flips.names, values.T, strict=True)))
+        return rows
 
-    def measure(batch: Batch) -> Tensor:
-        values = np.full((len(batch.usable), 3, len(plan.spans), depth), np.nan)
-        so_far.update(zip((batch.examples[at].index for at in batch.usable), values, strict=True))
-        while layers := lacking_layers(values[0], fixed or searched_layers(so_far.values(), depth)):
-            found = torch.stack(batch.measure(at_layers(layers))).unflatten(1, (len(plan.spans), -1))
-            values[..., layers] = found.permute(0, 3, 1, 2).numpy()
-        return torch.from_numpy(values)
+    def read_rows(found: Measurements) -> Any:
+        told = ("chat", "steer", "scoring", "check", "max_new_tokens") if rule else ("chat", "steer")
+        settings = {name: found.settings[name] for name in told} | found.encoding()
+        rows = found.rows[: len(found.examples)]
+        how = found.path, found.fallback, found.provenance, found.partial
+        return read(OnsetRows(rows, found.drops, depth, settings, *how), found)
 
     return run(
         model,
         dataset,
-        at_layers(range(depth)),
-        Flips(scoring=plan.scoring),
-        scoring=None if screened else plan.scoring,
+        plan.interventions(range(depth), depth),
+        OwnAnswer() if rule else Flips(plan.scoring),
+        scoring=rule or (None if screened else plan.scoring),
         spans=plan.spans,
         aligned=True,
         align=plan.align,
         direction=plan.direction,
         measure=measure,
-        read=read or partial(onset_rows, plan=plan, n_layers=depth),
+        read=read_rows,
         **options,
     )
 
 
-def onset_rows(found: Measurements, plan: Plan, n_layers: int) -> OnsetRows:
-    """The measurements as plain values."""
-    rows = []
-    for pair, values in zip(found.examples, found.rows, strict=False):
-        first_difference = first_true(pair.groups[0].differs)
-        ends = [pair.spans[0][span].indices[-1] for span in plan.spans]
-        unreachable = [plan.method == "patching" and end < first_difference for end in ends]
-        rows.append(OnsetRow(pair.index, pair.key, values, unreachable))
-    return OnsetRows.of(rows, found, n_layers)
+def _unmeasured(pair: Prepared, plan: Plan, n_layers: int) -> OnsetRow:
+    first_difference = first_true(pair.groups[0].differs)
+    ends = [pair.spans[0][span].indices[-1] for span in plan.spans]
+    can_tell = plan.method == "patching" and not pair.is_judged
+    measures = {name: np.full((len(plan.spans), n_layers), np.nan) for name in MEASURES}
+    return OnsetRow(pair.index, pair.key, [can_tell and end < first_difference for end in ends], measures)
+
+
+def _with_replies(
+    rows: Sequence[OnsetRow], batch: Batch, plan: Plan, layers: Sequence[int], rule: RuleScreen
+) -> Iterator[OnsetRow]:
+    """Write and judge each pair's reply under the patch at each layer."""
+    depth = batch.engine.model.n_layers
+    flipped = FAILS if plan.direction == "source_to_base" else PASSES
+    log_probs = batch.measure(plan.interventions(layers, depth))
+    engine = replace(batch.engine, budget=batch.engine.budget / 2)  # The clean runs have the rest.
+    written = rule.patched_replies(engine, [batch.examples[at] for at in batch.usable], layers)
+    for row, at, log_prob, replies in zip(rows, batch.usable, log_probs, written, strict=True):
+        pair = batch.examples[at]
+        verdicts = [rule.verdict(reply, pair.prompts[pair.names.index("base")]) for reply in replies]
+        own = dict(zip(pair.names, pair.replies, strict=True))
+        row.replies = PairReplies(own["base"], own["source"], [None] * depth, [None] * depth)
+        for layer, reply, verdict in zip(layers, replies, verdicts, strict=True):
+            row.replies.patched[layer] = reply.text
+            row.replies.verdicts[layer] = verdict
+        found = {
+            "flips": torch.tensor([verdict == flipped for verdict in verdicts]),
+            "neither": torch.tensor([verdict not in (PASSES, FAILS) for verdict in verdicts]),
+            "log_prob_change": log_prob - batch.clean(at)[BASE],
+        }
+        row.put(layers, found)
+        yield row
 
 
 def conclude(measured: OnsetRows, plan: Plan, dataset: Any, size: int, options: Options) -> OnsetResult:
     """The curves and the onset of some measured pairs."""
     rows = measured.rows
     depth = measured.n_layers
-    values = np.array([row.values for row in rows]).reshape(len(rows), 3, len(plan.spans), depth)
-    if plan.layers == SEARCH:
-        values[..., ~np.isin(np.arange(depth), measured.searched())] = np.nan
-    flips, margins, neither = values.transpose(1, 2, 0, 3)
-    has_gaps = np.isnan(flips).any()
-    curves = {
-        name: Curve(
-            flips[at] if has_gaps else flips[at] > 0,
-            margins[at],
-            bool(rows) and all(row.unreachable[at] for row in rows),
-            neither[at] if has_gaps else neither[at] > 0,
+    kept = np.isin(range(depth), searched_layers(rows, depth)) if plan.layers == SEARCH else True
+
+    def by_pair(name: str, span: int) -> Any:
+        return np.where(kept, np.reshape([row.measures[name][span] for row in rows], (-1, depth)), np.nan)
+
+    curves = {}
+    for at, span in enumerate(plan.spans):
+        flips = by_pair("flips", at)
+        kind = float if np.isnan(flips).any() else bool
+        is_zero = bool(rows) and all(row.unreachable[at] for row in rows)
+        curves[span] = Curve(
+            flips.astype(kind), by_pair("logit_diff", at), is_zero, by_pair("neither", at).astype(kind)
         )
-        for at, name in enumerate(plan.spans)
-    }
     settings = {name: getattr(plan, name) for name in ("method", "scoring", "direction", "align", "layers")}
     settings |= {"max_pairs": options.get("max_pairs"), **measured.settings}
     settings |= {"dataset_size": size, "dataset_seed": getattr(dataset, "seed", None)}
-    result = OnsetResult(
-        **asdict(Onset()),
-        curves=curves,
-        pair_indices=np.array([row.index for row in rows], dtype=np.int64),
-        pair_keys=[row.key for row in rows],
-        drops=measured.drops,
-        dataset=str(getattr(dataset, "name", None) or "custom"),
-        seed=int(options.get("seed", 0)),
-        settings=settings,
-        path=measured.path,
-        fallback=measured.fallback,
-        provenance=measured.provenance,
-        partial=measured.partial,
-    )
-    return with_steps(with_replies(result, measured)) if "check" in settings else with_onset(result)
-
-
-def with_onset(result: OnsetResult) -> OnsetResult:
-    """A result with the onset that its first curve gives."""
-    flips = result.by_pair.astype(float)
-    neither = next(iter(result.curves.values())).neither
-    tested = coarse_layers(result.n_layers) if result.settings.get("layers") == SEARCH else None
-    onset = locate_onset(flips, seed=result.seed, tested=tested)
-    if result.settings["method"] == "patching" and neither is not None:
-        onset = unless_into_neither(onset, flips, neither.astype(float))
-    return replace(result, **asdict(onset))
+    fields = {
+        "curves": curves,
+        "pair_indices": np.array([row.index for row in rows], dtype=np.int64),
+        "pair_keys": [row.key for row in rows],
+        "dataset": str(getattr(dataset, "name", None) or "custom"),
+        "seed": int(options.get("seed", 0)),
+        "settings": settings,
+        **{name: getattr(measured, name) for name in ("drops", "path", "fallback", "provenance", "partial")},
+    }
+    if "check" not in settings:
+        return OnsetResult._of(**fields)
+    fields |= {
+        "log_prob_change": by_pair("log_prob_change", 0),
+        "pair_replies": [row.replies for row in rows],
+    }
+    return RuleOnset._of(**fields, steps=[], graded_steps=[])

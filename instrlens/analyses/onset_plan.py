@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from instrlens.errors import InputError, check_choice
@@ -27,34 +27,40 @@ class Plan:
     chat: bool | None
 
     @classmethod
-    def checked(
-        cls,
-        *,
-        spans: Any,
-        layers: Any,
-        scoring: str,
-        direction: str,
-        method: str,
-        align: Any,
-        chat: Any,
-        check: object = None,
-    ) -> "Plan":
-        """A plan from options as a user gave them."""
-        check_choice("method", method, DEFAULT_SPANS)
-        check_choice("scoring", scoring, SCORINGS)
-        check_alignment(align, direction)
-        if (method, align) == ("knockout", "end"):
+    def checked(cls, check: object = None, **given: Any) -> "Plan":
+        """A plan from its fields as a user gave them. Under a `check`, the default span is the instruction alone."""
+        plan = cls(**given)
+        check_choice("method", plan.method, DEFAULT_SPANS)
+        check_choice("scoring", plan.scoring, SCORINGS)
+        check_alignment(plan.align, plan.direction)
+        if (plan.method, plan.align) == ("knockout", "end"):
             raise InputError(
                 "A knockout needs no lining up. For prompts of unequal length, call knockout_sweep."
             )
-        if chat not in (None, True, False):
-            raise InputError(f"chat must be True, False or None, not {chat!r}.")
-        rules = _span_rules(default_spans(method, check) if spans is None else spans)
-        return cls(rules, _layers(layers), scoring, direction, method, align, chat)
+        if plan.chat not in (None, True, False):
+            raise InputError(f"chat must be True, False or None, not {plan.chat!r}.")
+        spans = default_spans(plan.method, check) if plan.spans is None else plan.spans
+        return replace(plan, spans=_span_rules(spans), layers=_layers(plan.layers))
 
-    def intervention(self, span: str, layer: int, n_layers: int) -> Intervention:
-        """What is done at one layer, to the span of that name."""
-        return Patch(span, layer) if self.method == "patching" else Knockout(span, range(layer, n_layers))
+    def interventions(self, layers: Sequence[int], n_layers: int) -> list[Intervention]:
+        """What is done to each span, at each of some layers."""
+        if self.method == "patching":
+            return [Patch(span, layer) for span in self.spans for layer in layers]
+        return [Knockout(span, range(layer, n_layers)) for span in self.spans for layer in layers]
+
+
+def check_rule_plan(plan: Plan) -> None:
+    """Refuse the options that have no meaning under a check."""
+    if plan.method != "patching":
+        raise InputError("For the knockout of a rule, call knockout_sweep(model, pairs, check=...).")
+    if plan.spans != {"keyword": "keyword"}:
+        raise InputError("Under a check the instruction is patched, and no other span. Leave out spans.")
+    if plan.layers == SEARCH:
+        raise InputError(
+            "A search looks for one step, and a rule may have several. Give layers as a list, or none."
+        )
+    if plan.scoring != "argmax":
+        raise InputError("The check decides what a right reply is. Leave out scoring.")
 
 
 def default_spans(method: str, check: object) -> tuple[str, ...]:

@@ -1,18 +1,29 @@
 """What `find_onset` returns."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Shaped
 from plotly.graph_objects import Figure
+from typing_extensions import Self
 
-from instrlens.analyses.curves import OnsetCurve, panel_of
-from instrlens.analyses.figures import add_neither, curve_figure
-from instrlens.experiment import describe_pairs
-from instrlens.results import short_name
-from instrlens.stats import MIN_PAIRS, Estimate, describe_shape, estimate_rate
+from instrlens.analyses.base import tidy_table
+from instrlens.analyses.curves import OnsetCurve, panel_of, with_rows
+from instrlens.analyses.onset_plan import SEARCH
+from instrlens.results import colour, hover_text, plain, short_name
+from instrlens.stats import (
+    MIN_PAIRS,
+    Estimate,
+    Onset,
+    coarse_layers,
+    describe_shape,
+    estimate_rate,
+    locate_onset,
+    unless_into_neither,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,19 +88,36 @@ class OnsetResult(OnsetCurve):
     @property
     def by_pair(self) -> Float[np.ndarray, "pair layer"]:
         """The flips of the first span."""
-        return next(iter(self.curves.values())).flips
+        return self.curves[self._span].flips
 
     @property
     def quantity(self) -> str:
         """What the curves show."""
         return "flip rate" if self.settings["method"] == "patching" else "share of pairs broken"
 
-    def _lines(self) -> dict[str, Estimate]:
+    @property
+    def _span(self) -> str:
+        return next(iter(self.curves))
+
+    def _estimates(self) -> dict[str, Estimate]:
         return {name: estimate_rate(curve.flips) for name, curve in self.curves.items()}
+
+    def _locate(self) -> Onset:
+        flips = self.by_pair.astype(float)
+        neither = self.curves[self._span].neither
+        tested = coarse_layers(self.n_layers) if self.settings.get("layers") == SEARCH else None
+        onset = locate_onset(flips, seed=self.seed, tested=tested)
+        if self.settings["method"] != "patching" or neither is None:
+            return onset
+        return unless_into_neither(onset, flips, neither.astype(float))
+
+    def _on_rows(self, rows: Sequence[int]) -> Self:
+        curves = {name: with_rows(curve, rows) for name, curve in self.curves.items()}
+        return replace(super()._on_rows(rows), curves=curves)
 
     def _finding(self) -> str:
         given = self.settings
-        notes = [f"{given['method']} of {next(iter(self.curves))}", given["scoring"], given["steer"]]
+        notes = [f"{given['method']} of {self._span}", given["scoring"], given["steer"]]
         notes += [
             given["direction"] == "base_to_source" and "base to source",
             {"pad": "padded", "end": "lined up at the ends"}.get(given["align"]),
@@ -99,19 +127,31 @@ class OnsetResult(OnsetCurve):
         if self.layer is None or self.interval is None:
             lines.append(f"No onset: {self.reason}.")
         else:
-            lines.append(
-                f"Onset: layer {self.layer} of {self.n_layers} (95% interval {self.interval[0]} to "
-                f"{self.interval[1]}), relative depth {self.relative_depth:.2f}"
-            )
+            lines.append(f"{self._describe_onset()}, relative depth {self.relative_depth:.2f}")
             lines.append(f"Flip rate: {self.before:.2f} up to the onset, {self.after:.2f} after it")
             lines += describe_shape(self.by_pair.mean(axis=0))
-        return "\n".join(lines + _describe_neither(self) + self._describe_run())
+        for name, layers in self._often_neither().items():
+            lines.append(
+                f"With {name} patched, most runs give neither answer at {len(layers)} layers, from {layers[0]} to "
+                f"{layers[-1]}."
+            )
+        if self._often_neither():
+            lines.append(
+                "Only a whole answer counts. To ask for less, give the replies' first words, or first tokens as ids."
+            )
+        return "\n".join(lines + self._describe_run())
+
+    def _often_neither(self) -> dict[str, list[int]]:
+        """For each patched span, the layers at which most runs give neither answer, if there are several."""
+        curves = self.curves if self.settings["method"] == "patching" else {}
+        layers = {name: np.flatnonzero(curve.neither_rate > 0.5).tolist() for name, curve in curves.items()}
+        return {name: found for name, found in layers.items() if len(found) > 1}
 
     def _describe_run(self) -> list[str]:
         lines = []
         if 0 < len(self.measured_layers) < self.n_layers:
             lines.append(f"Measured layers: {', '.join(map(str, self.measured_layers))}")
-        lines += describe_pairs(self, MIN_PAIRS)
+        lines += self._describe_pairs(MIN_PAIRS)
         lines += [
             f"{name} precedes the instruction, so it is zero by causality alone."
             for name, curve in self.curves.items()
@@ -123,16 +163,16 @@ class OnsetResult(OnsetCurve):
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each span and layer: the flip rate, its band, the mean logit difference and `neither`."""
-        frames = [
-            pd.DataFrame(
-                {"span": name, "layer": range(self.n_layers), "flip_rate": curve.flip_rate}
-                | dict(zip(("low", "high"), curve.band, strict=True))
-                | {"logit_diff": pd.DataFrame(curve.logit_diff).mean().to_numpy(), "n_pairs": self.n_pairs}
-                | {"neither": curve.neither_rate}
-            )
-            for name, curve in self.curves.items()
-        ]
-        return pd.concat(frames, ignore_index=True)
+        rate, low, high = np.stack(list(self._estimates().values()), axis=1)
+        return tidy_table(
+            {"span": list(self.curves), "layer": range(self.n_layers)},
+            flip_rate=rate,
+            low=low,
+            high=high,
+            logit_diff=[pd.DataFrame(curve.logit_diff).mean() for curve in self.curves.values()],
+            n_pairs=self.n_pairs,
+            neither=[curve.neither_rate for curve in self.curves.values()],
+        )
 
     def _measured_frame(self) -> pd.DataFrame:
         frame = self.to_frame()
@@ -140,30 +180,18 @@ class OnsetResult(OnsetCurve):
 
     def plot(self) -> Figure:
         """Each curve with its band, and the onset with its interval."""
-        title = f"{short_name(self.provenance.model)} on {self.dataset}, {self.n_pairs} pairs"
-        figure = curve_figure(panel_of(self, *self.curves), title, self.quantity)
-        for name in _often_neither(self):
-            add_neither(figure, name, list(self.curves).index(name), self.curves[name].neither_rate)
+        panel = panel_of(self, *self.curves)
+        title = (
+            f"{short_name(self.provenance.model)} on {self.dataset}, {self.n_pairs} pairs: {panel.caption}"
+        )
+        figure = panel.figure(self.quantity, title)
+        for name in self._often_neither():
+            figure.add_scatter(
+                y=self.curves[name].neither_rate.tolist(),
+                mode="lines",
+                connectgaps=True,
+                name=f"{plain(name)}: neither answer",
+                line={"color": colour(list(self.curves).index(name)), "width": 1.5, "dash": "dash"},
+                hovertemplate=hover_text(name, "layer: %{x:d}", "share with neither answer: %{y:.2f}"),
+            )
         return figure
-
-
-def _often_neither(result: OnsetResult) -> dict[str, list[int]]:
-    """For each patched span, the layers at which most runs give neither answer, if there are several."""
-    if result.settings["method"] != "patching":
-        return {}
-    layers = {
-        name: np.flatnonzero(curve.neither_rate > 0.5).tolist() for name, curve in result.curves.items()
-    }
-    return {name: found for name, found in layers.items() if len(found) > 1}
-
-
-def _describe_neither(result: OnsetResult) -> list[str]:
-    lines = [
-        f"With {name} patched, most runs give neither answer at {len(layers)} layers, from {layers[0]} to "
-        f"{layers[-1]}."
-        for name, layers in _often_neither(result).items()
-    ]
-    advice = (
-        "Only a whole answer counts. To ask for less, give the replies' first words, or first tokens as ids."
-    )
-    return [*lines, advice] if lines else []

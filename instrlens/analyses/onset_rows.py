@@ -1,48 +1,46 @@
-"""Each pair's measurements, as plain values that a study can store and a search can fill in."""
+"""Each pair's measures, as plain values that a study can store and a search can fill in."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pydantic
 from jaxtyping import Float
+from torch import Tensor
 
-from instrlens.experiment import Drop, Measurements
+from instrlens.analyses.rule_result import PairReplies
+from instrlens.experiment import Drop
 from instrlens.results import Provenance
 from instrlens.stats import search_path
 
-# One pair's flips, its logit differences, and whether it gave neither answer. NaN where not measured.
-# Under a check they are its flips, the change in its reply's log-probability, and whether a reply was unsound.
-PairValues = Float[np.ndarray, "3 span layer"]
+MEASURES = ("flips", "neither", "logit_diff", "log_prob_change")
 
 
-@dataclass(frozen=True)
-class PairReplies:
-    """What the model replied in one pair that a check judged.
+@dataclass
+class OnsetRow:
+    """One usable pair.
 
     Attributes:
-        base: The reply to the prompt with the rule.
-        source: The reply to the other prompt.
-        patched: The reply under the patch at each layer. None where that wasn't measured.
-        verdicts: For each of those, its verdict, such as "passes", "fails" or "loops".
+        unreachable: For each span, whether it ends before the prompts' first difference.
+        measures: Each of `MEASURES`, as `Curve` and `RuleOnset` describe it. It is NaN where it wasn't measured.
+        replies: What the model wrote, if a check judged the pair.
     """
-
-    base: str
-    source: str
-    patched: list[str | None]
-    verdicts: list[str | None]
-
-
-@dataclass(frozen=True)
-class OnsetRow:
-    """One usable pair. `unreachable` says of each span whether it ends before the first difference."""
 
     index: int
     key: str
-    values: PairValues
     unreachable: list[bool]
+    measures: dict[str, Float[np.ndarray, "span layer"]]
     replies: PairReplies | None = None
+
+    def put(self, layers: Sequence[int], found: Mapping[str, Float[Tensor, " intervention"]]) -> None:
+        """Take in some measures of every span, each at some layers."""
+        for name, values in found.items():
+            self.measures[name][:, layers] = values.reshape(-1, len(layers)).numpy()
+
+    def lacking(self, layers: Sequence[int]) -> list[int]:
+        """Those of some layers at which it has not been measured."""
+        return [layer for layer in layers if np.isnan(self.measures["flips"][0, layer])]
 
 
 @dataclass(frozen=True)
@@ -60,39 +58,24 @@ class OnsetRows:
     provenance: Provenance
     partial: bool = False
 
-    @classmethod
-    def of(cls, rows: list[OnsetRow], found: Measurements, n_layers: int) -> "OnsetRows":
-        """Some rows, with the record of the run that measured them."""
-        settings = {name: found.settings[name] for name in ("chat", "steer")} | found.encoding()
-        if "check" in found.settings:
-            settings |= {name: found.settings[name] for name in ("scoring", "check", "max_new_tokens")}
-        return cls(
-            rows, found.drops, n_layers, settings, found.path, found.fallback, found.provenance, found.partial
-        )
-
-    def searched(self) -> list[int]:
-        """The layers that a search reads. Once it has no `gaps`, they don't depend on how pairs were batched."""
-        return searched_layers([row.values for row in self.rows], self.n_layers)
-
     def gaps(self) -> dict[int, list[int]]:
         """The layers that a search still needs, by pair index."""
-        path = self.searched()
-        return {row.index: lacking for row in self.rows if (lacking := lacking_layers(row.values, path))}
+        path = searched_layers(self.rows, self.n_layers)
+        return {row.index: lacking for row in self.rows if (lacking := row.lacking(path))}
 
     def fill(self, more: "OnsetRows") -> None:
         """Take in further layers of some of the pairs."""
-        mine = {row.index: row.values for row in self.rows}
+        mine = {row.index: row.measures for row in self.rows}
         for row in more.rows:
-            np.copyto(mine[row.index], row.values, where=np.isnan(mine[row.index]))
+            for name, values in mine[row.index].items():
+                np.copyto(values, row.measures[name], where=np.isnan(values))
 
 
-def searched_layers(values: Iterable[PairValues], n_layers: int) -> list[int]:
-    """The layers that a search reads, up to the first that it has yet to measure."""
-    flips = np.array([one[0, 0] for one in values]).reshape(-1, n_layers)
+def searched_layers(rows: Iterable[OnsetRow], n_layers: int) -> list[int]:
+    """The layers that a search reads, up to the first that it has yet to measure.
+
+    Once no row has gaps, they don't depend on how the pairs were batched.
+    """
+    flips = np.array([row.measures["flips"][0] for row in rows]).reshape(-1, n_layers)
     with np.errstate(invalid="ignore"):
         return search_path(np.nansum(flips, axis=0) / (~np.isnan(flips)).sum(axis=0))
-
-
-def lacking_layers(values: PairValues, layers: Sequence[int]) -> list[int]:
-    """Those of some layers at which a pair has not been measured."""
-    return [layer for layer in layers if np.isnan(values[0, 0, layer])]

@@ -17,6 +17,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 from typing_extensions import Unpack
 
+from instrlens.analyses.base import ExperimentResult, tidy_table
 from instrlens.datasets import ContrastPair
 from instrlens.engine import Model, adapter_of
 from instrlens.errors import InputError, warn
@@ -25,7 +26,6 @@ from instrlens.experiment import (
     SOURCE,
     Align,
     Drop,
-    ExperimentResult,
     Measurements,
     NextLogits,
     Options,
@@ -33,7 +33,6 @@ from instrlens.experiment import (
     Prepared,
     ReadOut,
     TowardSource,
-    describe_unscreened,
     prepare_all,
     run,
 )
@@ -110,15 +109,13 @@ class PatchMap(ExperimentResult):
             f"the base prompt and {self.source:+.2f} in the source"
         )
         doubts = [] if self.base < 0 < self.source else ["The model doesn't answer both prompts correctly."]
-        return "\n".join([line, *doubts, *describe_unscreened(self)])
+        return "\n".join([line, *doubts, *self._describe_unscreened()])
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each layer and token."""
-        layer, position = np.indices(self.logit_diff.shape).reshape(2, -1)
-        values = {"logit_diff": self.logit_diff.ravel(), "effect": self.effect.ravel()}
-        return pd.DataFrame(
-            {"layer": layer, "position": position, "token": [self.tokens[at] for at in position]} | values
-        )
+        axes = {"layer": range(len(self.logit_diff)), "position": range(len(self.tokens))}
+        tokens = np.array(self.tokens, dtype=object)
+        return tidy_table(axes, token=tokens, logit_diff=self.logit_diff, effect=self.effect)
 
     def plot(self) -> Figure:
         """The effect of each token from the first difference on."""

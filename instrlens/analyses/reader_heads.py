@@ -6,7 +6,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 from typing_extensions import Unpack
 
+from instrlens.analyses.base import AnswerScores, score_record, table_text, tidy_table
 from instrlens.engine import (
     Edits,
     Model,
@@ -28,36 +29,20 @@ from instrlens.engine import (
     bind,
 )
 from instrlens.errors import InputError, check_count
-from instrlens.experiment import (
-    Batch,
-    Examples,
-    ExperimentResult,
-    Knockout,
-    Measurements,
-    Options,
-    OwnAnswer,
-    Span,
-    describe_unscreened,
-    name_of,
-    run,
-    with_pair_indices,
-)
+from instrlens.experiment import Batch, Examples, Knockout, Measurements, Options, OwnAnswer, Span, run
 from instrlens.prompts import INSTRUCTION
-from instrlens.results import add_rings, map_figure
+from instrlens.results import add_rings
 from instrlens.stats import estimate_mean
 from instrlens.steering import Continuations, rank_heads
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ReaderHeads(ExperimentResult):
+class ReaderHeads(AnswerScores):
     """How much of the answer's score is lost when one head can't attend to the span.
 
     Attributes:
         estimate: From gradients, for every head. A hybrid's layers without attention are NaN.
         confirmed: From real knockouts, for the heads with the highest mean estimate. NaN elsewhere.
-        measure: What the score is: "log-probability" for prompts, or "logit difference" for contrast pairs.
-        span: The name of the span that was blocked.
-        seed: The seed of the bootstrap.
 
     Examples:
         >>> readers = il.reader_heads(model, dataset)
@@ -66,16 +51,10 @@ class ReaderHeads(ExperimentResult):
 
     format: ClassVar[str] = "instrlens.reader_heads"
     format_version: ClassVar[int] = 2
+    _per_example: ClassVar[str] = "estimate"
 
     estimate: Float[np.ndarray, "example layer head"]
     confirmed: Float[np.ndarray, "example layer head"]
-    measure: str
-    span: str
-    seed: int
-
-    @classmethod
-    def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return with_pair_indices(fields, "estimate")
 
     def top(self, k: int) -> list[tuple[int, int]]:
         """Choose the heads that matter most.
@@ -108,37 +87,26 @@ class ReaderHeads(ExperimentResult):
         lines = [
             f"Heads that read {self.span} on {self.provenance.model}, {self.n_pairs} examples",
             f"Loss of {self.measure} when each is blocked, with 95% intervals:",
-            shown.to_string(index=False, float_format="{:.3f}".format, na_rep="-"),
+            table_text(shown),
         ]
-        return "\n".join(lines + describe_unscreened(self))
+        return "\n".join(lines + self._describe_unscreened())
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each head, the most important first, with intervals over examples."""
-        columns: dict[str, Any] = dict(
-            zip(("layer", "head"), np.indices(self.estimate.shape[1:]), strict=True)
-        )
+        _, n_layers, n_heads = self.estimate.shape
+        columns = {}
         for name, values in (("estimate", self.estimate), ("confirmed", self.confirmed)):
             mean, low, high = estimate_mean(values, seed=self.seed)
             columns |= {name: mean, f"{name}_low": low, f"{name}_high": high}
-        frame = pd.DataFrame({name: values.ravel() for name, values in columns.items()})
-        frame = frame.dropna(subset="estimate")
+        frame = tidy_table({"layer": range(n_layers), "head": range(n_heads)}, **columns).dropna(
+            subset="estimate"
+        )
         return frame.sort_values(["confirmed", "estimate"], ascending=False, ignore_index=True)
 
     def plot(self) -> Figure:
         """The estimate for every head. Rings mark the confirmed ones."""
         title = f"Estimated loss of {self.measure} when a head can't read {self.span}"
-        found = estimate_mean(self.estimate, seed=self.seed)
-        count = f"examples: {len(self.estimate)}"
-        figure = map_figure(
-            found.value,
-            title,
-            self.provenance.layer_kinds,
-            rows="head",
-            measure="loss",
-            signed=True,
-            band=found.band,
-            count=count,
-        )
+        figure = self._head_map(estimate_mean(self.estimate, seed=self.seed), "loss", title)
         real = self.confirmed.mean(axis=0)
         layers, heads = np.isfinite(real).nonzero()
         notes = [f"real knockout: {loss:.3g}" for loss in real[layers, heads]]
@@ -226,7 +194,7 @@ def reader_heads(
             ).mean(dim=0)
 
     def read(found: Measurements) -> ReaderHeads:
-        found.check_some()
+        record = score_record(found, span)
         confirmed = np.full_like(found.values(), np.nan)
         estimate = confirmed.copy()
         estimate[:, adapter.attention_layers] = found.values()[:, adapter.attention_layers]
@@ -238,9 +206,7 @@ def reader_heads(
             blocked = run(model, found.examples, knockouts, OwnAnswer(), **options)
             layers, heads = zip(*best, strict=True)
             confirmed[:, layers, heads] = blocked.clean().mean(axis=1, keepdims=True) - blocked.values()
-        return ReaderHeads(
-            estimate, confirmed, found.measure, name_of(span), found.settings["seed"], **found.record()
-        )
+        return ReaderHeads(estimate, confirmed, **record)
 
     every = [Knockout(span, adapter.attention_layers)]
     return run(

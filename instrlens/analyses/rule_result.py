@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -11,17 +10,35 @@ import pandas as pd
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 from plotly.subplots import make_subplots
+from scipy.stats import binomtest
+from typing_extensions import Self
 
-from instrlens.analyses.curves import panel_of
-from instrlens.analyses.figures import RATE_RANGE, add_fall
+from instrlens.analyses.curves import own_count, panel_of
+from instrlens.analyses.figures import RATE_RANGE, Line, add_falls, add_lines
 from instrlens.analyses.onset_result import OnsetResult
-from instrlens.analyses.onset_rows import PairReplies
-from instrlens.results import MARK, add_band_line, mark_kinds, short_name, styled, text_table, wrapped
+from instrlens.results import MARK, mark_kinds, short_name, styled, text_table, wrapped
 from instrlens.scoring import BROKEN, CUT_OFF, FAILS, LOOPS, PASSES, RECITES, describe_limit
-from instrlens.stats import Estimate, Onset, estimate_mean
+from instrlens.stats import MIN_PAIRS, Estimate, Onset, estimate_mean, find_steps, unless_into_neither
 
 # The verdicts that are no flip either way, in words.
 NEITHER = {LOOPS: "loop", BROKEN: "are broken", RECITES: "recite the rule", CUT_OFF: "are cut off"}
+
+
+@dataclass(frozen=True)
+class PairReplies:
+    """What the model replied in one pair that a check judged.
+
+    Attributes:
+        base: The reply to the prompt with the rule.
+        source: The reply to the other prompt.
+        patched: The reply under the patch at each layer. None where that wasn't measured.
+        verdicts: For each of those, its verdict, such as "passes", "fails" or "loops".
+    """
+
+    base: str
+    source: str
+    patched: list[str | None]
+    verdicts: list[str | None]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -74,7 +91,51 @@ class RuleOnset(OnsetResult):
         return frame.assign(log_prob_change=change, change_low=low, change_high=high)
 
     def _falls(self) -> Sequence[Onset]:
-        return self.steps
+        return self.steps if len(self.steps) > 1 else super()._falls()
+
+    def _on_rows(self, rows: Sequence[int]) -> Self:
+        return replace(super()._on_rows(rows), pair_replies=[self.pair_replies[row] for row in rows])
+
+    def _fitted(self) -> Self:
+        """A copy with every step of both curves."""
+        flips = self.by_pair.astype(float)
+        unsound = np.asarray(self.curves["keyword"].neither, dtype=float)
+        steps = []
+        since = 0
+        for step in find_steps(flips, seed=self.seed):
+            steps.append(
+                unless_into_neither(step, flips, unsound, "loop, recite, are broken or are cut off", since)
+            )
+            since = step.gradual[1] if step.gradual else (step.layer or 0) + 1
+        graded_steps = find_steps(-self.log_prob_change, seed=self.seed)
+        if doubt := self._by_chance():
+            steps = graded_steps = [Onset(reason=doubt)]
+        onset = steps[0]
+        if len(steps) > 1:
+            reasons = [f"the flip rate falls in {len(steps)} steps"]
+            reasons += [step.reason for step in steps if step.reason]
+            onset = Onset(before=steps[0].before, after=steps[-1].after, reason="; ".join(reasons))
+        return replace(
+            self,
+            **asdict(onset),
+            steps=[step for step in steps if step.layer is not None or step.gradual],
+            graded_steps=[step for step in graded_steps if step.layer is not None or step.gradual],
+        )
+
+    def _by_chance(self) -> str | None:
+        """Why the usable pairs show nothing, if about as many go the other way.
+
+        Between two prompts that the model follows equally well, some pairs still pass under one alone. Their flip
+        rate must fall from 1 to 0, so screening alone would make an onset.
+        """
+        usable = own_count(self)
+        against = self.dropped.get("only_source_passes", 0)
+        if usable < MIN_PAIRS or binomtest(usable, usable + against, alternative="greater").pvalue <= 0.05:
+            return None
+        return (
+            f"the rule makes no clear difference to the check ({usable} pairs pass under the base alone, and "
+            f"{against} under the source alone)"
+        )
 
     def _finding(self) -> str:
         given = self.settings
@@ -86,7 +147,7 @@ class RuleOnset(OnsetResult):
             lines += [f"  The flip rate falls {_described(step)}" for step in self.steps]
         else:
             low, high = self.interval
-            lines.append(f"Onset: layer {self.layer} of {self.n_layers} (95% interval {low} to {high})")
+            lines.append(self._describe_onset())
             lines.append(f"Flip rate: {self.before:.2f} up to the onset, {self.after:.2f} after it")
             if high - low > self.n_layers / 4:
                 lines.append("That interval is wide, and may hold several steps. Measure more pairs to tell.")
@@ -143,42 +204,20 @@ class RuleOnset(OnsetResult):
             f"One pair's reply ({example.verdicts[layer]}):<br>{wrapped(example.patched[layer] or '')}"
             for layer in layers
         ]
-        line = partial(add_band_line, figure, layers, count=f"pairs: {self.n_pairs}", col=1)
-        band = frame["low"], frame["high"]
-        line(
-            frame["flip_rate"],
-            band,
-            name="flip rate",
-            index=0,
-            axes=("layer", "flip rate"),
-            notes=replies,
-            row=1,
-        )
-        band = frame["change_low"], frame["change_high"]
-        line(
-            frame["log_prob_change"],
-            band,
-            name="log-probability",
-            index=1,
-            axes=("layer", "change in nats"),
-            row=2,
-        )
+        flips = Estimate(*frame[["flip_rate", "low", "high"]].to_numpy().T)
+        graded = Estimate(*np.array(self.graded)[:, layers])
+        lines = [
+            Line("flip rate", flips, {"axes": ("layer", "flip rate"), "notes": replies}, layers),
+            Line("log-probability", graded, {"axes": ("layer", "change in nats"), "row": 2}, layers),
+        ]
         if (unsound := frame[list(NEITHER)].sum(axis=1)).any():
             shares = frame[list(NEITHER)].to_dict("records")
             notes = ["<br>".join(f"{NEITHER[name]}: {row[name]:.2f}" for name in NEITHER) for row in shares]
-            line(
-                unsound,
-                None,
-                name="unsound or cut off",
-                index=6,
-                axes=("layer", "share"),
-                dash="dot",
-                notes=notes,
-                row=1,
-            )
+            look = {"index": 6, "axes": ("layer", "share"), "dash": "dot", "notes": notes}
+            lines.append(Line("unsound or cut off", Estimate.exact(unsound.to_numpy()), look, layers))
+        add_lines(figure, lines, count=self._count, row=1, col=1)
         for row, (steps, sign) in enumerate([(self.steps, 1), (self.graded_steps, -1)], 1):
-            for step in steps:
-                add_fall(figure, step, what="step", row=row, col=1)
+            add_falls(figure, steps, what="step", row=row, col=1)
             figure.add_scatter(
                 x=[np.mean(step.gradual) if step.gradual else step.layer for step in steps],
                 y=[sign * np.mean([step.before or 0, step.after or 0]) for step in steps],

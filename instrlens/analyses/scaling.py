@@ -1,14 +1,48 @@
 """Put a metric on the scale on which the base is 0 and the source 1, and say in words what was measured."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from instrlens.analyses.base import ExperimentResult
 from instrlens.errors import warn
 from instrlens.experiment import Measurements, Metric, PairFunction, Span, TowardSource, UsersMetric, name_of
-from instrlens.results import short_name
 from instrlens.stats import Estimate, Values, estimate, estimate_mean
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ScaledEffects(ExperimentResult):
+    """What a result has if its effects are on the scale on which the base is 0 and the source 1.
+
+    Attributes:
+        clean: The metric of each base, and of its source.
+
+    Examples:
+        >>> il.patch_sites(model, dataset).clean.mean(axis=0)
+    """
+
+    clean: Float[np.ndarray, "pair 2"]
+
+    def _estimate(self, values: Float[np.ndarray, "pair ..."]) -> Estimate:
+        """Some effects with their interval over pairs, which is NaN on an unsure scale."""
+        found = estimate(_scaled, values, self.clean, seed=self.settings["seed"])
+        return Estimate.exact(found.value) if doubt(self.clean) else found
+
+    def _describe_span(self) -> str:
+        span = self.settings["span"]
+        return {"answer_bottleneck": "the last token", "all": "all positions"}.get(span, span)
+
+    def _describe_scale(self) -> list[str]:
+        """Lines that say what 0 and 1 stand for."""
+        if not len(self.clean):
+            return []
+        given = self.settings
+        names = ("base", "source") if given["direction"] == "source_to_base" else ("source", "base")
+        low, high = self.clean.mean(axis=0)
+        line = f"0 is the {names[0]}'s {given['metric']} ({low:.3g}), and 1 the {names[1]}'s ({high:.3g})."
+        return [line, *filter(None, [doubt(self.clean)])]
 
 
 def scaled(values: Float[np.ndarray, "pair ..."], clean: Float[np.ndarray, "pair 2"]) -> Values:
@@ -24,14 +58,6 @@ def _scaled(
     return ((values.sum(axis=1).T - base) / gap).T
 
 
-def estimate_scaled(
-    values: Float[np.ndarray, "pair ..."], clean: Float[np.ndarray, "pair 2"], seed: int
-) -> Estimate:
-    """The same with its interval over pairs, which is NaN on an unsure scale."""
-    found = estimate(_scaled, values, clean, seed=seed)
-    return found._replace(low=found.low * np.nan, high=found.high * np.nan) if doubt(clean) else found
-
-
 def scale_metric(function: PairFunction | None) -> Metric:
     """The metric that an analysis's `metric=` stands for."""
     return TowardSource() if function is None else UsersMetric(function)
@@ -40,7 +66,7 @@ def scale_metric(function: PairFunction | None) -> Metric:
 def scale_record(
     found: Measurements, span: Span, function: PairFunction | None, **settings: Any
 ) -> dict[str, Any]:
-    """The fields that results on this scale share. It warns if the scale is unsure."""
+    """The fields of `ScaledEffects`. It warns if the scale is unsure."""
     if not found.partial and (problem := doubt(found.clean(2))):
         warn(problem)
     default = "negative log-probability of the reply" if "check" in found.settings else "logit difference"
@@ -60,30 +86,3 @@ def doubt(clean: Float[np.ndarray, "pair 2"]) -> str | None:
         f"From one prompt to the other, the metric rises in {(gaps > 0).sum()} pairs and falls in "
         f"{(gaps < 0).sum()}, so effects have no sure scale. Screen the pairs, or give your metric one sign."
     )
-
-
-def describe_run(n_pairs: int, settings: dict[str, Any], model: str) -> str:
-    """What a figure's subtitle says of where its numbers come from."""
-    parts = [
-        f"{short_name(model)} on {settings['dataset']}",
-        "1 pair" if n_pairs == 1 else f"{n_pairs} pairs",
-    ]
-    parts += ["base to source"] if settings["direction"] == "base_to_source" else []
-    return ", ".join(parts + ([f"under {settings['steer']}"] if settings["steer"] else []))
-
-
-def describe_span(settings: dict[str, Any]) -> str:
-    """Where the patches were."""
-    return {"answer_bottleneck": "the last token", "all": "all positions"}.get(
-        settings["span"], settings["span"]
-    )
-
-
-def describe_scale(clean: Float[np.ndarray, "pair 2"], settings: dict[str, Any]) -> list[str]:
-    """Lines that say what 0 and 1 stand for."""
-    if not len(clean):
-        return []
-    names = ("base", "source") if settings["direction"] == "source_to_base" else ("source", "base")
-    low, high = clean.mean(axis=0)
-    line = f"0 is the {names[0]}'s {settings['metric']} ({low:.3g}), and 1 the {names[1]}'s ({high:.3g})."
-    return [line, *filter(None, [doubt(clean)])]

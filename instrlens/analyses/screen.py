@@ -10,21 +10,11 @@ import pandas as pd
 from plotly.graph_objects import Bar, Figure
 from typing_extensions import Unpack
 
+from instrlens.analyses.base import ExperimentResult
 from instrlens.analyses.onset_plan import default_spans
 from instrlens.engine import Model
 from instrlens.errors import check_choice
-from instrlens.experiment import (
-    SCORINGS,
-    Align,
-    Drop,
-    ExperimentResult,
-    Options,
-    Pairs,
-    Scoring,
-    TowardSource,
-    describe_pairs,
-    run,
-)
+from instrlens.experiment import SCORINGS, Align, Drop, Options, Pairs, Scoring, TowardSource, run
 from instrlens.results import colour, short_name, styled
 from instrlens.stats import MIN_PAIRS
 
@@ -47,7 +37,7 @@ class Screening(ExperimentResult):
         return pd.DataFrame(map(asdict, rows)).sort_values("index", ignore_index=True)
 
     def _finding(self) -> str:
-        lines = describe_pairs(self, MIN_PAIRS)
+        lines = self._describe_pairs(MIN_PAIRS)
         shown = [] if len(lines) > 1 else [f"  pair {drop.index}: {drop.detail}" for drop in self.drops[:3]]
         return "\n".join([self._title(), *lines, *shown])
 

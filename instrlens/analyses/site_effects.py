@@ -1,17 +1,18 @@
 """What `patch_sites` returns."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 
-from instrlens.analyses.scaling import describe_run, describe_scale, describe_span, estimate_scaled, scaled
+from instrlens.analyses.base import table_text, tidy_table
+from instrlens.analyses.figures import Line
+from instrlens.analyses.scaling import ScaledEffects, scaled
 from instrlens.errors import InputError
-from instrlens.experiment import ExperimentResult, describe_pairs
-from instrlens.results import add_band_line, add_rings, map_figure, mark_kinds, styled
+from instrlens.results import add_rings
 from instrlens.stats import Values
 from instrlens.steering import rank_heads
 
@@ -19,13 +20,12 @@ ROUNDING = 1e-4  # Smaller effects are float32's noise.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SiteEffects(ExperimentResult):
+class SiteEffects(ScaledEffects):
     """How far each head or layer moves the base's answer toward the source's.
 
     Attributes:
         patched: The metric of each patched run. NaN where none was made.
         estimated: Attribution's estimate of it. Otherwise NaN.
-        clean: The metric of each base, and of its source.
 
     Examples:
         >>> sites = il.patch_sites(model, dataset)
@@ -37,7 +37,6 @@ class SiteEffects(ExperimentResult):
 
     patched: Float[np.ndarray, "pair layer *head"]
     estimated: Float[np.ndarray, "pair layer *head"]
-    clean: Float[np.ndarray, "pair 2"]
 
     @property
     def effect(self) -> Float[np.ndarray, "layer *head"]:
@@ -47,7 +46,7 @@ class SiteEffects(ExperimentResult):
     @property
     def interval(self) -> tuple[Values, Values]:
         """The effect's 95% bootstrap interval over pairs. NaN with one pair."""
-        return estimate_scaled(self._best, self.clean, self.settings["seed"]).band
+        return self._estimate(self._best).band
 
     @property
     def estimate(self) -> Float[np.ndarray, "layer *head"]:
@@ -84,86 +83,53 @@ class SiteEffects(ExperimentResult):
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each head or layer. `exact` says whether it was really patched."""
-        low, high = self.interval
+        effect, low, high = self._estimate(self._best)
         exact = np.isfinite(self.patched).any(axis=0)
-        columns: dict[str, Any] = dict(zip(("layer", "head"), np.indices(exact.shape), strict=False))
-        columns |= {
-            "effect": self.effect,
-            "low": low,
-            "high": high,
-            "exact": exact,
-            "estimate": self.estimate,
-        }
-        return pd.DataFrame({name: values.ravel() for name, values in columns.items()}).assign(
-            n_pairs=len(self.clean)
-        )
+        axes = dict(zip(("layer", "head"), map(range, exact.shape), strict=False))
+        frame = tidy_table(axes, effect=effect, low=low, high=high, exact=exact, estimate=self.estimate)
+        return frame.assign(n_pairs=self.n_pairs)
 
     def _measured_frame(self) -> pd.DataFrame:
         return self.to_frame().dropna(subset="effect")
 
     def _finding(self) -> str:
-        lines = [self._title(), *describe_scale(self.clean, self.settings)]
-        frame = self.to_frame().drop(columns="n_pairs").dropna(subset="effect")
+        lines = [self._title(), self._describe_source(), *self._describe_scale()]
+        frame = self._measured_frame().drop(columns="n_pairs")
         if len(frame):
             shown = frame.sort_values("effect", key=abs, ascending=False, kind="stable").head(8)
             shown = shown if self.settings["method"] == "attribution" else shown.drop(columns="exact")
-            lines += [shown.dropna(axis=1, how="all").to_string(index=False, float_format="{:.3f}".format)]
+            lines += [table_text(shown.dropna(axis=1, how="all"))]
         confirmed = frame[frame["exact"]].dropna(subset="estimate")
         if len(confirmed) > 2:
             agreement = confirmed["effect"].corr(confirmed["estimate"], method="spearman")
             lines += [
                 f"Among the {len(confirmed)} confirmed cells, the estimate's rank correlation is {agreement:.2f}."
             ]
-        return "\n".join(lines + describe_pairs(self))
+        return "\n".join(lines + self._describe_pairs())
 
     def plot(self) -> Figure:
         """A map of heads, or a line over layers. Under attribution, rings mark the confirmed cells."""
-        effect = self.effect
-        frame = self.to_frame()
-        title, _, subtitle = self._title().partition("\n")
-        band = self.interval if len(self.clean) > 1 else None
-        count = f"pairs: {len(self.clean)}"
-        kinds = self.provenance.layer_kinds
-        if effect.ndim == 2:
-            figure = map_figure(
-                effect,
-                title,
-                kinds,
-                rows="head",
-                measure="effect",
-                signed=True,
-                subtitle=subtitle,
-                band=band,
-                count=count,
-            )
+        found = self._estimate(self._best)
+        is_map = found.value.ndim == 2
+        if is_map:
+            figure = self._head_map(found, "effect", self._title(), self._describe_source())
         else:
-            figure = Figure()
-            add_band_line(
-                figure,
-                range(len(effect)),
-                effect,
-                band,
-                name="effect",
-                index=0,
-                axes=("layer", "effect"),
-                count=count,
+            figure = self._curve_figure(
+                [Line("effect", found)], "effect", self._title(), self._describe_source()
             )
-            mark_kinds(styled(figure, title, subtitle, xaxis_title="layer", yaxis_title="effect"), kinds)
         if self.settings["method"] == "attribution":
-            exact = frame[frame["exact"]]
+            exact = self.to_frame().query("exact")
             notes = [
                 f"exact effect: {row.effect:.3g}<br>estimate: {row.estimate:.3g}"
                 for row in exact.itertuples()
             ]
-            add_rings(
-                figure, exact["layer"], exact["head" if effect.ndim == 2 else "effect"], notes, len(effect)
-            )
+            add_rings(figure, exact["layer"], exact["head" if is_map else "effect"], notes, len(found.value))
         return figure
 
     def _title(self) -> str:
         given = self.settings
         receiver = self.settings["receiver"]
-        what = f"Effect of each {given['site']} at {describe_span(given)}"
+        what = f"Effect of each {given['site']} at {self._describe_span()}"
         if receiver:
             what += (
                 ", on the logits directly"
@@ -172,4 +138,4 @@ class SiteEffects(ExperimentResult):
             )
         if given["method"] == "attribution":
             what += f", by {'integrated gradients' if given['steps'] else 'attribution'}"
-        return f"{what}\n{describe_run(len(self.clean), given, self.provenance.model)}"
+        return what

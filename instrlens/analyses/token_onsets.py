@@ -17,6 +17,7 @@ from jaxtyping import Bool
 from plotly.graph_objects import Figure
 from typing_extensions import Unpack
 
+from instrlens.analyses.base import ExperimentResult, tidy_table
 from instrlens.analyses.figures import Panel, heatmap_figure
 from instrlens.engine import Model, adapter_of
 from instrlens.experiment import (
@@ -24,7 +25,6 @@ from instrlens.experiment import (
     SOURCE,
     Align,
     Drop,
-    ExperimentResult,
     Measurements,
     Options,
     Pairs,
@@ -32,7 +32,6 @@ from instrlens.experiment import (
     Prepared,
     ReplyScreen,
     TopTokens,
-    describe_pairs,
     describe_wrong,
     run,
 )
@@ -69,16 +68,8 @@ class TokenOnsets(ExperimentResult):
         panels = []
         for token, onset in enumerate(self.onsets):
             flips = self.flips[self.counted[:, token], token]
-            lines = {"keyword": estimate_rate(flips)}
             panels.append(
-                Panel(
-                    lines,
-                    onset.layer,
-                    onset.interval,
-                    len(flips),
-                    onset.gradual,
-                    kinds=self.provenance.layer_kinds,
-                )
+                Panel({"keyword": estimate_rate(flips)}, len(flips), [onset], self.provenance.layer_kinds)
             )
         return panels
 
@@ -87,18 +78,17 @@ class TokenOnsets(ExperimentResult):
         for token, (panel, onset) in enumerate(zip(self._panels(), self.onsets, strict=True)):
             line = f"Token {token}: {panel.caption}, {panel.n} pairs counted"
             lines.append(f"{line}: {onset.reason}" if onset.reason and not onset.gradual else line)
-        return "\n".join(lines + describe_pairs(self, MIN_PAIRS))
+        return "\n".join(lines + self._describe_pairs(MIN_PAIRS))
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each answer token and layer: the flip rate, its Wilson band and the token's onset."""
-        frames = [
-            pd.DataFrame(
-                {"token": token, "layer": range(len(rate)), "flip_rate": rate, "low": low, "high": high}
-            ).assign(n_pairs=panel.n, onset=panel.onset)
-            for token, panel in enumerate(self._panels())
-            for rate, low, high in panel.lines.values()
-        ]
-        return pd.concat(frames, ignore_index=True)
+        panels = self._panels()
+        rate, low, high = np.stack([panel.first for panel in panels], axis=1)
+        axes = {"token": range(len(panels)), "layer": range(self.flips.shape[-1])}
+        frame = tidy_table(
+            axes, flip_rate=rate, low=low, high=high, n_pairs=self.counted.sum(axis=0)[:, None]
+        )
+        return frame.assign(onset=np.repeat([onset.layer for onset in self.onsets], self.flips.shape[-1]))
 
     def plot(self) -> Figure:
         """The flip rate by layer and answer token."""

@@ -16,13 +16,7 @@ from instrlens.experiment.examples import (
 from instrlens.experiment.interventions import BASE, SOURCE, Boost, Knockout, Patch, ReadOut, Transplant
 from instrlens.experiment.judging import ReplyScreen, RuleScreen
 from instrlens.experiment.labels import best_logit
-from instrlens.experiment.measurements import (
-    ExperimentResult,
-    Measurements,
-    describe_pairs,
-    describe_unscreened,
-    with_pair_indices,
-)
+from instrlens.experiment.measurements import Measurements, explain_drops
 from instrlens.experiment.metrics import (
     Flips,
     NextLogits,

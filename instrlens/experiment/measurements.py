@@ -1,20 +1,19 @@
-"""What an experiment measured, and the record of it that every analysis's result has."""
+"""What an experiment measured, and what to do about the examples that it dropped."""
 
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from instrlens.errors import InputError
 from instrlens.experiment.examples import Drop, Prepared
 from instrlens.prompts import Encoder
-from instrlens.results import Provenance, Result, digest
+from instrlens.results import Provenance, digest
 
 _UNENDING = "These replies don't end. To judge only their start, pass max_new_tokens."
 _ADVICE = {
@@ -58,7 +57,7 @@ class Measurements:
         provenance: The model and the library versions behind it.
         encoder: What turned the prompts into tokens.
         examples: The usable ones.
-        rows: For each of those, its value under each intervention.
+        rows: For each of those, its value under each intervention, or the record that `measure` made of it.
         clean_rows: For each, the metric of each of its prompts with no intervention.
         drops: Each example that was left out.
         partial: Ctrl-C or an error ended the run.
@@ -71,18 +70,18 @@ class Measurements:
     provenance: Provenance
     encoder: Encoder
     examples: list[Prepared] = field(default_factory=list)
-    rows: list[Float[np.ndarray, "intervention ..."]] = field(default_factory=list)
+    rows: list[Any] = field(default_factory=list)
     clean_rows: list[Float[np.ndarray, "prompt ..."]] = field(default_factory=list)
     drops: list[Drop] = field(default_factory=list)
     partial: bool = False
 
-    def add(self, outcome: tuple[Prepared, Tensor, Tensor] | Drop) -> None:
+    def add(self, outcome: tuple[Prepared, Tensor, Any] | Drop) -> None:
         """Take in a drop, or a usable example with its clean metric and its values."""
         if isinstance(outcome, Drop):
             self.drops.append(outcome)
             return
         example, clean, values = outcome
-        self.rows.append(values.detach().cpu().double().numpy())
+        self.rows.append(values.detach().cpu().double().numpy() if isinstance(values, Tensor) else values)
         self.clean_rows.append(clean.detach().cpu().double().numpy())
         self.examples.append(example)  # Last, so that Ctrl-C leaves no example without its rows.
 
@@ -95,11 +94,6 @@ class Measurements:
         """The clean rows as one array, with a `shape` as in `values`."""
         rows = np.array(self.clean_rows[: len(self.examples)])
         return rows.reshape(len(rows), *shape) if shape else rows
-
-    @property
-    def measure(self) -> str:
-        """What `OwnAnswer` is, for these examples."""
-        return "logit difference" if self.examples[0].labels else "log-probability"
 
     def encoding(self) -> dict[str, str]:
         """How the model writes a prompt, and a digest of its vocabulary. Neither holds any of the user's text."""
@@ -115,7 +109,7 @@ class Measurements:
         if self.partial and not self.examples:
             raise KeyboardInterrupt
         if not self.examples:
-            raise InputError("\n".join(["No example can be used.", *_explain(self.drops, None)]))
+            raise InputError("\n".join(["No example can be used.", *explain_drops(self.drops, None)]))
 
     def record(self, **settings: Any) -> dict[str, Any]:
         """The fields of an `ExperimentResult`, with the analysis's own `settings` too."""
@@ -129,70 +123,7 @@ class Measurements:
         }
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class ExperimentResult(Result):
-    """What the result of every analysis has. A prompt with its continuation counts as a pair.
-
-    Attributes:
-        pair_indices: Each usable pair's place in the dataset, in the order of the result's rows.
-        drops: Each pair that was left out, with the model's answer or the token diff.
-        settings: The options of the run, as plain values.
-        path: "fast", or "plain" if the plain hook loop computed it.
-        provenance: The model and the library versions behind it.
-        partial: Ctrl-C or an error ended the run, and this holds only what was measured until then.
-
-    Examples:
-        >>> result = il.patch_sites(model, dataset)
-        >>> result.n_pairs, result.dropped, result.provenance.model
-    """
-
-    pair_indices: Int[np.ndarray, " pair"]
-    drops: list[Drop] = field(default_factory=list)
-    settings: dict[str, Any] = field(default_factory=dict)
-    path: str = ""
-    provenance: Provenance
-    partial: bool = False
-
-    @property
-    def n_pairs(self) -> int:
-        """How many pairs were usable."""
-        return len(self.pair_indices)
-
-    @property
-    def dropped(self) -> dict[str, int]:
-        """How many pairs were left out for each reason."""
-        return dict(Counter(drop.reason for drop in self.drops))
-
-    def summary(self) -> str:
-        lines = super().summary().split("\n")
-        if self.partial:
-            lines.insert(
-                1, "Partial result: the run ended early, and these are the pairs measured until then."
-            )
-        return "\n".join(lines)
-
-
-def describe_unscreened(result: ExperimentResult) -> list[str]:
-    """Lines for an analysis that seldom drops a pair or is steered, and says so only then."""
-    steered = [f"Every run is under {result.settings['steer']}."] if result.settings.get("steer") else []
-    return steered + (describe_pairs(result) if result.drops else [])
-
-
-def describe_pairs(result: ExperimentResult, fewest: int = 1) -> list[str]:
-    """Lines that count the pairs and, with under `fewest` usable ones, show why the others were dropped."""
-    n_pairs = result.n_pairs
-    drops = result.drops
-    scoring = result.settings.get("scoring")
-    counts = Counter(drop.reason for drop in drops)
-    causes = ", ".join(f"{count} {reason}" for reason, count in counts.most_common())
-    lines = [
-        f"Pairs: {n_pairs} usable of {n_pairs + len(drops)} screened"
-        + (f"; dropped {causes}" if drops else "")
-    ]
-    return lines + (_explain(drops, scoring) if n_pairs < fewest else [])
-
-
-def _explain(drops: Sequence[Drop], scoring: str | None) -> list[str]:
+def explain_drops(drops: Sequence[Drop], scoring: str | None) -> list[str]:
     """A few of the drops for each reason, and what to do about them."""
     lines = []
     for reason in dict.fromkeys(drop.reason for drop in drops):
@@ -200,8 +131,3 @@ def _explain(drops: Sequence[Drop], scoring: str | None) -> list[str]:
         if advice := _ADVICE.get(reason):
             lines.append(advice if scoring == "argmax" else advice.replace('scoring="choice", ', ""))
     return lines
-
-
-def with_pair_indices(fields: dict[str, Any], rows: str) -> dict[str, Any]:
-    """A file's fields. One from before its analysis dropped any pair has a row in the field `rows` for each."""
-    return {"pair_indices": np.arange(len(fields.get(rows, ())))} | fields

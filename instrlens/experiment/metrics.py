@@ -98,6 +98,7 @@ class Flips(TowardSource):
 
     scoring: str = "argmax"
 
+    names = ("flips", "logit_diff", "neither")
     scores_replies = False
 
     def of_branches(

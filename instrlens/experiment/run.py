@@ -14,7 +14,6 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from jaxtyping import Float
 from torch import Tensor
 from typing_extensions import Unpack
 
@@ -44,8 +43,8 @@ from instrlens.results import progress_bar
 from instrlens.scoring import Check, Rule
 from instrlens.steering import Continuations
 
-Measure = Callable[[Batch], Iterable[Float[Tensor, "..."]]]
-Outcome = tuple[Prepared, Tensor, Tensor] | Drop  # A usable example has its clean metric and its values.
+Measure = Callable[[Batch], Iterable[Any]]
+Outcome = tuple[Prepared, Tensor, Any] | Drop  # A usable example has its clean metric and its values.
 
 
 class Options(EngineOptions, total=False):
@@ -100,7 +99,7 @@ def run(
         aligned: Keep only pairs that differ in their instruction alone. By default, if anything is patched.
         align: "pad" puts space tokens before the shorter instruction of a pair, and "end" lines up their ends.
         direction: "base_to_source" swaps the roles of a pair's prompts.
-        measure: Gives the values of a batch's usable examples, in place of measuring every intervention.
+        measure: Gives each usable example of a batch a tensor or a record, in place of measuring every intervention.
         read: Makes the analysis's result of the measurements.
         warn: Shows a warning.
         **options: The keywords of `Options`.

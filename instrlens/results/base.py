@@ -8,18 +8,17 @@ import html
 import os
 import re
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import pydantic
 
 from instrlens.errors import InputError
-from instrlens.results.display import as_text, folded, text_table
+from instrlens.results.display import as_text, folded
 from instrlens.results.files import write_atomic, write_json
 from instrlens.results.layer_kinds import describe_kinds
 from instrlens.results.page import figure_html, page_head
-from instrlens.results.provenance import Provenance
+from instrlens.results.provenance import OMIT_IF_EMPTY, Provenance
 from instrlens.results.style import short_name
 
 if TYPE_CHECKING:
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", bound="Result")
 SHOWN_ROWS = 400  # Enough for each span at every layer of a deep model.
-SHOWN_DROPS = 5
 EXACT = {"float32", "float64"}
 _validator = functools.cache(pydantic.TypeAdapter)  # Making one takes longer than using it.
 
@@ -46,20 +44,7 @@ class Result(ABC):
 
     def summary(self) -> str:
         """The finding, in a few lines of plain text. It names a hybrid's layers, and any precision below float32."""
-        return "\n".join([self._finding(), *self._model_notes()])
-
-    def _model_notes(self) -> list[str]:
-        hybrids = dict.fromkeys(found.layer_kinds for found in _provenances(self) if found.layer_kinds)
-        notes = list(map(describe_kinds, hybrids))
-        if precisions := sorted({found.dtype for found in _provenances(self)} - EXACT):
-            notes.append(
-                f"Precision: {'; '.join(precisions)}. That is below float32, so rounding can move these numbers."
-            )
-        if dates := sorted(filter(None, {found.template_date for found in _provenances(self)})):
-            notes.append(
-                f"The chat template's date: {', '.join(dates)}. il.set_template_date gives it again."
-            )
-        return notes
+        return "\n".join([self._finding(), *model_notes(self)])
 
     @abstractmethod
     def _finding(self) -> str:
@@ -105,7 +90,11 @@ class Result(ABC):
             >>> result.save_html("onset.html")
         """
         parts = [page_head(self._page_title()), self._summary_html(), self._details_html()]
-        parts += [figure_html(self.plot(), "figure"), self._drops_html(None), self._table_html(max_rows=None)]
+        parts += [
+            figure_html(self.plot(), "figure"),
+            self._appendix_html(is_whole=True),
+            self._table_html(max_rows=None),
+        ]
         write_atomic(path, f"{''.join(parts)}</body></html>".encode(errors="backslashreplace"))
 
     def _page_title(self) -> str:
@@ -120,7 +109,7 @@ class Result(ABC):
 
     def _data_name(self) -> str:
         """What it was measured on, if that has a name."""
-        return getattr(self, "dataset", "") or getattr(self, "settings", {}).get("dataset", "")
+        return ""
 
     def _measured_frame(self) -> pd.DataFrame:
         """The rows of `to_frame` that hold a measurement."""
@@ -148,26 +137,15 @@ class Result(ABC):
         )
         return f'<div style="overflow:auto;white-space:nowrap;max-height:40em">{table}</div>{note}'
 
-    def _drops_html(self, most: int | None) -> str:
-        """The pairs that were left out, each with its token diff or with what the model said."""
-        drops = getattr(self, "drops", ())
-        counts = Counter[str]()
-        rows = []
-        for drop in drops:
-            counts[drop.reason] += 1
-            if most is None or counts[drop.reason] <= most:
-                rows.append((drop.index, drop.reason, drop.detail))
-        title = f"Dropped pairs: {len(drops)}"
-        title += (
-            f". These are the first {most} for each reason, and .drops has all"
-            if len(rows) < len(drops)
-            else ""
-        )
-        return folded(title, text_table(("pair", "reason", "detail"), rows)) if rows else ""
+    def _appendix_html(self, *, is_whole: bool) -> str:
+        """What a page shows beside the table. A notebook's display need not be whole."""
+        return ""
 
     def _repr_html_(self) -> str:
         table = folded("Table", self._table_html(max_rows=SHOWN_ROWS))
-        return as_text(self._summary_html() + self._details_html() + table + self._drops_html(SHOWN_DROPS))
+        return as_text(
+            self._summary_html() + self._details_html() + table + self._appendix_html(is_whole=False)
+        )
 
     def __repr__(self) -> str:
         return self.summary()
@@ -188,14 +166,34 @@ def _provenances(result: Result) -> list[Provenance]:
     return [part for part in _parts(result) if isinstance(part, Provenance)]
 
 
+def model_notes(result: Result) -> list[str]:
+    """Lines that name a hybrid's layers, any precision below float32, and the date in the prompts."""
+    models = _provenances(result)
+    notes = list(map(describe_kinds, dict.fromkeys(one.layer_kinds for one in models if one.layer_kinds)))
+    if precisions := sorted({one.dtype for one in models} - EXACT):
+        notes.append(
+            f"Precision: {'; '.join(precisions)}. That is below float32, so rounding can move these numbers."
+        )
+    if dates := sorted(filter(None, {one.template_date for one in models})):
+        notes.append(f"The chat template's date: {', '.join(dates)}. il.set_template_date gives it again.")
+    return notes
+
+
 def to_saved(result: Result) -> dict[str, Any]:
     """What a result's file holds."""
-    fields = dataclasses.asdict(result, dict_factory=_fields_to_save)  # type: ignore[call-overload]
-    return {"format": result.format, "format_version": result.format_version, **fields}
+    return {"format": result.format, "format_version": result.format_version, **_to_save(result)}
 
 
-def _fields_to_save(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value for name, value in fields if name != "layer_kinds" or value}
+def _to_save(value: Any) -> Any:
+    """A value with each dataclass as a dictionary. A field with `OMIT_IF_EMPTY` in its metadata may be left out."""
+    if dataclasses.is_dataclass(value):
+        held = {field: getattr(value, field.name) for field in dataclasses.fields(value)}
+        value = {
+            field.name: item for field, item in held.items() if OMIT_IF_EMPTY not in field.metadata or item
+        }
+    if isinstance(value, dict):
+        return {key: _to_save(item) for key, item in value.items()}
+    return list(map(_to_save, value)) if isinstance(value, list | tuple) else value
 
 
 def from_saved(kind: type[R], saved: dict[str, Any], where: str) -> R:

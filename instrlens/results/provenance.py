@@ -8,6 +8,7 @@ from importlib import metadata
 
 from instrlens.results.layer_kinds import LayerKind
 
+OMIT_IF_EMPTY = "omit_if_empty"
 # Read once: that is slow, and an upgrade on disk doesn't change the code that this process has imported.
 _version = functools.cache(metadata.version)
 
@@ -37,7 +38,7 @@ class Provenance:
     device: str
     model_class: str
     versions: dict[str, str] = dataclasses.field(default_factory=library_versions)
-    layer_kinds: tuple[LayerKind, ...] = ()
+    layer_kinds: tuple[LayerKind, ...] = dataclasses.field(default=(), metadata={OMIT_IF_EMPTY: True})
 
     @property
     def template_date(self) -> str | None:

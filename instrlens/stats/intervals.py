@@ -23,6 +23,11 @@ class Estimate(NamedTuple):
     low: Values
     high: Values
 
+    @classmethod
+    def exact(cls, value: Values) -> "Estimate":
+        """A value with no interval."""
+        return cls(value, np.full_like(value, np.nan), np.full_like(value, np.nan))
+
     @property
     def band(self) -> tuple[Values, Values]:
         """The interval."""
@@ -55,7 +60,7 @@ def estimate(statistic: Statistic, *arrays: Values, seed: int) -> Estimate:
     """A statistic with its percentile bootstrap interval over examples, which is NaN with fewer than two."""
     value = statistic(*(array[None] for array in arrays))[0]
     if len(arrays[0]) < 2:
-        return Estimate(value, np.full_like(value, np.nan), np.full_like(value, np.nan))
+        return Estimate.exact(value)
     samples = bootstrap(statistic, *arrays, draws=resample(len(arrays[0]), seed=seed))
     return Estimate(value, *np.percentile(samples, [2.5, 97.5], axis=0))
 

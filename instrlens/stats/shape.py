@@ -22,18 +22,18 @@ class Fall:
 
 
 @dataclass(frozen=True)
-class Shape:
+class RampFit:
     """The `falls` that describe a curve, and the share of its variance that they explain."""
 
     falls: list[Fall]
     explained: float
 
 
-def fit_shape(curve: Float[np.ndarray, " layer"]) -> Shape:
+def fit_shape(curve: Float[np.ndarray, " layer"]) -> RampFit:
     """The ramp of least squared error, or two sharp ones if they fit clearly better. A level curve has none."""
     layers = np.flatnonzero(~np.isnan(curve))
     if len(layers) < 2 or np.ptp(curve[layers]) < 1e-9:
-        return Shape([], 0.0)
+        return RampFit([], 0.0)
     values = curve[layers] - curve[layers].mean()
     one = _one_fall(layers, values)
     two = _two_falls(layers, values, widest=max(len(curve) // 10, 1))
@@ -61,18 +61,20 @@ def _ramps(
     return ends, ramps - ramps.mean(axis=1, keepdims=True)
 
 
-def _one_fall(layers: Int[np.ndarray, " measured"], values: Float[np.ndarray, " measured"]) -> Shape:
+def _one_fall(layers: Int[np.ndarray, " measured"], values: Float[np.ndarray, " measured"]) -> RampFit:
     """The best ramp for values with a mean of zero. Of those that tie within rounding, the narrowest."""
     ends, ramps = _ramps(layers, widest=int(np.ptp(layers)))
     heights = np.maximum(ramps @ values, 0) / (ramps**2).sum(axis=1)
     explained = heights * (ramps @ values) / (values @ values)
     best = np.argmax(explained >= explained.max() - 1e-9)
-    return Shape([Fall(int(ends[best, 0]), int(ends[best, 1]), float(heights[best]))], float(explained[best]))
+    return RampFit(
+        [Fall(int(ends[best, 0]), int(ends[best, 1]), float(heights[best]))], float(explained[best])
+    )
 
 
 def _two_falls(
     layers: Int[np.ndarray, " measured"], values: Float[np.ndarray, " measured"], widest: int
-) -> Shape:
+) -> RampFit:
     """The best two narrow ramps with a plateau between them, for values with a mean of zero."""
     ends, ramps = _ramps(layers, widest)
     products = ramps @ values
@@ -88,4 +90,4 @@ def _two_falls(
     falls = [
         Fall(int(ends[i, 0]), int(ends[i, 1]), float(heights[i, j])) for i, j in ((one, other), (other, one))
     ]
-    return Shape(falls, float(explained[one, other]))
+    return RampFit(falls, float(explained[one, other]))

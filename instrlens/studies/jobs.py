@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from instrlens.analyses import Plan, measure_pairs, measure_replies, patch_sites
+from instrlens.analyses import Plan, measure_pairs, patch_sites
 from instrlens.datasets import ContrastPair, Dataset
 from instrlens.engine import Lens, adapter_of
 from instrlens.errors import ModelError
@@ -88,11 +88,7 @@ def run_shard(
         encoder = adapter_of(lens).encoder(plan.chat)
         pairing: dict[str, Any] = {"align": plan.align, "direction": plan.direction, "judged": is_judged}
         prepared = prepare_all(encoder, pairs.values(), plan.spans, indices=pairs, **pairing)
-        if is_judged:
-            rows = measure_replies(lens, prepared, plan, progress=False, **options)
-        else:
-            rows = measure_pairs(lens, prepared, plan, screened=screened, progress=False, **options)
-        return asdict(rows)
+        return asdict(measure_pairs(lens, prepared, plan, screened=screened, progress=False, **options))
 
 
 def run_sites(source: Source, identity: Any, dataset: Dataset, **options: Any) -> dict[str, Any]:

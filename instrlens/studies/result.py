@@ -13,7 +13,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from instrlens.analyses import (
-    Grid,
+    OnsetGrid,
     OnsetResult,
     Panel,
     SiteEffects,
@@ -331,7 +331,7 @@ def _notes(cells: list[OnsetCell]) -> dict[str, list[str]]:
     return {dataset: lines for dataset, lines in notes.items() if lines}
 
 
-def _grid(cells: list[OnsetCell], spans: list[str]) -> Grid:
+def _grid(cells: list[OnsetCell], spans: list[str]) -> OnsetGrid:
     """A curve from fewer pairs than an onset needs would look surer than it is, so it is left out."""
     measures = [cell.result.quantity for cell in cells if cell.result]
     if not measures:
@@ -339,10 +339,10 @@ def _grid(cells: list[OnsetCell], spans: list[str]) -> Grid:
     panels = {}
     for cell in cells:
         own = [span for span in spans if cell.result and span in cell.result.curves]
-        panel = panel_of(cell.result, *own) if cell.result else Panel({}, None, None, 0)
-        lines = panel.lines if own and panel.n >= MIN_PAIRS else {}
-        panels[cell.dataset, cell.model] = panel._replace(lines=lines, note=cell.status)
-    return Grid(panels, measures[0], _by_dataset(cells))
+        panel = panel_of(cell.result, *own) if cell.result else Panel({})
+        curves = panel.curves if own and panel.n >= MIN_PAIRS else {}
+        panels[cell.dataset, cell.model] = panel._replace(curves=curves, note=cell.status)
+    return OnsetGrid(panels, measures[0], _by_dataset(cells))
 
 
 def _result(cells: list[Any], model: str, kind: str, label: str) -> Any:
