@@ -35,13 +35,13 @@ def rule(late, check):
 @pytest.fixture
 def shards(monkeypatch):
     seen = []
-    measure = jobs.measure_replies
+    measure = jobs.measure_pairs
 
     def measuring(lens, prepared, *args, **options):
         seen.append([pair.index for pair in prepared])
         return measure(lens, prepared, *args, **options)
 
-    monkeypatch.setattr(jobs, "measure_replies", measuring)
+    monkeypatch.setattr(jobs, "measure_pairs", measuring)
     return seen
 
 
