@@ -6,7 +6,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -47,9 +47,9 @@ class DepthResult(AnswerScores):
         >>> depth.gains["up_to"].mean(axis=0)
     """
 
-    format: ClassVar[str] = "instrlens.depth"
-    format_version: ClassVar[int] = 2
-    _per_example: ClassVar[str] = "everywhere"
+    format = "instrlens.depth"
+    format_version = 2
+    _per_example = "everywhere"
 
     gains: dict[str, Float[np.ndarray, "example layer"]]
     everywhere: Float[np.ndarray, " example"]

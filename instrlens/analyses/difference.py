@@ -6,7 +6,6 @@
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -48,8 +47,8 @@ class OnsetDifference(Result):
         >>> shift.difference, shift.interval
     """
 
-    format: ClassVar[str] = "instrlens.onset_difference"
-    format_version: ClassVar[int] = 3
+    format = "instrlens.onset_difference"
+    format_version = 3
 
     difference: int | None
     interval: tuple[int, int] | None

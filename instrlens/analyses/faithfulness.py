@@ -8,7 +8,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -53,8 +53,8 @@ class Faithfulness(ScaledEffects):
         >>> curve.to_frame()[["k", "effect", "random"]]
     """
 
-    format: ClassVar[str] = "instrlens.faithfulness"
-    format_version: ClassVar[int] = 2
+    format = "instrlens.faithfulness"
+    format_version = 2
 
     heads: list[tuple[int, int]]
     counts: list[int]

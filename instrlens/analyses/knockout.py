@@ -8,7 +8,6 @@ In a hybrid the span still reaches later tokens through the states, so the curve
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -44,9 +43,9 @@ class KnockoutResult(OnsetCurve, AnswerScores):
         >>> knockout.layer, knockout.change.mean(axis=0)
     """
 
-    format: ClassVar[str] = "instrlens.knockout"
-    format_version: ClassVar[int] = 3
-    _per_example: ClassVar[str] = "clean"
+    format = "instrlens.knockout"
+    format_version = 3
+    _per_example = "clean"
 
     change: Float[np.ndarray, "example layer"]
     clean: Float[np.ndarray, " example"]

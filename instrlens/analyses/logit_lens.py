@@ -6,7 +6,6 @@
 
 from dataclasses import dataclass
 from itertools import product
-from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -54,8 +53,8 @@ class LogitLens(ExperimentResult):
         >>> lens.logits[:, 0, 0].mean(axis=0)  # The base's answer in the base prompt, by layer.
     """
 
-    format: ClassVar[str] = "instrlens.logit_lens"
-    format_version: ClassVar[int] = 2
+    format = "instrlens.logit_lens"
+    format_version = 2
 
     logits: Float[np.ndarray, "pair prompt answer layer"]
 

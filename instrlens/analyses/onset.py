@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from typing_extensions import Unpack
 
 from instrlens.analyses.onset_plan import SEARCH, OnsetMethod, Plan, check_rule_plan
@@ -218,7 +219,7 @@ def conclude(measured: OnsetRows, plan: Plan, dataset: Any, size: int, options: 
     depth = measured.n_layers
     kept = np.isin(range(depth), searched_layers(rows, depth)) if plan.layers == SEARCH else True
 
-    def by_pair(name: str, span: int) -> Any:
+    def by_pair(name: str, span: int) -> Float[np.ndarray, "pair layer"]:
         return np.where(kept, np.reshape([row.measures[name][span] for row in rows], (-1, depth)), np.nan)
 
     curves = {}
@@ -243,8 +244,6 @@ def conclude(measured: OnsetRows, plan: Plan, dataset: Any, size: int, options: 
     }
     if "check" not in settings:
         return OnsetResult._of(**fields)
-    fields |= {
-        "log_prob_change": by_pair("log_prob_change", 0),
-        "pair_replies": [row.replies for row in rows],
-    }
-    return RuleOnset._of(**fields, steps=[], graded_steps=[])
+    replies = [row.replies for row in rows]
+    graded = by_pair("log_prob_change", 0)
+    return RuleOnset._of(**fields, log_prob_change=graded, pair_replies=replies, steps=[], graded_steps=[])

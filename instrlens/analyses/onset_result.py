@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -78,8 +77,8 @@ class OnsetResult(OnsetCurve):
         >>> result.layer, result.curves["keyword"].flip_rate
     """
 
-    format: ClassVar[str] = "instrlens.onset"
-    format_version: ClassVar[int] = 4
+    format = "instrlens.onset"
+    format_version = 4
 
     curves: dict[str, Curve]
     dataset: str

@@ -7,7 +7,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from html import escape
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -59,8 +59,8 @@ class PatchMap(ExperimentResult):
         >>> il.patch_map(model, pair).effect[:, -1]  # The last token's effect, by layer.
     """
 
-    format: ClassVar[str] = "instrlens.patch_map"
-    format_version: ClassVar[int] = 3
+    format = "instrlens.patch_map"
+    format_version = 3
 
     logit_diff: Float[np.ndarray, "layer pos"]
     base: float

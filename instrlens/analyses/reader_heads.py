@@ -6,7 +6,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -32,7 +31,7 @@ from instrlens.errors import InputError, check_count
 from instrlens.experiment import Batch, Examples, Knockout, Measurements, Options, OwnAnswer, Span, run
 from instrlens.prompts import INSTRUCTION
 from instrlens.results import add_rings
-from instrlens.stats import estimate_mean
+from instrlens.stats import Values, estimate_mean
 from instrlens.steering import Continuations, rank_heads
 
 
@@ -49,9 +48,9 @@ class ReaderHeads(AnswerScores):
         >>> readers.to_frame().head()
     """
 
-    format: ClassVar[str] = "instrlens.reader_heads"
-    format_version: ClassVar[int] = 2
-    _per_example: ClassVar[str] = "estimate"
+    format = "instrlens.reader_heads"
+    format_version = 2
+    _per_example = "estimate"
 
     estimate: Float[np.ndarray, "example layer head"]
     confirmed: Float[np.ndarray, "example layer head"]
@@ -94,7 +93,7 @@ class ReaderHeads(AnswerScores):
     def to_frame(self) -> pd.DataFrame:
         """A row for each head, the most important first, with intervals over examples."""
         _, n_layers, n_heads = self.estimate.shape
-        columns = {}
+        columns: dict[str, Values] = {}
         for name, values in (("estimate", self.estimate), ("confirmed", self.confirmed)):
             mean, low, high = estimate_mean(values, seed=self.seed)
             columns |= {name: mean, f"{name}_low": low, f"{name}_high": high}

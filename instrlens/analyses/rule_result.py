@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -59,8 +58,8 @@ class RuleOnset(OnsetResult):
         >>> [(step.layer, step.interval) for step in result.steps], result.replies()
     """
 
-    format: ClassVar[str] = "instrlens.rule_onset"
-    format_version: ClassVar[int] = 1
+    format = "instrlens.rule_onset"
+    format_version = 1
 
     steps: list[Onset]
     graded_steps: list[Onset]
@@ -97,7 +96,7 @@ class RuleOnset(OnsetResult):
         return replace(super()._on_rows(rows), pair_replies=[self.pair_replies[row] for row in rows])
 
     def _fitted(self) -> Self:
-        """A copy with every step of both curves."""
+        """A copy with every step of both curves. It has an onset only if the flip rate falls in one."""
         flips = self.by_pair.astype(float)
         unsound = np.asarray(self.curves["keyword"].neither, dtype=float)
         steps = []

@@ -4,7 +4,6 @@ It is `find_onset`'s first step alone: each pair is prepared and run clean, and 
 """
 
 from dataclasses import asdict, dataclass
-from typing import ClassVar
 
 import pandas as pd
 from plotly.graph_objects import Bar, Figure
@@ -28,8 +27,8 @@ class Screening(ExperimentResult):
         >>> usable = [dataset[index] for index in screening.pair_indices]
     """
 
-    format: ClassVar[str] = "instrlens.screening"
-    format_version: ClassVar[int] = 2
+    format = "instrlens.screening"
+    format_version = 2
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each pair that was screened. A usable one has the `reason` "usable"."""

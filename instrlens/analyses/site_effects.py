@@ -1,7 +1,6 @@
 """What `patch_sites` returns."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -32,8 +31,8 @@ class SiteEffects(ScaledEffects):
         >>> sites.effect, sites.top(5)
     """
 
-    format: ClassVar[str] = "instrlens.sites"
-    format_version: ClassVar[int] = 2
+    format = "instrlens.sites"
+    format_version = 2
 
     patched: Float[np.ndarray, "pair layer *head"]
     estimated: Float[np.ndarray, "pair layer *head"]

@@ -8,7 +8,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -55,8 +55,8 @@ class TokenOnsets(ExperimentResult):
         >>> [onset.layer for onset in il.find_token_onsets(model, dataset).onsets]
     """
 
-    format: ClassVar[str] = "instrlens.token_onsets"
-    format_version: ClassVar[int] = 3
+    format = "instrlens.token_onsets"
+    format_version = 3
 
     onsets: list[Onset]
     flips: Bool[np.ndarray, "pair token layer"]

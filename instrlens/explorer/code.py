@@ -13,7 +13,6 @@ from instrlens.prompts import INSTRUCTION, Chat, Prompt
 
 def code_for(scene: Scene, choices: Choices, namespace: dict[str, Any] | None, *, is_steered: bool) -> str:
     """Lines that give the replies and print them. They run in the notebook whose variables are `namespace`."""
-    given = scene.given
     borrowed = []
 
     def refer(value: Any, role: str) -> str:
@@ -23,24 +22,24 @@ def code_for(scene: Scene, choices: Choices, namespace: dict[str, Any] | None, *
         borrowed.append(role if namespace is None else _name_in(namespace, value, role))
         return borrowed[-1]
 
-    model = refer(given.model, "model")
+    model = refer(scene.model, "model")
     chat = "" if scene.chat is None else f", chat={scene.chat}"
-    if isinstance(given.prompt, ContrastPair):
-        lines = [f"pair = {refer(given.prompt, 'pair')}", f"prompt = il.encode({model}, pair.base{chat})"]
+    if isinstance(scene.given, ContrastPair):
+        lines = [f"pair = {refer(scene.given, 'pair')}", f"prompt = il.encode({model}, pair.base{chat})"]
     else:
-        lines = [f"prompt = il.encode({model}, {refer(given.prompt, 'prompt')}{chat})"]
+        lines = [f"prompt = il.encode({model}, {refer(scene.given, 'prompt')}{chat})"]
     if choices.marked and choices.prompt(scene).spans[INSTRUCTION] != scene.prompt.spans.get(INSTRUCTION):
         span = f"il.SpanMask.from_indices({_positions(choices.marked)}, length={len(scene.prompt.tokens)})"
         lines.append(f"prompt = prompt.with_spans(instruction={span})")
     if not is_steered:
         lines.append("steer = None")
     elif choices.uses_given:
-        lines.append(f"steer = {refer(given.steer, 'steer')}")
+        lines.append(f"steer = {refer(scene.steer, 'steer')}")
     elif choices.file:
         lines.append(f"steer = il.load_method({choices.file!r})")
     else:
         lines.append(f"steer = il.{choices.boost(scene.lens)!r}")
-    limit = f"max_new_tokens={scene.max_new_tokens}"
+    limit = f"max_new_tokens={scene.shown_tokens}"
     lines += [
         f"[unsteered] = il.generate({model}, prompt, {limit})",
         f"[steered] = il.generate({model}, prompt, steer=steer, {limit})",
@@ -51,8 +50,8 @@ def code_for(scene: Scene, choices: Choices, namespace: dict[str, Any] | None, *
     if scene.pair is not None:
         lines.append(f"patches = il.patch_map({model}, pair{align}{chat})")
     if scene.rule is not None:
-        check = refer(given.check, "check")
-        judged = "" if given.max_new_tokens is None else f", {limit}"
+        check = refer(scene.check, "check")
+        judged = "" if scene.max_new_tokens is None else f", {limit}"
         lines.append(f"by_layer = il.find_onset({model}, pair, check={check}{judged}{align}{chat}).replies()")
     lines += ['print("Unsteered:", unsteered.text)', 'print("Steered:", steered.text)']
     lines = [line for line in lines if line not in ("pair = pair", "steer = steer")]

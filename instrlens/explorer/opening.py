@@ -13,7 +13,7 @@ from instrlens.engine import Model, adapter_of, as_lens
 from instrlens.errors import InputError, check_count
 from instrlens.experiment import Align
 from instrlens.explorer.code import source_of
-from instrlens.explorer.scene import Given, Scene
+from instrlens.explorer.scene import SHOWN_TOKENS, Scene
 from instrlens.prompts import (
     INSTRUCTION,
     SYSTEM_ROLES,
@@ -29,8 +29,6 @@ from instrlens.steering import Method
 
 if TYPE_CHECKING:
     from instrlens.explorer.widget import Explorer
-
-SHOWN_TOKENS = 48
 
 
 def explore(
@@ -92,11 +90,11 @@ def explore(
 
     from instrlens.explorer.widget import Explorer
 
-    as_given = (
-        copy.deepcopy(prompt) if source_of(prompt) else prompt
-    )  # The user may go on with their messages.
-    given = Given(model, as_given, steer if isinstance(steer, Method) else None, check, max_new_tokens)
-    return Explorer(Scene(lens, given, encoded, pair, rule, shown, align, chat), steer)
+    # The user may go on with their messages.
+    given = copy.deepcopy(prompt) if source_of(prompt) else prompt
+    method = steer if isinstance(steer, Method) else None
+    scene = Scene(model, given, method, check, max_new_tokens, align, chat, lens, encoded, pair, rule)
+    return Explorer(scene, steer)
 
 
 def _against_no_rule(prompt: PromptLike) -> ContrastPair:

@@ -1,7 +1,6 @@
 """What one widget is about, and what its user has chosen."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from instrlens.datasets import ContrastPair
 from instrlens.engine import Lens, Model
@@ -10,36 +9,36 @@ from instrlens.prompts import INSTRUCTION, Encoded, PromptLike, SpanMask
 from instrlens.scoring import Check, Rule
 from instrlens.steering import InstABoost, Method
 
+SHOWN_TOKENS = 48
+
 
 @dataclass(frozen=True)
 class Scene:
-    """The checked arguments of `explore`.
+    """The checked arguments of `explore`, and what it made of them.
 
     Attributes:
-        given: The arguments as they came, but for a prompt with a check, which is made a pair.
+        given: The prompt as it came. One with a check is made a pair.
         prompt: The prompt that is answered.
         pair: The aligned pair, if one with answers was given.
         rule: The pair of a rule, if a check was given.
     """
 
-    lens: Lens
-    given: "Given"
-    prompt: Encoded
-    pair: Prepared | None
-    rule: Prepared | None
-    max_new_tokens: int
-    align: Align | None
-    chat: bool | None
-
-
-class Given(NamedTuple):
-    """Arguments of `explore`, which its code refers to."""
-
     model: Model
-    prompt: PromptLike | ContrastPair
+    given: PromptLike | ContrastPair
     steer: Method | None
     check: Rule | Check | None
     max_new_tokens: int | None
+    align: Align | None
+    chat: bool | None
+    lens: Lens
+    prompt: Encoded
+    pair: Prepared | None
+    rule: Prepared | None
+
+    @property
+    def shown_tokens(self) -> int:
+        """The most tokens of the unsteered and the steered reply."""
+        return self.max_new_tokens or SHOWN_TOKENS
 
 
 @dataclass(frozen=True)

@@ -178,7 +178,7 @@ class Explorer(anywidget.AnyWidget):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             try:
-                method = self._scene.given.steer if choices.uses_given else None
+                method = self._scene.steer if choices.uses_given else None
                 if choices.file:
                     method = load_method(choices.file)
                 elif method is None and choices.marked:

@@ -104,7 +104,7 @@ class Work:
     def _answer(self) -> None:
         """Write the missing replies, a token of each in turn."""
         drafts = {
-            name: Draft(self.prompt, self.scene.max_new_tokens)
+            name: Draft(self.prompt, self.scene.shown_tokens)
             for name in self._columns
             if name not in self.answers
         }
@@ -179,7 +179,7 @@ def _patch_view(patches: PatchMap) -> dict[str, Any]:
 
 def _replies_by_layer(scene: Scene, pair: Prepared) -> dict[str, Any]:
     """The base's reply, the source's, and the base's with the source's instruction patched in at each layer."""
-    screen = RuleScreen.of({"check": scene.given.check, "max_new_tokens": scene.given.max_new_tokens})
+    screen = RuleScreen.of({"check": scene.check, "max_new_tokens": scene.max_new_tokens})
     with running(scene.lens) as engine:
         own = continue_prompts(engine, [pair.base, pair.source], None, screen.max_new_tokens)
         [patched] = screen.patched_replies(engine, [pair], range(scene.lens.n_layers))

@@ -10,7 +10,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from instrlens.errors import FitError
-from instrlens.results import MARK, Provenance, Result, colour, short_name, styled, text_table
+from instrlens.results import MARK, Provenance, Result, colour, model_notes, short_name, styled, text_table
 from instrlens.stats import difference_interval, wilson
 
 LEAST_GAIN = 0.25  # The share of the unsteered failures that a table must remove, to count as a help.
@@ -182,7 +182,7 @@ class FitReport(Result):
         rates = self._rates()
         table = text_table(["", *rates.columns], rates.itertuples())
         opening = escape(" ".join(self._opening()))
-        notes = escape(self.summary().removeprefix(self._finding()))
+        notes = escape("".join(f"\n{note}" for note in model_notes(self)))
         return f"<p>{opening}</p>{table}<p><b>{escape(self._verdict())}</b>{notes}</p>"
 
     @staticmethod
