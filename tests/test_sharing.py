@@ -10,7 +10,7 @@ import tiny
 import torch
 
 import instrlens as il
-from instrlens.experiment.batch import Batch
+from instrlens.experiment.batch import CleanBatch
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("error:Taking the slower")]
 
@@ -75,7 +75,7 @@ def test_a_compiled_model_is_patched_and_steered(tmp_path):
 def ctrl_c(monkeypatch):
     """Interrupts a sweep once it has measured one batch of pairs."""
     seen = []
-    measure = Batch.measure
+    measure = CleanBatch.measure
 
     def interrupted(batch, interventions):
         seen.append(batch)
@@ -83,7 +83,7 @@ def ctrl_c(monkeypatch):
             raise KeyboardInterrupt
         return measure(batch, interventions)
 
-    monkeypatch.setattr(Batch, "measure", interrupted)
+    monkeypatch.setattr(CleanBatch, "measure", interrupted)
 
 
 @pytest.mark.parametrize("layers", [None, "search"])

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from instrlens.engine import Activation, Activations, Edits, Place, Rerun, SpanRows, Variant, spread_like
 from instrlens.errors import InputError, ModelError
-from instrlens.experiment import BASE, SOURCE, Batch, Span
+from instrlens.experiment import BASE, SOURCE, CleanBatch, Span
 from instrlens.models import Site
 
 
 def estimate_cells(
-    span: Span, site: Site, steps: int | None, batch: Batch
+    span: Span, site: Site, steps: int | None, batch: CleanBatch
 ) -> Float[Tensor, "pair layer *head"]:
     """The base's metric, plus its gradient times the source's activation less the base's.
 

@@ -28,7 +28,7 @@ from instrlens.errors import ModelError
 from instrlens.experiment import (
     BASE,
     Align,
-    Batch,
+    CleanBatch,
     Direction,
     Flips,
     Measurements,
@@ -146,7 +146,7 @@ def measure_pairs(
     fixed = [] if isinstance(plan.layers, str) else adapter.checked_layers(plan.layers)
     so_far: dict[int, OnsetRow] = {}
 
-    def measure(batch: Batch) -> Iterable[OnsetRow]:
+    def measure(batch: CleanBatch) -> Iterable[OnsetRow]:
         rows = [_unmeasured(batch.examples[at], plan, depth) for at in batch.usable]
         if rule:
             return _with_replies(rows, batch, plan, fixed, rule)
@@ -188,7 +188,7 @@ def _unmeasured(pair: Prepared, plan: Plan, n_layers: int) -> OnsetRow:
 
 
 def _with_replies(
-    rows: Sequence[OnsetRow], batch: Batch, plan: Plan, layers: Sequence[int], rule: RuleScreen
+    rows: Sequence[OnsetRow], batch: CleanBatch, plan: Plan, layers: Sequence[int], rule: RuleScreen
 ) -> Iterator[OnsetRow]:
     """Write and judge each pair's reply under the patch at each layer."""
     depth = batch.engine.model.n_layers

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from instrlens.engine import Activations, Edits
-from instrlens.experiment import BASE, Batch, Transplant
+from instrlens.experiment import BASE, CleanBatch, Transplant
 from instrlens.models import ATTENTION_INPUTS, Site
 
 
@@ -37,7 +37,7 @@ class Path(Transplant):
 
     until: int | None = None
 
-    def edits(self, batch: Batch) -> Edits:
+    def edits(self, batch: CleanBatch) -> Edits:
         depth = batch.engine.model.n_layers
         base = batch.activations(self.span, BASE, "head")
         held = batch.shared(
@@ -55,12 +55,12 @@ class _Edited(Transplant):
 
     made: Edits
 
-    def edits(self, batch: Batch) -> Edits:
+    def edits(self, batch: CleanBatch) -> Edits:
         return self.made
 
 
 def measure_received(
-    senders: Sequence[Transplant], receiver: Receiver, batch: Batch
+    senders: Sequence[Transplant], receiver: Receiver, batch: CleanBatch
 ) -> Float[Tensor, "pair sender"]:
     """One run finds what the receiver writes when only one of its inputs is changed. A second has it write that."""
     span = senders[0].span

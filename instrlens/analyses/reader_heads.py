@@ -28,7 +28,7 @@ from instrlens.engine import (
     bind,
 )
 from instrlens.errors import InputError, check_count
-from instrlens.experiment import Batch, Examples, Knockout, Measurements, Options, OwnAnswer, Span, run
+from instrlens.experiment import CleanBatch, Examples, Knockout, Measurements, Options, OwnAnswer, Span, run
 from instrlens.prompts import INSTRUCTION
 from instrlens.results import add_rings
 from instrlens.stats import Values, estimate_mean
@@ -113,7 +113,7 @@ class ReaderHeads(AnswerScores):
 
 
 def _estimate(
-    batch: Batch, span: Span, steer: Steering | None, at: int, side: int
+    batch: CleanBatch, span: Span, steer: Steering | None, at: int, side: int
 ) -> Float[Tensor, "layer head"]:
     """Every head's loss in one prompt, from one backward pass.
 
@@ -185,7 +185,7 @@ def reader_heads(
     adapter = adapter_of(model)
     adapter.check_gradients()
 
-    def estimate_heads(batch: Batch) -> Iterator[Float[Tensor, "layer head"]]:
+    def estimate_heads(batch: CleanBatch) -> Iterator[Float[Tensor, "layer head"]]:
         for at in batch.usable:
             sides = range(len(batch.examples[at].prompts))
             yield torch.stack(

@@ -1,7 +1,7 @@
 """Examples, interventions and a metric in; measurements out."""
 
 from instrlens.experiment.alignment import Align
-from instrlens.experiment.batch import Batch, Intervention, Logits, Metric
+from instrlens.experiment.batch import CleanBatch, Intervention, Logits, Metric
 from instrlens.experiment.examples import (
     DIRECTIONS,
     Direction,

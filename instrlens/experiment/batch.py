@@ -53,14 +53,14 @@ class Intervention(ABC):
         return type(self), self.span
 
     @abstractmethod
-    def branches(self, batch: Batch) -> list[Branch]:
+    def branches(self, batch: CleanBatch) -> list[Branch]:
         """The prompts that it changes, in the order of the batch's usable examples."""
 
     def obstacle(self, example: Prepared, span: SpanMask) -> tuple[str, str] | None:
         """The reason and the particulars, if it can't be done to an example's span."""
         return None
 
-    def edits(self, batch: Batch) -> Edits:
+    def edits(self, batch: CleanBatch) -> Edits:
         """What it does to their forward passes, on top of any steering."""
         return Edits()
 
@@ -81,7 +81,7 @@ class Metric(ABC):
         """The value of some runs of one prompt. Their logits are at its last token, and along any continuation."""
 
     def of_branches(
-        self, batch: Batch, branches: Sequence[Branch], variants: Sequence[Variant]
+        self, batch: CleanBatch, branches: Sequence[Branch], variants: Sequence[Variant]
     ) -> Sequence[Float[Tensor, "variant ..."]]:
         """Each branch's values. Variants are taken in parts whose logits fit in memory."""
         longest = max(batch.runs.groups[branch.run.group].keep for branch in branches)
@@ -100,7 +100,7 @@ class Metric(ABC):
 
 
 @dataclass(frozen=True)
-class Batch:
+class CleanBatch:
     """The clean runs of some examples.
 
     Attributes:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from instrlens.engine import Constant, Edits, KeyBias, PatchBranch, Place, Rerun, SpanRows, first_true
 from instrlens.errors import InputError, ModelError
-from instrlens.experiment.batch import Batch, Branch, Intervention
+from instrlens.experiment.batch import Branch, CleanBatch, Intervention
 from instrlens.experiment.examples import Prepared
 from instrlens.experiment.spans import name_of
 from instrlens.models import Site
@@ -28,7 +28,7 @@ class Patch(Intervention):
     def first_layer(self) -> int:
         return self.layer
 
-    def branches(self, batch: Batch) -> list[Branch]:
+    def branches(self, batch: CleanBatch) -> list[Branch]:
         masks = batch.masks(self.span)
         return [Branch(at, BASE, PatchBranch(at, masks[at].mask)) for at in batch.usable]
 
@@ -53,10 +53,10 @@ class Transplant(Intervention):
             return "no_counterpart", "the two instructions' tokens don't stand for each other"
         return None
 
-    def branches(self, batch: Batch) -> list[Branch]:
+    def branches(self, batch: CleanBatch) -> list[Branch]:
         return [Branch(at, BASE, Rerun(at, BASE, start)) for at, start in batch.starts(self.span).items()]
 
-    def edits(self, batch: Batch) -> Edits:
+    def edits(self, batch: CleanBatch) -> Edits:
         model = batch.engine.model
         if self.site == "resid_pre" and model.has_side_channel:
             raise ModelError(
@@ -86,7 +86,7 @@ class _Bias(Intervention):
     def first_layer(self) -> int:
         return min(self.layers)
 
-    def branches(self, batch: Batch) -> list[Branch]:
+    def branches(self, batch: CleanBatch) -> list[Branch]:
         masks = batch.masks(self.span)
         prompts = [(at, side) for at in batch.usable for side in range(len(batch.examples[at].prompts))]
         runs = [batch.run_of(*prompt) for prompt in prompts]
@@ -95,7 +95,7 @@ class _Bias(Intervention):
             for prompt, (group, side) in zip(prompts, runs, strict=True)
         ]
 
-    def _adding(self, batch: Batch, amounts: list[float], *, spares_span: bool) -> Edits:
+    def _adding(self, batch: CleanBatch, amounts: list[float], *, spares_span: bool) -> Edits:
         def make() -> KeyBias:
             return KeyBias(SpanRows(batch.masks(self.span)), Constant(torch.tensor(amounts)), spares_span)
 
@@ -121,7 +121,7 @@ class Knockout(_Bias):
     def first_position(span: SpanMask) -> int:
         return first_true((span.mask.cumsum(dim=0) > 0) & ~span.mask)
 
-    def edits(self, batch: Batch) -> Edits:
+    def edits(self, batch: CleanBatch) -> Edits:
         heads = [None] if self.head is None else range(batch.engine.model.n_heads)
         return self._adding(
             batch, [-torch.inf if head == self.head else 0.0 for head in heads], spares_span=True
@@ -138,7 +138,7 @@ class Boost(_Bias):
     def first_position(span: SpanMask) -> int:
         return span.indices[0]
 
-    def edits(self, batch: Batch) -> Edits:
+    def edits(self, batch: CleanBatch) -> Edits:
         return self._adding(batch, [float(self.bias)], spares_span=False)
 
 
@@ -157,13 +157,13 @@ class ReadOut(Intervention):
     def kind(self) -> Hashable:
         return type(self), self.span, self.side
 
-    def branches(self, batch: Batch) -> list[Branch]:
+    def branches(self, batch: CleanBatch) -> list[Branch]:
         return [
             Branch(at, self.side, Rerun(at, self.side, batch.runs.groups[at].length - 1))
             for at in batch.usable
         ]
 
-    def edits(self, batch: Batch) -> Edits:
+    def edits(self, batch: CleanBatch) -> Edits:
         kept = batch.activations(self.span, self.side, "resid_pre")
         lasts = [mask.indices[-1] for mask in batch.masks(self.span)]
         shifted = [last + group.shift(SOURCE) for last, group in zip(lasts, batch.runs.groups, strict=True)]

@@ -12,7 +12,7 @@ from torch import Tensor
 from instrlens.datasets import ContrastPair
 from instrlens.engine import PatchBranch, Variant
 from instrlens.errors import InputError
-from instrlens.experiment.batch import Batch, Branch, Logits, Metric
+from instrlens.experiment.batch import Branch, CleanBatch, Logits, Metric
 from instrlens.experiment.examples import Prepared
 from instrlens.experiment.interventions import BASE, SOURCE
 from instrlens.experiment.labels import margin
@@ -102,7 +102,7 @@ class Flips(TowardSource):
     scores_replies = False
 
     def of_branches(
-        self, batch: Batch, branches: Sequence[Branch], variants: Sequence[Variant]
+        self, batch: CleanBatch, branches: Sequence[Branch], variants: Sequence[Variant]
     ) -> Sequence[Float[Tensor, "variant 3"]]:
         is_patched = isinstance(branches[0].run, PatchBranch)
         wanted = [(batch.examples[at].labels, SOURCE if is_patched else side) for at, side, _ in branches]

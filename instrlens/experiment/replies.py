@@ -12,8 +12,8 @@ MOST_BEYOND = 8  # Tokens to read past an answer. More than a few are needed onl
 
 
 @dataclass
-class Reply:
-    """The start of one run's reply.
+class AnswerReader:
+    """Reads the start of one run's reply, until it knows which answer that gives.
 
     Attributes:
         labels: The answers that it may give.

@@ -30,7 +30,7 @@ from instrlens.engine import (
     sweep,
 )
 from instrlens.errors import InputError, check_choice, check_count, check_options, keeping_work, warn
-from instrlens.experiment.batch import Batch, Intervention, Metric
+from instrlens.experiment.batch import CleanBatch, Intervention, Metric
 from instrlens.experiment.examples import Drop, Prepared, prepare_all
 from instrlens.experiment.interventions import Patch, ReadOut, Transplant
 from instrlens.experiment.judging import OnBothPrompts, RuleScreen
@@ -43,7 +43,7 @@ from instrlens.results import progress_bar
 from instrlens.scoring import Check, Rule
 from instrlens.steering import Continuations
 
-Measure = Callable[[Batch], Iterable[Any]]
+Measure = Callable[[CleanBatch], Iterable[Any]]
 Outcome = tuple[Prepared, Tensor, Any] | Drop  # A usable example has its clean metric and its values.
 
 
@@ -253,7 +253,7 @@ def _outcomes(
 
     def measure_batch(ready: Sequence[Prepared], runs: Runs, some: Sequence[int]) -> Iterator[Outcome]:
         given = [ready[at] for at in some]
-        verdicts = screen.verdicts(Batch(engine, runs, given, metric))
+        verdicts = screen.verdicts(CleanBatch(engine, runs, given, metric))
         examples = [
             new if isinstance(new, Prepared) else old for old, new in zip(given, verdicts, strict=True)
         ]
@@ -264,7 +264,7 @@ def _outcomes(
                 yield verdict
                 continue
             if at in usable[::together]:
-                batch = Batch(engine, runs, examples, metric, usable[usable.index(at) :][:together])
+                batch = CleanBatch(engine, runs, examples, metric, usable[usable.index(at) :][:together])
                 values = iter(measure(batch))
             yield verdict, batch.clean(at), next(values)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from instrlens.engine import PatchBranch, PromptContinuation, Rerun, Runs, Variant, followers
 from instrlens.experiment.labels import Label, margin
-from instrlens.experiment.replies import Reply
+from instrlens.experiment.replies import AnswerReader
 from instrlens.prompts import Spelling
 
 
@@ -26,10 +26,10 @@ class Asked(NamedTuple):
 
 def find_answer_tokens(runs: Runs, asked: Sequence[Asked]) -> list[Label]:
     """Follow each label's best whole token, and the longer spellings that outrank it, to see where they lead."""
-    replies: dict[tuple[int, Spelling], Reply] = {}
+    replies: dict[tuple[int, Spelling], AnswerReader] = {}
     for at, (label, other, group, side) in enumerate(asked):
         for way in _worth_following(label, runs.logits[group][side, -1]):
-            replies[at, way] = Reply(runs.model.tokenizer, (label, other))
+            replies[at, way] = AnswerReader(runs.model.tokenizer, (label, other))
             replies[at, way].add(way[0])
     chances: dict[tuple[int, Spelling], float] = {}
     feeds = {(at, way): way for (at, way), reply in replies.items() if reply.answer is None}
@@ -44,7 +44,7 @@ def find_answer_tokens(runs: Runs, asked: Sequence[Asked]) -> list[Label]:
             chances.setdefault(key, float(logits.log_softmax(dim=-1)[range(len(fed)), fed].sum()))
             replies[key].read(tuple(fed), rest.argmax(dim=-1).tolist())
         feeds = {key: replies[key].guess() for key in feeds if replies[key].answer is None}
-    outcomes: list[dict[Spelling, Reply]] = [{} for _ in asked]
+    outcomes: list[dict[Spelling, AnswerReader]] = [{} for _ in asked]
     for at, way in sorted(replies, key=lambda key: -chances.get(key, 0.0)):
         outcomes[at][way] = replies[at, way]
     return [_with_tokens(one.label, found) for one, found in zip(asked, outcomes, strict=True)]
@@ -58,7 +58,7 @@ def _worth_following(label: Label, logits: Float[Tensor, " vocab"]) -> list[Spel
     return [(best,), *(way for way in longer if logits[way[0]] > logits[best])]
 
 
-def _with_tokens(label: Label, replies: Mapping[Spelling, Reply]) -> Label:
+def _with_tokens(label: Label, replies: Mapping[Spelling, AnswerReader]) -> Label:
     """The label, given the reply that each spelling began, the likeliest first."""
     right = [way for way, reply in replies.items() if reply.answer == 0]
     spelled = tuple(way for way in right if len(way) > 1)
@@ -99,7 +99,7 @@ def score_branches(
     Every run is taken to its reply's first token. Only one that may then be giving an answer is fed more: a guess
     at the rest, of which one pass shows how far it holds.
     """
-    replies = [[Reply(runs.model.tokenizer, both) for _ in variants] for both in labels]
+    replies = [[AnswerReader(runs.model.tokenizer, both) for _ in variants] for both in labels]
     margins = torch.empty(len(branches), len(variants), dtype=torch.float32)
     guesses = []
     for branch, both in zip(branches, labels, strict=True):

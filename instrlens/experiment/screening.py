@@ -9,7 +9,7 @@ from torch import Tensor
 
 from instrlens.engine import Engine
 from instrlens.errors import InputError
-from instrlens.experiment.batch import Batch
+from instrlens.experiment.batch import CleanBatch
 from instrlens.experiment.examples import Drop, Prepared
 from instrlens.experiment.labels import Label, best_logit
 from instrlens.experiment.replies import most_tokens
@@ -56,7 +56,7 @@ class Screen:
         """Whether one prompt's first token leaves its answer possible. If the base's doesn't, nothing more is run."""
         return True
 
-    def verdicts(self, batch: Batch) -> list[Prepared | Drop]:
+    def verdicts(self, batch: CleanBatch) -> list[Prepared | Drop]:
         """Each example with the tokens of its answers found, or why it is dropped."""
         return list(batch.examples)
 
@@ -75,7 +75,7 @@ class AnswerScreen(Screen):
             return int(logits.argmax()) in mine.starts
         return bool(best_logit(logits, mine.starts) > best_logit(logits, pair.labels[1 - side].whole))
 
-    def verdicts(self, batch: Batch) -> list[Prepared | Drop]:
+    def verdicts(self, batch: CleanBatch) -> list[Prepared | Drop]:
         logits = [[one[-1] for one in batch.clean_logits(at)] for at in range(len(batch.examples))]
         failed = [
             [side for side, row in enumerate(found) if not self.could_pass(pair, side, row)]
