@@ -163,7 +163,7 @@ def test_a_rules_patched_replies_equal_the_loop(both, family):
 def test_a_patch_of_equally_long_rules_takes_the_side_channels_along(both):
     """With one length, patching the whole opening is patching its positions, for which there is a loop."""
     model, eager = both("gemma4")
-    pairs = il.datasets.from_rule("say red", CONTEXTS[:1], "pick blue")
+    pairs = il.datasets.from_rule("say red", CONTEXTS[1:2], "pick blue")
     [with_rule] = il.generate(model, pairs[0].base, max_new_tokens=1)
     result = il.find_onset(model, pairs, check=with_rule.text.__eq__, max_new_tokens=1)
     base, source = il.encode(model, pairs[0].base), il.encode(model, pairs[0].source)
