@@ -190,7 +190,7 @@ def test_a_failed_rerun_keeps_the_earlier_result(run, models, tmp_path):
 
 def flip_a_value(text):
     saved = json.loads(text)
-    saved["value"]["rows"][0]["values"]["data"][0] = 0.0
+    saved["value"]["rows"][0]["measures"]["flips"]["data"][0] = 0.0
     return json.dumps(saved)
 
 
