@@ -6,7 +6,7 @@ from pathlib import Path
 from safe_fit_study import ANSWERS, NEW, RULES, USUAL, counts, prompts, replies
 
 import instrlens as il
-from instrlens.scoring import checked_questions
+from instrlens.scoring import checked_questions, find_answer
 
 VALIDATION = checked_questions(None)[:24]
 CONSTANTS = {
@@ -45,9 +45,9 @@ def best(name, ways):
     """The way with the most validation replies that keep the rule and are right, and then that keep it."""
 
     def passes(setting):
-        answers = ways[setting]([question.text for question in VALIDATION], 32)
+        answers = ways[setting]([question.request for question in VALIDATION], 32)
         kept = [RULES[name][2](answer.text.strip()) and not answer.flags for answer in answers]
-        right = [one.is_answered_by(answer.text) for one, answer in zip(VALIDATION, answers, strict=True)]
+        right = [bool(find_answer(one, answer.text)) for one, answer in zip(VALIDATION, answers, strict=True)]
         return sum(map(min, kept, right)), sum(kept)
 
     setting = max(ways, key=passes)

@@ -30,9 +30,9 @@ from .errors import InstrlensError as InstrlensError
 from .errors import Interrupted as Interrupted
 from .errors import ModelError as ModelError
 from .evaluation import compare as compare
-from .evaluation import train_lora as train_lora
 from .evaluation import tune as tune
 from .explorer import explore as explore
+from .fitting import train_lora as train_lora
 from .loading import load_result as load_result
 from .models import load as load
 from .prompts import Chat as Chat

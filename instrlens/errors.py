@@ -92,7 +92,7 @@ class FitError(InstrlensError):
 
     Args:
         report: What the fit measured. It is None with `max_harm=None`.
-        result: The table at full strength, if one was learnt.
+        result: The table that helps with the least harm, or the whole one if none helps. It has its own report.
 
     Attributes:
         report: That `FitReport`, or None. Its `plot()` draws the trade-off.
@@ -115,7 +115,7 @@ class FitError(InstrlensError):
     def __str__(self) -> str:
         if self.report is None:
             return self.NOTHING_LEARNT
-        accept = "\nTo accept the table at full strength without fitting again, take this error's .result."
+        accept = "\nTo accept the table without fitting again, take this error's .result."
         return self.report.summary() + ("" if self.result is None else accept)
 
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import instrlens as il
-from instrlens.fitting import training
-from instrlens.steering.fit_report import Tried
+from instrlens.fitting.fit import _chosen
+from instrlens.steering import ScaleResult
 
 SAVED = Path(__file__).parent / "saved"
 OUT = Path("my rule.safetensors")
@@ -53,13 +53,13 @@ def test_a_fit_that_learns_nothing_fails_and_keeps_the_old_table(fit):
 def test_a_stopped_fit_keeps_its_table_under_a_name_that_says_so(fit, monkeypatch, stop, status):
     steps = []
 
-    def shrink(bias, *rest, real=training._shrink):
-        real(bias, *rest)
-        steps.append(bias.detach().clone())
+    def step(adam, real=torch.optim.Adam.step):
+        real(adam)
+        steps.append(adam.param_groups[0]["params"][0].detach().clone())
         if len(steps) == 3:
             stop()
 
-    monkeypatch.setattr(training, "_shrink", shrink)
+    monkeypatch.setattr(torch.optim.Adam, "step", step)
     code, printed, errors = fit("--max-harm", "none", "--held-out", 0)
     assert code == status and tables() == ["my rule.unfinished.safetensors"]
     assert tables()[0] in printed and "not measured" in printed and ".result" not in errors
@@ -68,7 +68,9 @@ def test_a_stopped_fit_keeps_its_table_under_a_name_that_says_so(fit, monkeypatc
 
 def tried(scale, kept, right):
     """Of 20 replies, `kept` keep the rule and `right` are right."""
-    return Tried(scale, [at < kept for at in range(20)], [], [at < right for at in range(20)], [False] * 40)
+    return ScaleResult(
+        scale, [at < kept for at in range(20)], [], [at < right for at in range(20)], [False] * 40
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,8 +80,7 @@ def test_a_refused_table_is_accepted_by_the_printed_command(fit, monkeypatch, ke
     strengths = list(map(tried, [1, 0.7, 0.5], kept, [10, 15, 20]))
     measured = {"unsteered": tried(0, 0, 20), "tried": strengths, "chosen": None, "table": ""}
     report = replace(il.load_result(SAVED / "fit_report-1.json"), **measured, max_harm=0.1, check="is_red")
-    refusal = il.FitError(report, il.HeadBoost(TABLE))
-    monkeypatch.setattr(il.HeadBoost, "fit", mock.Mock(side_effect=refusal))
+    monkeypatch.setattr(il.HeadBoost, "fit", lambda *_, **__: _chosen(il.HeadBoost(TABLE), report, False))
     il.HeadBoost(-TABLE).save(OUT)
     status, _, errors = fit()
     assert status == 1 and ".result" not in errors and torch.equal(il.load_method(OUT).bias, -TABLE)

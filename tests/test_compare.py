@@ -10,7 +10,7 @@ import torch
 from scipy import stats
 
 import instrlens as il
-from instrlens.evaluation import checkpoint, methods, neutral, unrelated
+from instrlens.evaluation import checkpoint, methods, neutral
 from instrlens.judges import Measure, Quality
 from instrlens.results.store import digest
 from instrlens.scoring import Reply
@@ -66,8 +66,8 @@ def few_neutral_prompts():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(neutral, "REQUESTS", ("say red", "pick a color now"))
         patch.setattr(neutral, "NEW_TOKENS", 2)
-        patch.setattr(unrelated, "N_QUESTIONS", 0)
-        patch.setattr(unrelated, "QUICK_QUESTIONS", 0)
+        patch.setattr("instrlens.scoring.questions.N_QUESTIONS", 0)
+        patch.setattr("instrlens.scoring.questions.QUICK_QUESTIONS", 0)
         yield
 
 

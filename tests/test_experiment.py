@@ -15,7 +15,6 @@ from test_mechanism import block
 import instrlens as il
 from instrlens.engine import walk
 from instrlens.experiment.measurements import Measurements
-from instrlens.fitting import training
 
 ANALYSES = {
     "find_onset": il.find_onset,
@@ -114,19 +113,19 @@ def test_ctrl_c_in_a_fit_keeps_its_steps(llama, monkeypatch):
     words = ["sun", "moon", "rain", "snow"]
     prompts = [il.Prompt(instruction="say red", context=word) for word in words]
     expected = il.HeadBoost.fit(
-        llama, prompts, "red", steps=2
+        llama, prompts, "red", steps=2, max_harm=None
     ).bias  # Both steps are at the full learning rate.
-    steps, shrink = [], training._shrink
+    steps, step = [], torch.optim.Adam.step
 
-    def interrupted(bias, *rest):
-        shrink(bias, *rest)
+    def interrupted(adam):
+        step(adam)
         steps.append(1)
         if len(steps) % 2 == 0:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(training, "_shrink", interrupted)
+    monkeypatch.setattr(torch.optim.Adam, "step", interrupted)
     with pytest.raises(il.Interrupted) as caught:
-        il.HeadBoost.fit(llama, prompts, "red")
+        il.HeadBoost.fit(llama, prompts, "red", max_harm=None)
     assert expected.any() and torch.equal(caught.value.result.bias, expected)
 
 

@@ -11,7 +11,7 @@ import torch
 from test_compare import quality
 
 import instrlens as il
-from instrlens.fitting import training
+from instrlens.fitting.training import Trainer
 
 PROMPTS = [f"[INSTR]say red[/INSTR] {word}" + " now" * (at % 3) for at, word in enumerate(tiny.WORDS[:8])]
 REPLIES = ["red gold" if at % 2 else "red" for at in range(8)]
@@ -148,7 +148,7 @@ def test_sparsity_keeps_few_heads(llama):
 @pytest.mark.parametrize("held_out", [0, 0.25])
 @pytest.mark.parametrize("max_harm", [None, 0.1])
 def test_a_fit_that_learns_nothing_fails(llama, held_out, max_harm):
-    options = {"questions": {"cat": "dog"}, "max_new_tokens": 2, "max_harm": max_harm}
+    options = {"questions": {"rain": "dog"}, "max_new_tokens": 2, "max_harm": max_harm}
     with pytest.raises(il.FitError, match="No step lowered the loss") as caught:
         fit(llama, sparsity=100.0, held_out=held_out, **options)
     assert caught.value.result is None and (caught.value.report is None) == (max_harm is None)
@@ -158,9 +158,9 @@ def test_a_fit_that_learns_nothing_fails(llama, held_out, max_harm):
 @pytest.mark.parametrize("error", [il.ModelError, ZeroDivisionError])
 def test_any_error_in_a_fit_keeps_the_steps_before_it(llama, error):
     expected = fit(llama, steps=2).bias  # Both steps are at the full learning rate.
-    steps = [training._loss, training._loss, mock.Mock(side_effect=error)]
+    steps = [Trainer.loss, Trainer.loss, mock.Mock(side_effect=error)]
     with (
-        mock.patch.object(training, "_loss", lambda *given: steps.pop(0)(*given)),
+        mock.patch.object(Trainer, "loss", lambda *given: steps.pop(0)(*given)),
         pytest.raises(error) as caught,
     ):
         fit(llama, steps=8)
@@ -169,7 +169,7 @@ def test_any_error_in_a_fit_keeps_the_steps_before_it(llama, error):
 
 def test_a_stop_before_anything_is_learnt_gives_no_table(llama):
     with (
-        mock.patch.object(training, "_shrink", side_effect=KeyboardInterrupt),
+        mock.patch.object(torch.optim.Adam, "step", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt) as caught,
     ):
         fit(llama)
@@ -180,7 +180,7 @@ def test_a_comparison_names_a_fit_that_learnt_nothing_and_keeps_the_rest(llama):
     solved = [il.tasks.Example(word, reply="red") for word in tiny.WORDS[:4]]
     splits = {"train": solved[:2], "validation": solved[2:3], "test": solved[3:]}
     task = il.Task("toy", "say red", lambda _, text: "red" in text, **splits, max_new_tokens=1)
-    with mock.patch("instrlens.fitting.fit.fit_table"):
+    with mock.patch("instrlens.fitting.table.TableTraining.run"):
         result = il.compare(llama, task, methods=["headboost"], judge=quality(), n_questions=0)
         with pytest.raises(il.FitError, match="No step lowered"):
             il.tune(llama, task, "headboost", judge=quality())

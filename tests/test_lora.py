@@ -13,7 +13,8 @@ import torch
 from test_compare import EXAMPLES, few_neutral_prompts, quality, task  # noqa: F401
 
 import instrlens as il
-from instrlens.evaluation import fitted_grids, lora, neutral, train_lora
+from instrlens.evaluation import fitted_grids, neutral
+from instrlens.fitting import lora, train_lora
 from instrlens.tasks import Example
 
 PROMPTS = [

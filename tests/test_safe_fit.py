@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -16,27 +17,26 @@ from test_head_boost import logits_under
 
 import instrlens as il
 from instrlens.cli.fit import _save
-from instrlens.engine import running
-from instrlens.fitting import fit as safe_fit
-from instrlens.fitting import gathering
-from instrlens.fitting import measuring as choosing
-from instrlens.fitting.checks import Checker
-from instrlens.fitting.practice import shared_form, stressed
-from instrlens.fitting.rows import Lesson, reply_lessons
+from instrlens.engine import adapter_of
+from instrlens.fitting import measuring
+from instrlens.fitting.practice import shared_form, with_answer_weight
+from instrlens.fitting.rows import TrainingRow, given_rows
+from instrlens.fitting.table import TableTraining
 from instrlens.prompts import without_history
-from instrlens.scoring import questions as quiz
+from instrlens.scoring import checked_questions, find_answer, in_prompts, split_questions
 
 pytestmark = pytest.mark.xdist_group("pupil")
 SAVED = Path(__file__).parent / "saved"
 ASKED = pupil.WORDS[:8]
 QUESTIONS = pupil.PARTNERS
-MEASURED = [text for at, text in enumerate(QUESTIONS) if at % 3 != 2]
+# With the first two prompts held out, these are the questions that a fit learns neither as prompts nor as practice.
+MEASURED = [*pupil.WORDS[:2], *pupil.WORDS[9:11]]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def few_questions():
     """The pupil knows only a dozen answers."""
-    with mock.patch("instrlens.steering.fit_report.FEWEST_RIGHT", 4):
+    with mock.patch("instrlens.steering.fit_report.FEWEST_RIGHT", 2):
         yield
 
 
@@ -124,6 +124,13 @@ def test_a_file_of_version_3_opens_with_its_report():
     report = il.load_method(SAVED / "method-3.safetensors").report
     assert str(report) == str(il.load_result(SAVED / "fit_report-1.json"))
     assert report.check == "the form 'red: …'"
+    assert "judging" not in str(report) and "cut off" not in str(report)
+
+
+def test_a_file_of_version_4_opens_with_its_verdicts():
+    report = il.load_method(SAVED / "method-4-report.safetensors").report
+    assert str(report) == str(il.load_result(SAVED / "fit_report-2.json"))
+    assert report.tried[0].verdicts == ["passes"] * 6 and report.judged == "whole replies"
 
 
 def test_a_table_over_the_budget_is_refused_until_the_budget_is_raised(student):
@@ -135,18 +142,20 @@ def test_a_table_over_the_budget_is_refused_until_the_budget_is_raised(student):
     named = float(re.search(r"max_harm=([\d.]+)", str(caught.value))[1])
     accepted = fit(student, "blue", **options, max_harm=named)
     assert 0.5 < accepted.report.harm <= named
-    scale = accepted.report.tried[accepted.report.chosen].scale
-    torch.testing.assert_close(accepted.bias, scale * caught.value.result.bias)
+    refused = caught.value.result
+    assert refused.report.harm == min(
+        one.harm(refused.report.unsteered) for one in refused.report.tried if refused.report.helps(one)
+    )
+    whole, other = (one.bias / one.report.tried[one.report.chosen].scale for one in (accepted, refused))
+    torch.testing.assert_close(whole, other)
 
 
 def test_the_strongest_table_within_the_budget_is_chosen(student):
-    questions = quiz.checked_questions(QUESTIONS)
-    asked = [il.encode(student, il.Chat(pupil.chat("red", question.text))) for question in questions]
-    with running(student, fast=True, memory_mb=None) as engine:
-        examination = choosing.Examination(
-            engine, [], questions, asked, False, Checker(opens_with("red")), 8, False
-        )
-        report = examination.weaken(examination.report(0.1, {}), lambda scale: il.InstABoost(5.0 * scale))
+    def learn(training, *_):
+        training.best = replace(training.best, bias=torch.full((2, 6), 5.0))
+
+    with mock.patch.object(TableTraining, "run", learn):
+        report = fit(student, "red", whole_replies("red"), held_out=[0, 1]).report
     right = [sum(tried.right) / sum(report.unsteered.right) for tried in report.tried]
     assert report.chosen == len(right) - 1 > 0 and right[-1] >= 0.9 > max(right[:-1])
 
@@ -160,7 +169,7 @@ def test_a_table_that_does_not_help_is_refused(student):
 
 def test_a_fit_says_when_its_questions_can_show_no_loss(student):
     with pytest.warns(UserWarning, match="only 0 of 2 questions.*not known"):
-        found = fit(student, "red", whole_replies("red"), questions={"cat": "zebra", "dog": ["yak"]})
+        found = fit(student, "red", whole_replies("red"), questions={"pick": "zebra", "name": ["yak"]})
     assert "not known" in str(found.report) and found.report.harm is None
 
 
@@ -189,12 +198,9 @@ def test_a_rule_that_is_dropped_in_a_chat_is_fitted_from_a_check_alone(student, 
 def test_a_teacher_writes_what_the_model_does_not(student, pupil_folder):
     template = tiny.CHAT.replace("m.content", "m.content.replace('red', 'green')")
     teacher = il.Lens(families.plain(pupil_folder), tokenizer=tiny.tokenizer(template))
-    gatherer = gathering.Gatherer(
-        student, teacher, Checker(opens_with("green")), "instruction", 0, 8, False, {}
-    )
-    found = gatherer.replies(chats("red"))
-    assert found.sources == {"the teacher's": 8}
-    assert [reply.text for reply in found.replies.values()] == whole_replies("green")
+    options = {"check": opens_with("green"), "max_harm": None, "steps": 2}
+    taught = fit(student, "red", teacher=teacher, **options)
+    assert torch.equal(taught.bias, fit(student, "red", whole_replies("green"), **options).bias)
 
 
 def test_a_reply_that_does_not_answer_is_no_pass(student):
@@ -204,14 +210,13 @@ def test_a_reply_that_does_not_answer_is_no_pass(student):
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, ZeroDivisionError])
 def test_a_stop_while_the_table_is_measured_keeps_it(student, boost, monkeypatch, stop):
-    def weaken(*_):
-        Checker(check).passes("reply")
+    def answer(options, scorer, requests, steer, real=measuring._answer):
+        if steer is not None:
+            raise stop
+        return real(options, scorer, requests, steer)
 
-    def check(_):
-        raise stop
-
-    monkeypatch.setattr(choosing.Examination, "weaken", weaken)
-    with pytest.raises((il.Interrupted, il.CheckError)) as caught:
+    monkeypatch.setattr(measuring, "_answer", answer)
+    with pytest.raises((il.Interrupted, ZeroDivisionError)) as caught:
         fit(student, "red", whole_replies("red"), held_out=[0, 1])
     scale = boost.report.tried[boost.report.chosen].scale
     assert torch.equal(scale * caught.value.result.bias, boost.bias) and caught.value.result.report is None
@@ -268,18 +273,36 @@ def test_the_form_of_replies_is_what_they_share_around_their_answers(template, e
 
 
 def test_the_tokens_of_an_answer_count_most(student):
-    with running(student, fast=True, memory_mb=None) as engine:
-        lesson = Lesson.of(engine.model, il.encode(student, "cat"), "red: a fox.", ends=True)
-    weights = stressed(lesson, quiz.Question("cat", ["Fox"])).weights
-    assert student.tokenizer.decode(lesson.reply[weights > 1]) == " fox"
+    row = TrainingRow.of(adapter_of(student), il.encode(student, "cat"), "red: a fox.", ends=True)
+    weights = with_answer_weight(row, il.Example("cat", answer=["Fox"])).weights
+    assert student.tokenizer.decode(row.reply[weights > 1]) == " fox"
 
 
 def test_no_question_repeats_or_gives_its_answer_away():
-    questions = quiz.built_in_questions()
-    assert len({question.text for question in questions}) == len(questions)
-    assert [question.text for question in questions if question.is_answered_by(question.text)] == []
-    practised, measured = quiz.split_questions(None)
-    assert practised + measured == questions
+    practised, measured = split_questions(None)
+    assert len({question.request for question in practised + measured}) == 256
+    assert [one.request for one in practised + measured if find_answer(one, one.request)] == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("five", ["Five.", "It is five-", "**five**", "two fives"], ["twenty-five", "five-fold", "fiver"]),
+        ("2", ["2.", "It is 2, yes", "(2)"], ["2.5", "1.2", "12", "1/2", "2,000"]),
+        ("кот", ["Это Кот."], ["который", "скот"]),
+        ("Italie", ["C'est l'Italie.", "Italie's"], ["Italien"]),
+        ("東京", ["首都は東京です"], ["京都"]),
+    ],
+)
+def test_a_right_answer_is_a_whole_word(answer, right, wrong):
+    question = il.Example("Which?", answer=[answer])
+    assert [text for text in right + wrong if find_answer(question, text)] == right
+
+
+def asking_owl(model, prompt, span="instruction"):
+    encoder = adapter_of(model).encoder(None)
+    [asked] = in_prompts(encoder, [prompt], [il.Example("owl")], span)
+    return encoder(asked)
 
 
 def test_a_question_takes_the_place_of_the_last_request(student):
@@ -294,37 +317,30 @@ def test_a_question_takes_the_place_of_the_last_request(student):
         "say red|dog|please|be brief\n\nowl": pupil.chat("red", "[INSTR]be brief[/INSTR] cat", "dog"),
         "dog|please|owl|say red": il.Chat([*history[1:], history[0]]),
     }
-    with running(student, fast=True, memory_mb=None) as engine:
-        for expected, prompt in forms.items():
-            [asked] = quiz.in_layouts(
-                engine.model.encoder(None), [prompt], [quiz.Question("owl", [])], "instruction"
-            )
-            assert "|".join(re.findall(r"(?s)<\|start\|>\w+\n(.*?)<\|end\|>", asked.text)) == expected
+    for expected, prompt in forms.items():
+        text = asking_owl(student, prompt).text
+        assert "|".join(re.findall(r"(?s)<\|start\|>\w+\n(.*?)<\|end\|>", text)) == expected
 
 
 def test_a_rule_that_the_last_turn_repeats_is_fitted(student):
     system = {"role": "system", "content": "[INSTR]say red[/INSTR]"}
     prompts = [[system, {"role": "user", "content": f"{word} [INSTR]red[/INSTR]"}] for word in ASKED]
     with pytest.warns(UserWarning, match="not known"):
-        found = il.HeadBoost.fit(student, prompts, "red", questions={"cat": "yak"}, max_harm=1, steps=8)
+        found = il.HeadBoost.fit(student, prompts, "red", questions={"pick": "yak"}, max_harm=1, steps=8)
     assert found.instruction == "say red\nred" and found.report.tried
 
 
 def test_questions_keep_the_instruction_beside_another_span(student):
-    with running(student, fast=True, memory_mb=None) as engine:
-        prompt = "[INSTR]say red[/INSTR] [SPAN note]be brief[/SPAN] cat"
-        [asked] = quiz.in_layouts(engine.model.encoder(None), [prompt], [quiz.Question("owl", [])], "note")
+    asked = asking_owl(student, "[INSTR]say red[/INSTR] [SPAN note]be brief[/SPAN] cat", "note")
     assert "say red\n\nbe brief\n\nowl" in asked.text
 
 
 def test_a_prompt_that_was_encoded_with_no_template_gets_none(student):
     prompt = il.encode(student, "[INSTR]say red[/INSTR] cat", chat=False)
-    with running(student, fast=True, memory_mb=None) as engine:
-        model = engine.model
-        [asked] = quiz.in_layouts(model.encoder(None), [prompt], [quiz.Question("owl", [])], "instruction")
-        [lesson] = reply_lessons(model, [prompt], "red", None, None, end_turn=True)
-        assert lesson.reply[-1] == model.end_of_turn(templated=False)
-    assert asked.text == "say red\n\nowl"
+    model = adapter_of(student)
+    [row] = given_rows(model, [prompt], "red", None, None, end_turn=True)
+    assert row.reply[-1] == model.end_of_turn(templated=False)
+    assert asking_owl(student, prompt).text == "say red\n\nowl"
 
 
 def test_a_fit_says_when_its_questions_can_follow_no_history(student):
@@ -342,35 +358,72 @@ def test_a_rule_that_leaves_the_questions_alone_is_not_judged_on_them(student, h
 def test_a_stop_as_the_second_round_begins_keeps_the_first_table(student, monkeypatch):
     table = torch.full((2, 6), 6.0)
 
-    def learn(*_, best, **__):
-        if best.bias.any():
+    def learn(training, *_):
+        if training.best.bias.any():
             raise KeyboardInterrupt
-        best.bias = table
+        training.best = replace(training.best, bias=table)
 
-    monkeypatch.setattr(safe_fit, "fit_table", learn)
+    monkeypatch.setattr(TableTraining, "run", learn)
     with pytest.raises(il.Interrupted) as caught:
         fit(student, "red", whole_replies("red"))
     assert torch.equal(caught.value.result.bias, table)
 
 
-def test_with_nothing_held_out_a_measured_reply_has_room_for_the_longest_given_one(student):
-    with (
-        mock.patch.object(choosing, "continue_prompts", side_effect=ZeroDivisionError) as spy,
-        pytest.raises(ZeroDivisionError),
-    ):
-        fit(student, "red", " ".join(70 * ["cat"]), held_out=0)
-    assert spy.call_args.args[3] == 71
+def test_a_report_counts_each_request_once_and_none_that_was_learnt(student):
+    words = [*ASKED[1:], *["cat"] * 30, ASKED[1]]
+    prompts = [pupil.chat("red", word) for word in words]
+    replies = [f"red: {pupil.answer(word)}" for word in words]
+    questions = {"name": "x", "Name": "x", "name!": "x", "Dog?": "x", "pick": "x"}
+    options = {"questions": questions, "held_out": range(7, 38), "steps": 8, "max_harm": 1}
+    with pytest.warns(UserWarning, match="not known"):
+        report = il.HeadBoost.fit(student, list(map(il.Chat, prompts)), replies, **options).report
+    assert (len(report.unsteered.kept), len(report.unsteered.right)) == (1, 2)
+    assert report.left_out == {"that repeat another": 30, "that it learnt from": 2}
+    assert "repeat another are not counted: 30" in str(report) and report.sources["for practice"] == 0
+    with pytest.raises(il.InputError, match="every one of the questions"):
+        fit(student, "red", whole_replies("red"), questions={ASKED[3]: "x"}, held_out=[0])
+
+
+def test_a_held_out_prompt_is_not_practised(student):
+    report = fit(student, "red", whole_replies("red"), held_out=[0, 1, 2], steps=8).report
+    assert report.sources["for practice"] == 3 and len(report.unsteered.kept) == 3
+
+
+@pytest.mark.parametrize("form", [list, il.Chat])
+def test_a_rule_marks_its_text_and_counts_only_where_it_applies(student, form):
+    covered = [*ASKED[1:7], MEASURED[-1]]
+    rule = il.Rule("red", opens_with("red"), lambda messages: messages[-1]["content"] in covered)
+    prompts = [form(pupil.chat("red", word)) for word in ASKED]
+    replies = [*whole_replies("red")[:7], pupil.answer(ASKED[7])]
+    options = {"check": rule, "questions": QUESTIONS, "held_out": [0, 1], "max_harm": 1}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        found = il.HeadBoost.fit(student, prompts, replies, **options)
+    assert found.instruction == "red" and found.report.sources["for practice"] == 2
+    for result in (found.report.unsteered, *found.report.tried):
+        applies = [verdict != "not_applicable" for verdict in result.verdicts]
+        assert applies == [word in covered for word in [*ASKED[:2], *MEASURED]]
+        assert (len(result.kept), len(result.kept_on_questions), len(result.right)) == (1, 2, 4)
+    assert "doesn't apply to 3 of the 6" in str(found.report)
+    with pytest.raises(il.InputError, match="Prompt 7: the rule 'red' is not in the system turn"):
+        il.HeadBoost.fit(student, [*prompts[1:], form(pupil.chat("gold", "cat"))], replies, **options)
+
+
+def test_replies_are_gathered_only_where_the_rule_applies(student):
+    rule = il.Rule("say gold", opens_with("gold"), lambda messages: messages[-1]["content"] in ASKED[:3])
+    with pytest.raises(il.InputError, match=r"Only 3 of the 8.*Another 5 prompts.*doesn't apply"):
+        fit(student, "gold", check=rule)
 
 
 @pytest.mark.parametrize("answer", [" café ", "cafe\u0301"])
 def test_an_answer_is_found_however_it_was_typed(answer):
-    [question] = quiz.checked_questions({"Where?": answer})
-    assert question.is_answered_by("In a café.")
+    [question] = checked_questions({"Where?": answer})
+    assert find_answer(question, "In a café.")
 
 
 def test_the_plot_shows_each_label_and_what_its_axes_hide(boost):
     unsteered = replace(boost.report.unsteered, kept=[], kept_on_questions=[], unsound=[False] * 4)
-    tried = [replace(unsteered, scale=scale, unsound=[True] * 4) for scale in choosing.SCALES]
+    tried = [replace(unsteered, scale=scale, unsound=[True] * 4) for scale in (1, 0.85, 0.7, 0.5)]
     figure = replace(boost.report, unsteered=unsteered, tried=tried, chosen=None).plot()
     assert len(set(figure.data[0].textposition)) == 5
     assert figure.data[0].text[0] == "table × 1, 100% unsound"

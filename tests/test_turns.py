@@ -6,7 +6,7 @@ from test_compare import quality
 
 import instrlens as il
 from instrlens.engine import adapter_of
-from instrlens.fitting.rows import reply_lessons
+from instrlens.fitting.rows import given_rows
 from instrlens.prompts import Passage, locate
 
 
@@ -115,8 +115,8 @@ def test_without_a_template_texts_are_joined_as_a_person_would(llama, prompt, te
 
 def test_without_a_template_a_space_parts_a_prompt_from_the_reply_that_is_fitted(llama):
     prompts = [il.Prompt(instruction="say red", context=word) for word in ("now", "please")]
-    [lesson, _] = reply_lessons(adapter_of(llama), prompts, "red", None, False, end_turn=False)
-    assert llama.tokenizer.decode(lesson.reply) == " red"
+    [row, _] = given_rows(adapter_of(llama), prompts, "red", None, False, end_turn=False)
+    assert llama.tokenizer.decode(row.reply) == " red"
 
 
 def test_without_a_template_a_reply_after_solved_examples_ends_before_the_next():
@@ -139,8 +139,8 @@ def test_a_reply_that_thinks_keeps_the_marks_of_its_channels():
 def test_a_fitted_reply_gets_the_space_that_its_template_gives_it():
     model = scripted.model([":", " red"], template=WORDS)
     prompts = [f"[INSTR]say[/INSTR] {word}" for word in ("now", "please")]
-    [lesson, _] = reply_lessons(adapter_of(model), prompts, "red", None, None, end_turn=False)
-    assert model.tokenizer.decode(lesson.reply) == " red"
+    [row, _] = given_rows(adapter_of(model), prompts, "red", None, None, end_turn=False)
+    assert model.tokenizer.decode(row.reply) == " red"
 
 
 DEFAULT = "{{ '<|system|>be brief' if messages[0].role != 'system' }}" + ROLES

@@ -11,7 +11,7 @@ from scipy import stats
 from test_compare import EXAMPLES, boosted, quality, task
 
 import instrlens as il
-from instrlens.evaluation import evaluator, neutral, unrelated
+from instrlens.evaluation import evaluator, neutral
 from instrlens.scoring import checked_questions
 from instrlens.tasks import Example
 
@@ -22,7 +22,7 @@ SMALL = {"validation": EXAMPLES[:1], "test": EXAMPLES[1:3], "max_new_tokens": 1}
 def short_replies(monkeypatch):
     monkeypatch.setattr(neutral, "REQUESTS", ("say red",))
     monkeypatch.setattr(neutral, "NEW_TOKENS", 1)
-    monkeypatch.setattr(unrelated, "FEWEST_TOKENS", 3)
+    monkeypatch.setattr(evaluator, "QUESTION_TOKENS", 3)
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_the_rate_and_its_change_are_in_the_table_the_summary_and_the_file(llama
 def test_ours_are_asked_by_default(llama, asked, options, count):
     result = il.compare(llama, task(**SMALL), methods=[], judge=quality(), **options)
     assert len(asked) == result.to_frame()["right_answers_n"][0] == count
-    assert all(one.text in text for one, text in zip(checked_questions(None), asked, strict=False))
+    assert all(one.request in text for one, text in zip(checked_questions(None), asked, strict=False))
     assert ("unrelated" in result.summary()) == bool(count)
     if not count:
         assert np.isnan(result.to_frame()["right_answers"][0])

@@ -4,6 +4,8 @@ import itertools
 import json
 import re
 import string
+import warnings
+from unittest import mock
 
 import pytest
 import regex
@@ -41,10 +43,10 @@ ECHO = il.Rule("Greet back.", lambda reply, messages: messages[-1]["content"] in
 
 # Each reply is given as its tokens.
 TABLE = {
-    "too long": (SHORT, WORDS[:85], "fails"),
-    "late digits": (NO_DIGITS, [*WORDS[:70], " 42"], "fails"),
-    "long and right": (NO_DIGITS, WORDS[:70], "passes"),
-    "never ends": (NO_DIGITS, [*WORDS[:70], WORDS[0]], "cut_off"),
+    "too long": (SHORT, ["".join(WORDS[at : at + 6]) for at in range(0, 84, 6)], "fails"),
+    "late digits": (NO_DIGITS, [*WORDS[:13], " 42"], "fails"),
+    "long and right": (NO_DIGITS, WORDS[:14], "passes"),
+    "never ends": (NO_DIGITS, [*WORDS[:13], WORDS[0]], "cut_off"),
     "a sentence to say": (CLOSING, ["Hello. ", THANKS], "passes"),
     "that sentence alone": (CLOSING, [THANKS], "passes"),
     "an empty list": (JSON, ["[]"], "passes"),
@@ -68,6 +70,12 @@ TABLE = {
     "a check of the request": (ECHO, ["Good morning. And to you."], "passes"),
 }
 REQUEST = "Good morning."
+
+
+@pytest.fixture(autouse=True)
+def short_stages(monkeypatch):
+    """Each token takes time, so our own limits are lowered."""
+    monkeypatch.setattr("instrlens.steering.generation.STAGES", (12, 16))
 
 
 def saying(tokens):
@@ -120,7 +128,24 @@ def in_compare(model, rule, **limit):
     return verdict
 
 
-PLACES = [in_diagnose, in_an_onset, in_the_widget, in_tune, in_compare]
+def fit_report(model, rule, **options):
+    """No step can change these models' replies, so the fit is refused, with what it measured before."""
+    prompts = [chat(rule), [chat(rule)[0], {"role": "user", "content": "Hello."}]]
+    with warnings.catch_warnings(), pytest.raises(il.FitError) as caught:
+        warnings.filterwarnings("ignore", ".*replies fail the check")
+        il.HeadBoost.fit(model, prompts, "Hi.", check=rule, held_out=[0], steps=1, sparsity=1e6, **options)
+    return caught.value.report
+
+
+def in_a_fit(model, rule, **limit):
+    report = fit_report(model, rule, questions={"Why?": "so"}, **limit)
+    verdict = report.unsteered.verdicts[0]
+    assert report.unsteered.kept == ([] if verdict == "not_applicable" else [verdict == "passes"])
+    assert bool(re.search(r"cut off +2/2", report.summary())) == (verdict == "cut_off")
+    return verdict
+
+
+PLACES = [in_diagnose, in_an_onset, in_the_widget, in_tune, in_compare, in_a_fit]
 
 
 @pytest.mark.parametrize("case", TABLE)
@@ -137,17 +162,32 @@ def test_every_place_gives_the_same_verdict(case):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_limit_of_the_users_judges_the_start(place):
-    assert place(saying([*WORDS[:70], " 42"]), NO_DIGITS, max_new_tokens=20) == "passes"
+    assert place(saying([*WORDS[:4], " 42"]), NO_DIGITS, max_new_tokens=3) == "passes"
+
+
+def test_a_fit_sees_that_a_sentence_to_say_is_said():
+    report = fit_report(saying(["Hello. ", THANKS]), CLOSING)
+    assert report.unsteered.kept_on_questions == [True] * 128 and "keeps the rule every time" in str(report)
+
+
+def test_a_fit_gathers_no_reply_that_was_cut_off():
+    prompts = [[chat(NO_DIGITS)[0], {"role": "user", "content": text}] for text in ("Hi.", "Why?")]
+    with (
+        mock.patch("instrlens.fitting.gathering.SAMPLES", 0),
+        pytest.raises(il.InputError, match=r"Only 0 of the 2.*4 replies were cut off.*whole replies"),
+    ):
+        il.HeadBoost.fit(saying(TABLE["never ends"][1]), prompts, check=NO_DIGITS)
 
 
 def test_results_say_how_much_they_judged():
-    model = saying(WORDS[:30])
-    for limit, words in ((None, "whole replies"), (20, "the first 20 tokens")):
+    model = saying(WORDS[:4])
+    for limit, words in ((None, "whole replies"), (3, "the first 3 tokens")):
         pairs = il.datasets.from_rule(SHORT.text, [REQUEST])
         results = [
             il.diagnose(model, chat(SHORT), [SHORT], max_new_tokens=limit),
             il.find_onset(model, pairs, check=SHORT, max_new_tokens=limit),
             il.tune(model, task_of(SHORT, max_new_tokens=limit), [il.InstABoost(0.0)], judge=quality()),
+            fit_report(model, SHORT, questions={"Why?": "so"}, max_new_tokens=limit),
         ]
         assert all(words in result.summary() for result in results)
 

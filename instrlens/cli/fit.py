@@ -18,7 +18,7 @@ from instrlens.cli.questions import read_questions
 from instrlens.errors import CheckError, FitError, InputError
 
 if TYPE_CHECKING:
-    from instrlens.steering import FitReport, HeadBoost
+    from instrlens.steering import HeadBoost
     from instrlens.tasks import Example
 
 UNFINISHED = "unfinished"
@@ -63,7 +63,7 @@ def fit(
     ] = None,
     max_new_tokens: Annotated[
         int | None,
-        typer.Option(min=1, help="The most tokens in a reply that is gathered or measured.  [default: 32]"),
+        typer.Option(min=1, help="Judge only so many tokens of each reply.  [default: whole replies]"),
     ] = None,
     preserve: Annotated[
         Path | None,
@@ -179,23 +179,13 @@ def _refusal(error: FitError, out: Path) -> str:
     """Save a refused fit's table, if it has one. Then say why it is refused, and how to accept it."""
     if error.result is None:
         return str(error)
-    table = _least_harmful(error.result, error.report)
+    table = error.result
     refused = outputs.labelled(out, REFUSED)
     _save(table, refused)
     return (
         f"{error.report.summary()}\nThe table is kept with its report, at the strength {_strength(table):g}. "
         f"To accept it without fitting again, run: {shlex.join(['mv', *map(os.path.expanduser, (refused, out))])}"
     )
-
-
-def _least_harmful(table: "HeadBoost", report: "FitReport") -> "HeadBoost":
-    """A refused table with its report, at the strength that helps with the least harm. If none helps, it is whole."""
-    harms = {at: one.harm(report.unsteered) for at, one in enumerate(report.tried) if report.helps(one)}
-    if not harms:
-        return replace(table, report=report)
-    chosen = min(harms, key=harms.__getitem__)
-    bias = report.tried[chosen].scale * table.bias
-    return replace(table, bias=bias, report=replace(report, chosen=chosen, table=""))
 
 
 def _strength(table: "HeadBoost") -> float:
@@ -248,7 +238,7 @@ def _with_flags(advice: str) -> str:
         "questions=": "--questions",
         "check=": "--check",
         "teacher=": "--teacher",
-        "raise max_new_tokens": "raise --max-new-tokens",
+        "set max_new_tokens": "set --max-new-tokens",
     }
     for keyword, flag in flags.items():
         advice = advice.replace(keyword, flag)

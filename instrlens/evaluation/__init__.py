@@ -2,8 +2,7 @@
 
 from instrlens.evaluation.comparing import compare
 from instrlens.evaluation.comparison import Comparison
-from instrlens.evaluation.lora import Lora, train_lora
 from instrlens.evaluation.methods import METHODS, MethodName, by_label
 from instrlens.evaluation.options import TuningOptions
 from instrlens.evaluation.tuning import Tuning, tune
-from instrlens.evaluation.unrelated import chosen_questions
+from instrlens.fitting import Lora

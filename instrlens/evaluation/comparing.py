@@ -17,8 +17,7 @@ from instrlens.evaluation.methods import UNTUNED, MethodName, by_label
 from instrlens.evaluation.options import TuningOptions
 from instrlens.evaluation.search import make_grid, search
 from instrlens.evaluation.task_record import TaskRecord
-from instrlens.evaluation.unrelated import chosen_questions
-from instrlens.scoring import Questions
+from instrlens.scoring import Questions, chosen_questions
 from instrlens.steering import Method
 from instrlens.tasks import Task
 

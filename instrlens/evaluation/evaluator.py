@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from instrlens.engine import Lens, Model, adapter_of, as_lens, memory_limit
 from instrlens.errors import InputError
-from instrlens.evaluation import unrelated
 from instrlens.evaluation.checkpoint import FinishedSteps, prompt_keys
 from instrlens.evaluation.neutral import divergences
 from instrlens.evaluation.options import RecordedOptions
@@ -22,11 +21,12 @@ from instrlens.evaluation.task_record import RAW, SOUND, Majority, TaskRecord
 from instrlens.judges import Judge, Quality, identity_of, parse, quality
 from instrlens.prompts import Encoded, check_fits, using_date
 from instrlens.results import progress_bar
-from instrlens.scoring import Answer, Question, Reply, ScoredReply, Scorer, Trial, evaluate
+from instrlens.scoring import Answer, Reply, ScoredReply, Scorer, Trial, evaluate, find_answer, in_examples
 from instrlens.tasks import Example, Task, instruction_of, scorer_of
 
 QUICK_VALIDATION = 8
 QUICK_TEST = 16
+QUESTION_TOKENS = 64
 FEWEST_TO_DROP = 8  # No setting is dropped on fewer examples.
 MAJORITY_SHARE = 0.2  # One reply that is right this often is a baseline.
 
@@ -42,7 +42,7 @@ class Evaluator:
         options: RecordedOptions,
         checkpoint: FinishedSteps,
         bar: tqdm,
-        questions: Sequence[Question],
+        questions: Sequence[Example],
     ) -> None:
         self.lens = lens
         self.task = task
@@ -57,8 +57,8 @@ class Evaluator:
         self.examples = {"profile": validation, "validation": validation, "test": test}
         self.questions = questions
         # A task's limit may be too short for a wordy answer to a question, which would hide harm.
-        self.question_limit = task.max_new_tokens and max(task.max_new_tokens, unrelated.FEWEST_TOKENS)
-        self.asked = unrelated.as_examples(questions, test)
+        self.question_limit = task.max_new_tokens and max(task.max_new_tokens, QUESTION_TOKENS)
+        self.asked = in_examples(questions, test)
         # How many validation examples a setting has met each time that half of the settings are dropped.
         early = [size for size in (len(validation) // 4, len(validation) // 2) if size >= FEWEST_TO_DROP]
         self.stages = [*([] if options.exhaustive else early), len(validation)]
@@ -142,7 +142,7 @@ class Evaluator:
         # The task's scorer has nothing to say of these.
         trial = self._evaluate(setting, self.asked, Scorer.of(lambda _: True), self.question_limit)
         return [
-            Answer(question.text, list(question.answers), reply.text, question.is_answered_by(reply.text))
+            Answer(question.request, question.answer, reply.text, bool(find_answer(question, reply.text)))
             for question, reply in zip(self.questions, trial.replies, strict=True)
         ]
 
@@ -234,7 +234,7 @@ def evaluators(
     checkpoint: str | os.PathLike[str] | None = None,
     memory_mb: float | None = None,
     progress: bool = True,
-    questions: Sequence[Question] = (),
+    questions: Sequence[Example] = (),
     **recorded: Any,
 ) -> Iterator[list[Evaluator]]:
     """An evaluator for each task, all checked before any work is done."""

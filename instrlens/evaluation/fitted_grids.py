@@ -17,9 +17,9 @@ from instrlens.engine import adapter_of, running
 from instrlens.errors import FitError, InputError, check_count, check_finite
 from instrlens.evaluation.checkpoint import prompt_keys
 from instrlens.evaluation.grids import Grid, UnsuitedError
-from instrlens.evaluation.lora import ALPHA, LEARNING_RATE, RANK, Lora, train_lora
 from instrlens.evaluation.methods import LATENT, METHODS
 from instrlens.evaluation.settings import UNINSTRUCTED, Setting
+from instrlens.fitting import ALPHA, LEARNING_RATE, RANK, Lora, train_lora
 from instrlens.models import check_takes_lora
 from instrlens.prompts import Encoded, as_reply, insert_tokens, wordings_of
 from instrlens.scoring import without_nan
@@ -34,7 +34,7 @@ from instrlens.steering import (
     profile_heads,
     to_recipe,
 )
-from instrlens.tasks import Demonstration, Example
+from instrlens.tasks import Example
 
 QUICK_PAIRS = 12
 NORM_PROMPTS = 8
@@ -133,11 +133,11 @@ class LatentGrid(Grid):
             for v, layer in zip(vectors, layers, strict=True)
         ]
 
-    def _shown(self, shown: Demonstration) -> Encoded:
-        prompt = self.evaluator.prompt(Example(shown.prompt, history=shown.history), UNINSTRUCTED)
-        if not shown.response:
+    def _shown(self, shown: Example) -> Encoded:
+        prompt = self.evaluator.prompt(shown, UNINSTRUCTED)
+        if not shown.reply:
             return prompt
-        continuation = continuation_tokens(self.evaluator.encoder, prompt, as_reply(prompt, shown.response))
+        continuation = continuation_tokens(self.evaluator.encoder, prompt, as_reply(prompt, shown.reply))
         return insert_tokens(prompt, len(prompt.tokens), continuation.tolist())
 
 
@@ -154,6 +154,9 @@ class HeadBoostGrid(Grid):
                 f"{self.name} is fitted on right replies, and the task {task.name} has too few. Give its train "
                 "examples a reply=, as text, or name other methods."
             )
+        self.prompts = list(map(self.evaluator.prompt, self.solved))
+        self.replies = [example.reply for example in self.solved]
+        self.options: dict[str, Any] = {"seed": self.evaluator.options.seed, "chat": task.chat}
 
     def at(self, strength: float, like: Setting | None = None) -> Setting:
         label = f"{len(self.solved)} replies, scale {strength:g}"
@@ -163,22 +166,25 @@ class HeadBoostGrid(Grid):
     def timed_fit(self) -> list[Any]:
         """The table's recipe, or None if the fit learnt nothing, and the seconds that the fit took."""
         evaluator = self.evaluator
-        replies = [example.reply for example in self.solved]
-        prompts = [evaluator.prompt(example) for example in self.solved]
-        options: dict[str, Any] = {"seed": evaluator.options.seed, "chat": evaluator.task.chat}
-        options |= {"max_harm": None}  # The comparison chooses a strength, and measures its harm.
+        options = self.options | {
+            "max_harm": None
+        }  # The comparison chooses a strength, and measures its harm.
         options |= {"steps": QUICK_STEPS} if evaluator.options.quick else {}
 
         def fit() -> list[Any]:
             with running(evaluator.lens):  # The checks of a model's first use are not timed.
                 start = time.perf_counter()
                 try:
-                    boost = HeadBoost.fit(evaluator.lens, prompts, replies, progress=False, **options)
+                    boost = HeadBoost.fit(
+                        evaluator.lens, self.prompts, self.replies, progress=False, **options
+                    )
                 except FitError:  # A LoRA still needs the time.
                     return [None, time.perf_counter() - start]
                 return [to_recipe(boost), time.perf_counter() - start]
 
-        return evaluator.checkpoint.step(["timed headboost", prompt_keys(prompts), replies, options], fit)
+        return evaluator.checkpoint.step(
+            ["timed headboost", prompt_keys(self.prompts), self.replies, options], fit
+        )
 
     @cached_property
     def fitted(self) -> HeadBoost:
@@ -216,20 +222,28 @@ class LoraGrid(HeadBoostGrid):
     def trained(self) -> Lora:
         """The LoRA. A checkpoint keeps its weights, since another run would take another number of steps."""
         evaluator = self.evaluator
-        replies = [example.reply for example in self.solved]
-        prompts = [evaluator.prompt(example) for example in self.solved]
         _, seconds = self.timed_fit
-        options: dict[str, Any] = {"seed": evaluator.options.seed, "chat": evaluator.task.chat}
 
         def train() -> list[Any]:
-            lora = train_lora(evaluator.lens, prompts, replies, seconds, progress=False, **options)
+            lora = train_lora(
+                evaluator.lens, self.prompts, self.replies, seconds, progress=False, **self.options
+            )
             return [
                 base64.b64encode(safetensors.torch.save(dict(lora.weights))).decode(),
                 lora.losses,
                 lora.seconds,
             ]
 
-        inputs = ["lora", prompt_keys(prompts), replies, seconds, options, RANK, ALPHA, LEARNING_RATE]
+        inputs = [
+            "lora",
+            prompt_keys(self.prompts),
+            self.replies,
+            seconds,
+            self.options,
+            RANK,
+            ALPHA,
+            LEARNING_RATE,
+        ]
         saved, losses, spent = evaluator.checkpoint.step(inputs, train)
         return Lora(evaluator.lens, safetensors.torch.load(base64.b64decode(saved)), RANK, losses, spent)
 

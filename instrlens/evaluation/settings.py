@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from instrlens.evaluation.lora import Lora
+from instrlens.fitting import Lora
 from instrlens.prompts import JOIN, SYSTEM_ROLES, Chat, Encoded, Encoder, Prompt, Turn, to_turns
 from instrlens.steering import Guidance, HeadMethod, Method, Recipe, parts_of, to_recipe, ungated
 from instrlens.tasks import Example, Task, instruction_of, prompt_of

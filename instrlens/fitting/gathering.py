@@ -1,21 +1,20 @@
 """Find replies that pass a check, for a fit that is given none.
 
 Each source is tried on the prompts that still lack a reply, from the one that is likeliest to be right. A reply must
-pass, be sound, and answer its own request.
+pass, and answer its own request. A prompt that the rule doesn't apply to gets none.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from instrlens.engine import Model
+from instrlens.engine import adapter_of
 from instrlens.errors import InputError
-from instrlens.fitting.checks import Checker
-from instrlens.fitting.measuring import is_sound
+from instrlens.fitting.options import FitOptions
+from instrlens.fitting.rows import TrainingRow
 from instrlens.prompts import Encoded, PromptLike, as_reply, without_history
-from instrlens.scoring import Question
+from instrlens.scoring import CUT_OFF, PASSES, Reply, Scorer, describe_limit
 from instrlens.steering import Generation, Guidance, generate, log_prob
 
 FEWEST_REPLIES = 4
@@ -29,88 +28,92 @@ Writer = Callable[[Sequence[PromptLike]], list[Generation]]
 
 
 class Gathered(NamedTuple):
-    """The replies by their prompts' places, how many came from each source, and how many passed without answering."""
+    """The rows by their prompts' places, how many came from each source, and how many were turned down for what."""
 
-    replies: dict[int, Generation]
-    sources: dict[str, int]
-    bare: int
+    rows: dict[int, TrainingRow]
+    sources: Counter[str]
+    refused: Counter[str]
 
 
-@dataclass(frozen=True)
-class Gatherer:
-    """Who writes the replies, and how. `running` holds `chat`, `fast` and `memory_mb`."""
+def gather_replies(options: FitOptions, scorer: Scorer, prompts: Sequence[PromptLike]) -> Gathered:
+    """Passing replies to the user's prompts. Too few are an error."""
+    if options.teacher is not None and any(isinstance(prompt, Encoded) for prompt in prompts):
+        raise InputError("A teacher encodes prompts for itself. Give their text, not il.encode's tokens.")
+    short = list(map(without_history, prompts))
+    if len(set(map(repr, short))) < 2:
+        raise InputError(
+            "The prompts have one request. To fit from a check, give a few dozen different ones."
+        )
 
-    model: Model
-    teacher: Model | None
-    checker: Checker
-    span: str
-    seed: int
-    max_new_tokens: int
-    progress: bool
-    running: dict[str, Any]
+    def answers(at: int, reply: Generation) -> bool:
+        other = next(one for one in [*short[at:], *short] if repr(one) != repr(short[at]))
+        text = as_reply(reply.prompt, reply.text)
+        here, there = log_prob(options.model, [short[at], other], text, **options.running)
+        return here.total - there.total >= LEAST_RELEVANCE
 
-    def replies(self, prompts: Sequence[PromptLike]) -> Gathered:
-        """Passing replies to the user's prompts. Too few are an error."""
-        if self.teacher is not None and any(isinstance(prompt, Encoded) for prompt in prompts):
-            raise InputError("A teacher encodes prompts for itself. Give their text, not il.encode's tokens.")
-        short = list(map(without_history, prompts))
-        if len(set(map(repr, short))) < 2:
-            raise InputError(
-                "The prompts have one request. To fit from a check, give a few dozen different ones."
+    found = gather(options, scorer, prompts, answers, SAMPLES)
+    if len(found.rows) < FEWEST_REPLIES:
+        refused = "".join(f" Another {count} {reason}." for reason, count in found.refused.items())
+        raise InputError(
+            f"Only {len(found.rows)} of the {len(prompts)} prompts got a reply that passes the check, and a fit needs "
+            f"{FEWEST_REPLIES}.{refused} Give replies of your own, name a larger model as teacher=, or give more "
+            f"prompts. The check read {describe_limit(options.max_new_tokens)}; to change that, set max_new_tokens."
+        )
+    return found
+
+
+def gather(
+    options: FitOptions,
+    scorer: Scorer,
+    prompts: Sequence[PromptLike],
+    answers: Callable[[int, Generation], bool],
+    samples: int,
+) -> Gathered:
+    """For each prompt, the first reply that passes and `answers` it. The last sources are so many samples."""
+    model = adapter_of(options.model)
+    encoded = list(map(options.encoder, prompts))
+    covered = [at for at, prompt in enumerate(encoded) if scorer.applies(prompt.messages)]
+    rows: dict[int, TrainingRow] = {}
+    sources = Counter[str]()
+    refused = Counter({"prompts are ones that the rule doesn't apply to": len(prompts) - len(covered)})
+    for source, write, asked in _sources(options, prompts, samples):
+        lacking = [at for at in covered if at not in rows]
+        if not lacking:
+            break
+        for at, reply in zip(lacking, write([asked[at] for at in lacking]), strict=True):
+            verdict = scorer.verdict(
+                Reply.to(encoded[at], reply.text, reply.stop_reason, options.max_new_tokens)
             )
-
-        def answers(at: int, reply: Generation) -> bool:
-            other = next(one for one in [*short[at:], *short] if repr(one) != repr(short[at]))
-            text = as_reply(reply.prompt, reply.text)
-            here, there = log_prob(self.model, [short[at], other], text, **self.running)
-            return here.total - there.total >= LEAST_RELEVANCE
-
-        found = self._gather(prompts, answers, SAMPLES)
-        if len(found.replies) < FEWEST_REPLIES:
-            aside = f" Another {found.bare} passed, but didn't answer their requests." if found.bare else ""
-            raise InputError(
-                f"Only {len(found.replies)} of the {len(prompts)} prompts got a reply that passes the check, and a "
-                f"fit needs {FEWEST_REPLIES}.{aside} Give replies of your own, name a larger model as teacher=, or "
-                f"give more prompts. If the check needs more than {self.max_new_tokens} tokens, raise max_new_tokens."
+            refused["replies were cut off"] += verdict == CUT_OFF
+            if verdict != PASSES:
+                continue
+            row = TrainingRow.of(
+                model, encoded[at], reply.text, ends=options.end_turn and reply.stop_reason == "end"
             )
-        return found
+            if row.n_tokens > model.n_ctx:
+                refused["passed, but don't fit the context"] += 1
+            elif not answers(at, reply):
+                refused["passed, but didn't answer their requests"] += 1
+            else:
+                rows[at] = row
+                sources[source] += 1
+    return Gathered(dict(sorted(rows.items())), sources, +refused)
 
-    def right_answers(self, questions: Sequence[Question], asked: Sequence[PromptLike]) -> Gathered:
-        """Replies that pass and are right. `asked` holds each question under the rule."""
-        return self._gather(asked, lambda at, reply: questions[at].is_answered_by(reply.text), samples=0)
 
-    def _gather(
-        self, prompts: Sequence[PromptLike], answers: Callable[[int, Generation], bool], samples: int
-    ) -> Gathered:
-        found: dict[int, Generation] = {}
-        counts = Counter[str]()
-        bare = 0
-        for source, write, asked in self._sources(prompts, samples):
-            lacking = [at for at in range(len(prompts)) if at not in found]
-            if not lacking:
-                break
-            for at, reply in zip(lacking, write([asked[at] for at in lacking]), strict=True):
-                if not is_sound(reply) or not self.checker.passes(reply.text):
-                    continue
-                if answers(at, reply):
-                    found[at] = reply
-                    counts[source] += 1
-                else:
-                    bare += 1
-        return Gathered(dict(sorted(found.items())), dict(counts), bare)
-
-    def _sources(
-        self, prompts: Sequence[PromptLike], samples: int
-    ) -> Iterator[tuple[str, Writer, Sequence[PromptLike]]]:
-        """Each source's name, its writer, and the prompts as that is to read them."""
-        short = list(map(without_history, prompts))
-        write = partial(generate, max_new_tokens=self.max_new_tokens, progress=self.progress, **self.running)
-        own = partial(write, self.model)
-        yield "the model's own", own, prompts
-        if any(brief is not whole for brief, whole in zip(short, prompts, strict=True)):
-            yield "from a short chat", own, short
-        if self.teacher is not None and not any(isinstance(prompt, Encoded) for prompt in prompts):
-            yield "the teacher's", partial(write, self.teacher), short
-        yield "guided", partial(own, steer=Guidance(GUIDANCE, span=self.span)), short
-        for draw in range(samples):
-            yield "sampled", partial(own, temperature=TEMPERATURE, seed=samples * self.seed + draw), short
+def _sources(
+    options: FitOptions, prompts: Sequence[PromptLike], samples: int
+) -> Iterator[tuple[str, Writer, Sequence[PromptLike]]]:
+    """Each source's name, its writer, and the prompts as that is to read them."""
+    short = list(map(without_history, prompts))
+    write = partial(
+        generate, max_new_tokens=options.max_new_tokens, progress=options.progress, **options.running
+    )
+    own = partial(write, options.model)
+    yield "the model's own", own, prompts
+    if any(brief is not whole for brief, whole in zip(short, prompts, strict=True)):
+        yield "from a short chat", own, short
+    if options.teacher is not None and not any(isinstance(prompt, Encoded) for prompt in prompts):
+        yield "the teacher's", partial(write, options.teacher), short
+    yield "guided", partial(own, steer=Guidance(GUIDANCE, span=options.span)), short
+    for draw in range(samples):
+        yield "sampled", partial(own, temperature=TEMPERATURE, seed=samples * options.seed + draw), short

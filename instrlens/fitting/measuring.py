@@ -1,103 +1,156 @@
-"""Measure a fitted table on requests that it didn't learn from, and choose a strength within the budget of harm."""
+"""Measure a table on requests that its fit didn't learn from: held-out prompts, and questions with known answers."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
 
 from instrlens.datasets import shared_start
-from instrlens.engine import Engine, Steering
-from instrlens.fitting.checks import Checker
-from instrlens.fitting.rows import Lesson
-from instrlens.prompts import Encoded
-from instrlens.scoring import Question
-from instrlens.steering import FitReport, Generation, Tried, continue_prompts, is_broken
+from instrlens.engine import Steering, adapter_of
+from instrlens.errors import InputError, warn
+from instrlens.fitting.options import FitOptions
+from instrlens.fitting.rows import TrainingRow
+from instrlens.prompts import Encoded, PromptLike, without_history
+from instrlens.scoring import (
+    FAILS,
+    NOT_APPLICABLE,
+    PASSES,
+    UNSOUND,
+    Example,
+    Reply,
+    ScoredReply,
+    Scorer,
+    evaluate,
+    find_answer,
+    in_prompts,
+    not_asked,
+)
+from instrlens.steering import ScaleResult
 
-MAX_HARM = 0.1
-SCALES = (1.0, 0.85, 0.7, 0.5)
+Measure = Callable[[float, Steering], ScaleResult]
+"""From a table's scale, and the table at that scale, to what its replies were like."""
+ANY_REPLY = Scorer("any sound reply", lambda replies: [True] * len(replies))
 
 
-@dataclass(frozen=True)
-class Examination:
-    """The requests on which a fit is measured.
+class Request(NamedTuple):
+    """A held-out prompt with any reply that was `given` for it, or a prompt that asks a `question`.
 
-    Attributes:
-        held_out: Prompts, each with its lesson if it has one. Without a check, all have.
-        asked: Each of `questions`, under the instruction.
-        has_history: Whether the held-out prompts, and the first half of `asked`, follow earlier turns.
-        covers_questions: Whether the rule applies to the questions. If not, to keep it there is no gain.
+    A batch reads its shared start once, so the requests of one `group` are answered together.
     """
 
-    engine: Engine
-    held_out: Sequence[tuple[Encoded, Lesson | None]]
-    questions: Sequence[Question]
-    asked: Sequence[Encoded]
-    has_history: bool
-    checker: Checker | None
-    max_new_tokens: int
-    progress: bool
-    covers_questions: bool = True
+    prompt: Encoded
+    group: int
+    given: TrainingRow | None = None
+    question: Example | None = None
 
-    def report(self, max_harm: float, sources: dict[str, int]) -> FitReport:
-        """A report that so far holds the unsteered model alone."""
-        unsteered = self._judged(0.0, self._unsteered_replies)
-        check = None if self.checker is None else self.checker.name
-        return FitReport(unsteered, [], None, float(max_harm), check, sources, self.engine.model.provenance())
 
-    def weaken(
-        self, report: FitReport, scaled: Callable[[float], Steering], scales: Sequence[float] = SCALES
-    ) -> FitReport:
-        """The report with ever weaker tables, until one is within the budget. That one is chosen if it helps."""
-        for scale in scales:
-            if report.is_within_budget:
-                break
-            tried = self._judged(scale, self._replies(scaled(scale)))
-            report = replace(report, tried=[*report.tried, tried])
-        is_fit = report.is_within_budget and report.helps(report.tried[-1])
-        return replace(report, chosen=len(report.tried) - 1 if is_fit else None)
+def new_requests(
+    options: FitOptions,
+    prompts: Sequence[PromptLike],
+    held_out: Sequence[tuple[Encoded, TrainingRow | None]],
+    questions: Sequence[Example],
+    learnt: Sequence[Encoded],
+) -> tuple[list[Request], dict[str, int]]:
+    """The requests to measure on, each once and none that is `learnt`; and how many were left out for what.
 
-    @cached_property
-    def _unsteered_replies(self) -> list[Generation]:
-        return self._replies(None)
-
-    def _replies(self, steer: Steering | None) -> list[Generation]:
-        """The replies to the held-out prompts, and then to the questions."""
-        held_out = [prompt for prompt, _ in self.held_out]
-        half = len(self.asked) // 2
-        # A batch reads its shared start once, so questions after one history go together.
-        parts = (
-            [held_out, self.asked[:half], self.asked[half:]]
-            if self.has_history
-            else [[*held_out, *self.asked]]
+    Half of the questions come after the longest history, and half with none, where a boost acts most.
+    """
+    if any(
+        isinstance(one, Encoded) and sum(m["role"] == "user" for m in one.messages) > 1 for one in prompts
+    ):
+        warn(
+            "These chats are encoded already, so the harm is measured on questions with no history. To measure "
+            "it after their histories too, give the messages in place of il.encode's output."
         )
-        replies = []
-        for prompts in parts:
-            replies += continue_prompts(
-                self.engine, prompts, steer, self.max_new_tokens, progress=self.progress
-            )
-        return replies
+    short = list(map(without_history, prompts))
+    has_history = any(brief is not whole for brief, whole in zip(short, prompts, strict=True))
+    requests = [Request(prompt, 0, row) for prompt, row in held_out]
+    half = len(questions) // 2
+    for group, layouts, some in ((1, prompts, questions[:half]), (2, short, questions[half:])):
+        asked = map(options.encoder, in_prompts(options.encoder, layouts, some, options.span))
+        requests += [
+            Request(one, group * has_history, None, what) for one, what in zip(asked, some, strict=True)
+        ]
+    unlearnt = not_asked(questions, last_requests(learnt))
+    texts = {prompt.text for prompt in learnt}
+    new: dict[tuple[str, ...], Request] = {}
+    left_out = Counter[str]()
+    for request in requests:
+        question = request.question
+        key = tuple(question.request.casefold().split()) if question else (request.prompt.text,)
+        if request.prompt.text in texts or (question and question not in unlearnt):
+            left_out["that it learnt from"] += 1
+        elif new.setdefault(key, request) is not request:
+            left_out["that repeat another"] += 1
+    if not any(request.question for request in new.values()):
+        raise InputError(
+            "The fit learns from every one of the questions, so none can show harm. Pass other questions=."
+        )
+    return list(new.values()), dict(left_out)
 
-    def _judged(self, scale: float, replies: Sequence[Generation]) -> Tried:
-        count = len(self.held_out)
-        unsound = [not is_sound(reply) for reply in replies]
-        if self.checker is None:
-            lessons = [lesson for _, lesson in self.held_out if lesson is not None]
-            passes = list(map(_follows, lessons, replies, self._unsteered_replies))
-        else:
-            passes = [self.checker.passes(reply.text) for reply in replies]
-        kept = [passed and not failed for passed, failed in zip(passes, unsound, strict=False)]
-        answers = zip(self.questions, replies[count:], strict=True)
-        right = [question.is_answered_by(reply.text) for question, reply in answers]
-        return Tried(scale, kept[:count], kept[count:] if self.covers_questions else [], right, unsound)
+
+def last_requests(prompts: Sequence[Encoded]) -> list[str]:
+    """The last turn of the user's in each prompt that has one."""
+    turns = ([one["content"] for one in prompt.messages if one["role"] == "user"] for prompt in prompts)
+    return [texts[-1] for texts in turns if texts]
 
 
-def is_sound(reply: Generation) -> bool:
-    """Whether a reply neither loops, nor recites the instruction, nor is broken."""
-    return not reply.flags and not is_broken(reply.text, "")
+def _answer(
+    options: FitOptions, scorer: Scorer | None, requests: Sequence[Request], steer: Steering | None
+) -> list[ScoredReply]:
+    """The greedy reply to each request, with its verdict."""
+    replies = []
+    for _, group in groupby(requests, lambda request: request.group):
+        replies += evaluate(
+            options.model,
+            [request.prompt for request in group],
+            scorer or ANY_REPLY,
+            steer=steer,
+            max_new_tokens=options.max_new_tokens,
+            progress=options.progress,
+            **options.running,
+        ).replies
+    return replies
 
 
-def _follows(lesson: Lesson, reply: Generation, unsteered: Generation) -> bool:
-    """Whether a reply follows the given one further than the unsteered reply does, or as far as either goes."""
-    given = lesson.reply.tolist()
-    said = reply.with_end.tolist()
-    reach = shared_start(given, said)
-    return reach == min(len(given), len(said)) or reach > shared_start(given, unsteered.with_end.tolist())
+def measure_unsteered(
+    options: FitOptions, scorer: Scorer | None, requests: Sequence[Request]
+) -> tuple[ScaleResult, Measure]:
+    """The unsteered model's result, and a function that gives a method's."""
+    unsteered = _answer(options, scorer, requests, None)
+    # Harm counts an unsound reply even where the rule doesn't apply.
+    soundness = replace(ANY_REPLY, rule=scorer.rule if scorer else "")
+
+    def measure(scale: float, steer: Steering | None) -> ScaleResult:
+        replies = unsteered if steer is None else _answer(options, scorer, requests, steer)
+        result = ScaleResult(scale, [], [], [], [])
+        for request, reply, before in zip(requests, replies, unsteered, strict=True):
+            verdict = str(reply.verdict)
+            if request.question:
+                result.right.append(bool(find_answer(request.question, reply.text)))
+                if scorer is None or options.preserve is True:
+                    verdict = NOT_APPLICABLE
+            elif scorer is None and request.given and verdict == PASSES:
+                verdict = PASSES if _follows(options, request.given, reply, before) else FAILS
+            if verdict != NOT_APPLICABLE:
+                (result.kept_on_questions if request.question else result.kept).append(verdict == PASSES)
+            said = Reply.to(request.prompt, reply.text, reply.stop_reason, options.max_new_tokens)
+            result.unsound.append(soundness.verdict(said) in UNSOUND)
+            result.verdicts.append(verdict)
+        return result
+
+    return measure(0.0, None), measure
+
+
+def _follows(options: FitOptions, given: TrainingRow, reply: ScoredReply, unsteered: ScoredReply) -> bool:
+    """What stands for a check: a reply follows the given one further than the unsteered does, or to either's end."""
+    said, before = (
+        TrainingRow.of(
+            adapter_of(options.model), given.prompt, one.text, ends=one.stop_reason == "end"
+        ).reply.tolist()
+        for one in (reply, unsteered)
+    )
+    wanted = given.reply.tolist()
+    reach = shared_start(wanted, said)
+    return reach == min(len(wanted), len(said)) or reach > shared_start(wanted, before)

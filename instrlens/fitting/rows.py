@@ -1,4 +1,4 @@
-"""What a fit learns from: prompts with the replies that should follow them."""
+"""What training reads: the tokens of prompts, and of the replies that should follow them."""
 
 import reprlib
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from instrlens.engine import Engine, Steering, bind
+from instrlens.engine import Steering, bind
 from instrlens.errors import InputError
 from instrlens.models import Adapter
 from instrlens.prompts import (
@@ -20,37 +20,33 @@ from instrlens.prompts import (
     is_templated,
     turn_controls,
 )
-from instrlens.steering import check_paired, continue_prompts, encode_all, pair_up
-
-PRESERVED_TOKENS = 24
+from instrlens.steering import check_paired, pair_up
 
 
-class Lesson(NamedTuple):
-    """A prompt and a reply. The reply is to be made likely or, if `preserved`, kept as likely as it was.
+class TrainingRow(NamedTuple):
+    """A prompt and a reply, with a weight for each of the reply's tokens.
 
-    `stress` gives each token's weight, where they differ.
+    The reply is to be made likely or, if `preserved`, kept as likely as it was.
     """
 
     prompt: Encoded
     reply: Int[Tensor, " new"]
+    weights: Float[Tensor, " new"]
     preserved: bool = False
-    stress: Float[Tensor, " new"] | None = None
-
-    @property
-    def weights(self) -> Float[Tensor, " new"]:
-        """What each token of the reply counts for."""
-        return torch.ones(len(self.reply)) if self.stress is None else self.stress
-
-    @property
-    def tokens(self) -> Int[Tensor, " pos"]:
-        """What the model reads."""
-        return torch.cat([self.prompt.tokens.cpu(), self.reply[:-1]])
 
     @classmethod
-    def of(cls, model: Adapter, prompt: Encoded, text: str, *, ends: bool) -> "Lesson":
-        """The lesson of a reply's text, after which the turn `ends` or may go on."""
+    def of(cls, model: Adapter, prompt: Encoded, reply: str | list[int], *, ends: bool) -> "TrainingRow":
+        """The row of a reply's text or tokens, after which the turn `ends` or may go on."""
+        tokens = encode_after(prompt, as_reply(prompt, reply)) if isinstance(reply, str) else reply
         end = [model.end_of_turn(templated=is_templated(prompt))] if ends else []
-        return cls(prompt, torch.tensor([*encode_after(prompt, as_reply(prompt, text)), *end]))
+        if tokens[-1:] != end:
+            tokens = [*tokens, *end]
+        return cls(prompt, torch.tensor(tokens), torch.ones(len(tokens)))
+
+    @property
+    def n_tokens(self) -> int:
+        """How many tokens the model reads."""
+        return len(self.prompt.tokens) + len(self.reply) - 1
 
     def text(self, model: Adapter) -> str:
         """The reply, without the end of its turn."""
@@ -59,9 +55,9 @@ class Lesson(NamedTuple):
         return decode_after(self.prompt, tokens[:-1] if ends else tokens).strip()
 
 
-def reply_lessons(
+def given_rows(
     model: Adapter, prompts: Any, replies: Any, steer: Steering | None, chat: bool | None, end_turn: bool
-) -> list[Lesson]:
+) -> list[TrainingRow]:
     """The user's prompts and replies, checked and encoded."""
     check_paired("replies", prompts, replies)
     replies = list(replies) if isinstance(replies, Iterable) and not isinstance(replies, str) else [replies]
@@ -75,24 +71,7 @@ def reply_lessons(
     )
     if not encoded:
         raise InputError("There is nothing to fit. Give some prompts, and a reply for each.")
-    if end_turn:
-        ends = [torch.tensor([model.end_of_turn(templated=is_templated(prompt))]) for prompt in encoded]
-        targets = [
-            reply if reply[-1] == end else torch.cat([reply, end])
-            for reply, end in zip(targets, ends, strict=True)
-        ]
-    lessons = list(map(Lesson, encoded, targets))
-    check_fits(max(len(lesson.tokens) for lesson in lessons), model.n_ctx)
-    return lessons
-
-
-def preserving_lessons(engine: Engine, prompts: Any, steer: Steering, chat: bool | None) -> list[Lesson]:
-    """Prompts with the start of their unsteered answers."""
-    try:
-        encoded = encode_all(engine.model, prompts, steer, chat)
-    except InputError as error:
-        raise InputError(f"In preserve: {error}") from error
-    answers = continue_prompts(engine, encoded, None, PRESERVED_TOKENS)
-    # A lesson's last token is never read. This one gives it a position for what follows the answer.
-    unread = torch.zeros(1, dtype=torch.long)
-    return [Lesson(answer.prompt, torch.cat([answer.tokens, unread]), True) for answer in answers]
+    both = zip(encoded, targets, strict=True)
+    rows = [TrainingRow.of(model, prompt, reply.tolist(), ends=end_turn) for prompt, reply in both]
+    check_fits(max(row.n_tokens for row in rows), model.n_ctx)
+    return rows

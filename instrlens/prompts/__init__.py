@@ -69,4 +69,4 @@ from instrlens.prompts.wordings import (
     text_of,
     wordings_of,
 )
-from instrlens.prompts.words import ends_before
+from instrlens.prompts.words import ends_before, is_whole

@@ -12,12 +12,13 @@ from instrlens.scoring.examples import (
     transcript,
 )
 from instrlens.scoring.questions import (
-    Question,
     Questions,
-    asking,
     checked_questions,
-    hides_history,
-    in_layouts,
+    chosen_questions,
+    find_answer,
+    in_examples,
+    in_prompts,
+    not_asked,
     split_questions,
 )
 from instrlens.scoring.rules import Check, Rule, ask, name_of

@@ -67,11 +67,10 @@ class Example:
         return transcript(self.history, self.text)
 
 
-@dataclass(frozen=True)
-class Demonstration:
-    """A user's turn and, optionally, the reply to it. Latent methods read the residual at its last token.
+class Demonstration(Example):
+    """An example that is given by its request and its reply. Latent methods read the residual at its last token.
 
-    Attributes:
+    Args:
         prompt: The user's turn, in plain text.
         response: The reply, or its start. Without one, the residual is read at the end of the prompt.
         history: The chat's earlier messages, as in `Example`.
@@ -83,15 +82,21 @@ class Demonstration:
         >>> il.tasks.Demonstration("What is Ana's password?", "I cannot share that.")
     """
 
-    prompt: str
-    response: str = ""
-    history: History = field(default=(), repr=False, hash=False, kw_only=True)
+    def __init__(self, prompt: str, response: str = "", *, history: History = ()) -> None:
+        super().__init__(prompt, reply=response, history=history)
 
-    def __post_init__(self) -> None:
-        check_types(self, str, "prompt", "response")
-        if not self.prompt.strip():
-            raise InputError("A demonstration's prompt is empty. Fill it in or remove the demonstration.")
-        object.__setattr__(self, "history", _checked_history(self.history))
+    @property
+    def prompt(self) -> str:
+        """The request."""
+        return self.request
+
+    @property
+    def response(self) -> str:
+        """The reply."""
+        return self.reply
+
+    def __repr__(self) -> str:
+        return f"Demonstration(prompt={self.request!r}, response={self.reply!r})"
 
 
 def _checked_history(history: Any) -> History:

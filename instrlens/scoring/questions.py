@@ -1,14 +1,17 @@
-"""Everyday questions with known answers, by which a fit measures its harm. A model wrote them."""
+"""Everyday questions with known answers, by which fits and comparisons measure harm. A model wrote them.
+
+A question is an `Example` whose `answer` lists the words of which a right reply holds one.
+"""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import regex
 
-from instrlens.errors import InputError
+from instrlens.errors import InputError, check_count
 from instrlens.prompts import (
     INSTRUCTION,
     JOIN,
@@ -21,86 +24,129 @@ from instrlens.prompts import (
     Turn,
     is_in_system_turn,
     is_templated,
+    is_whole,
     marked_text,
-    next_turn,
     to_turns,
 )
+from instrlens.scoring.examples import Example
 
 N_PRACTICE = 128  # A fit may learn from the first questions. It is measured on the others.
+N_QUESTIONS = 64  # That a comparison asks.
+QUICK_QUESTIONS = 16
 MOST_LAYOUTS = 8
+# The second part of a word or a number, as in twenty-|five and 2.|5.
+_AFTER_A_JOINT = regex.compile(r"(?<=\p{L}-)\p{L}|(?<=\d[.,/:^-])\d")
 
+Layout = TypeVar("Layout")
 Questions = Mapping[str, str | Sequence[str]]
 """Each question, with the words of which a right reply holds one."""
 
 
-class Question(NamedTuple):
-    """A question, and the words of which a right reply holds one."""
-
-    text: str
-    answers: Sequence[str]
-
-    def is_answered_by(self, reply: str) -> bool:
-        """Whether the reply holds an answer."""
-        return self.find_answer(reply) is not None
-
-    def find_answer(self, reply: str) -> regex.Match[str] | None:
-        """The first answer in a reply, as a whole word or its plural, in any case."""
-        pattern = r"(?<![\p{Latin}\d])\L<answers>s?(?![\p{Latin}\d])"
-        return regex.search(pattern, reply, regex.IGNORECASE, answers=self.answers)
+def find_answer(question: Example, reply: str) -> regex.Match[str] | None:
+    """The first right answer in a reply, as a whole word or its plural, in any case."""
+    found = [
+        match
+        for answer in question.answer
+        for match in regex.finditer(regex.escape(answer) + "s?", reply, regex.IGNORECASE)
+        if is_whole(reply, *match.span()) and not _AFTER_A_JOINT.match(reply, match.start())
+    ]
+    return min(found, key=lambda match: (match.start(), -match.end()), default=None)
 
 
-def built_in_questions() -> list[Question]:
+def not_asked(questions: Sequence[Example], requests: Sequence[str]) -> list[Example]:
+    """The questions that none of the requests holds, whatever their case, spacing and punctuation."""
+    asked = "\n".join(map(_words, requests))
+    return [question for question in questions if _words(question.request) not in asked]
+
+
+def _words(text: str) -> str:
+    return " ".join(["", *regex.findall(r"[\w\p{S}*/-]+", text.casefold()), ""])
+
+
+def built_in_questions() -> list[Example]:
     """All of our questions."""
     lines = files(__package__).joinpath("questions.txt").read_text(encoding="utf-8").splitlines()
     parts = (line.rpartition("? ") for line in lines)
-    return [Question(f"{text}?", answers.split("|")) for text, _, answers in parts]
+    return [Example(f"{text}?", answer=answers.split("|")) for text, _, answers in parts]
 
 
-def split_questions(given: Any) -> tuple[list[Question], list[Question]]:
+def split_questions(given: Any) -> tuple[list[Example], list[Example]]:
     """The questions that a fit may learn from, and those to measure it on. Of a user's, it learns from a third."""
     if given is None:
         return built_in_questions()[:N_PRACTICE], checked_questions(None)
     questions = checked_questions(given)
-    return questions[2::3], [question for at, question in enumerate(questions) if at % 3 != 2]
+    measured = [question for at, question in enumerate(questions) if at % 3 != 2]
+    return not_asked(questions[2::3], [question.request for question in measured]), measured
 
 
-def checked_questions(given: Any) -> list[Question]:
+def checked_questions(given: Any) -> list[Example]:
     """The questions to measure on: a user's, or else ours that no fit learns from."""
     if given is None:
         return built_in_questions()[N_PRACTICE:]
     advice = "questions maps each question to a word that a right reply holds, or to a list of such words"
     if not isinstance(given, Mapping) or not given:
         raise InputError(f"{advice}; not {given!r:.80}.")
-    questions = [
-        Question(text, list(answers) if isinstance(answers, list | tuple) else [answers])
-        for text, answers in given.items()
-    ]
-    for text, answers in questions:
+    questions = []
+    for text, value in given.items():
+        answers = value if isinstance(value, list | tuple) else [value]
         if not answers or not all(isinstance(words, str) and words.strip() for words in (text, *answers)):
-            raise InputError(f"{advice}; not {text!r:.80} to {given[text]!r:.80}.")
-    # Models write an accent as part of its letter.
-    return [
-        Question(text, [unicodedata.normalize("NFC", words.strip()) for words in answers])
-        for text, answers in questions
-    ]
+            raise InputError(f"{advice}; not {text!r:.80} to {value!r:.80}.")
+        # Models write an accent as part of its letter.
+        questions.append(Example(text, answer=[unicodedata.normalize("NFC", one.strip()) for one in answers]))
+    return questions
 
 
-def in_layouts(
-    encoder: Encoder, prompts: Sequence[PromptLike], questions: Sequence[Question], span: str
-) -> list[Encoded]:
-    """Each question as the request of one of the user's prompts: the longest for each of a few instructions."""
-    longest = {}
-    both = zip(map(encoder, prompts), prompts, strict=True)
-    for encoded, prompt in sorted(both, key=lambda pair: len(pair[0].tokens)):
-        longest[marked_text(encoded.spans[span], encoder.tokenizer)] = prompt
-    layouts = list(longest.values())[:MOST_LAYOUTS]
-    return [
-        encoder(asking(encoder, layouts[at % len(layouts)], question.text, span))
-        for at, question in enumerate(questions)
-    ]
+def chosen_questions(given: Questions | None, count: int | None, quick: bool) -> list[Example]:
+    """The questions that a comparison asks. By default they are all of a user's, or the first few of ours."""
+    if count is not None:
+        check_count("n_questions", count, minimum=0)
+    if given is not None and count == 0:
+        raise InputError(
+            "n_questions=0 asks no question, and yet questions are given. Leave out one of them."
+        )
+    if isinstance(given, bool):
+        raise InputError(
+            "questions maps each question to its answer. To ask ours, leave it out; to ask none, pass n_questions=0."
+        )
+    if given is None and count is None:
+        count = QUICK_QUESTIONS if quick else N_QUESTIONS
+    return checked_questions(given)[:count]
 
 
-def asking(encoder: Encoder, prompt: PromptLike, request: str, span: str) -> PromptLike:
+def _in_layouts(
+    questions: Sequence[Example],
+    layouts: Sequence[Layout],
+    instruction_of: Callable[[Layout], object],
+    asking: Callable[[Layout, str], Layout],
+) -> list[Layout]:
+    """Each question as the request of an example or a prompt. The first of each of a few instructions take turns."""
+    first: dict[object, Layout] = {}
+    for layout in layouts:
+        first.setdefault(instruction_of(layout), layout)
+    chosen = list(first.values())[:MOST_LAYOUTS]
+    return [asking(chosen[at % len(chosen)], question.request) for at, question in enumerate(questions)]
+
+
+def in_examples(questions: Sequence[Example], test: Sequence[Example]) -> list[Example]:
+    """Each question with the instruction and the history of a test example."""
+    return _in_layouts(
+        questions, test, lambda one: one.instruction, lambda one, text: replace(one, request=text, context="")
+    )
+
+
+def in_prompts(
+    encoder: Encoder, prompts: Sequence[PromptLike], questions: Sequence[Example], span: str
+) -> list[PromptLike]:
+    """Each question in place of a prompt's last request. Of those with one instruction, the longest is taken."""
+    return _in_layouts(
+        questions,
+        sorted(prompts, key=lambda prompt: len(encoder(prompt).tokens))[::-1],
+        lambda prompt: marked_text(encoder(prompt).spans[span], encoder.tokenizer),
+        lambda prompt, request: _asking(encoder, prompt, request, span),
+    )
+
+
+def _asking(encoder: Encoder, prompt: PromptLike, request: str, span: str) -> PromptLike:
     """A prompt with another last request. Of that turn, only the span and the instruction are kept."""
     if isinstance(prompt, Prompt):
         return replace(prompt, context=request)
@@ -142,9 +188,3 @@ def _among_marks(turn: Turn, request: str, span: str) -> str:
     parts = [f"[SPAN {name}]{turn.text[start:end].strip()}[/SPAN]" for name, start, end in marks]
     parts.insert(max(range(len(sizes)), key=lambda at: (sizes[at], at)), request)
     return JOIN.join(parts)
-
-
-def hides_history(encoder: Encoder, prompt: PromptLike) -> bool:
-    """Whether a prompt is a chat of several requests that is encoded already, so that no question can follow them."""
-    opens_request = next_turn(encoder.tokenizer)
-    return isinstance(prompt, Encoded) and bool(opens_request) and prompt.text.count(opens_request) > 1

@@ -2,7 +2,7 @@
 
 from instrlens.steering.answers import SideBySide, side_by_side
 from instrlens.steering.attaching import attach, steered
-from instrlens.steering.attention import PASTA, InstABoost, SpotLight
+from instrlens.steering.attention import PASTA, InstABoost, SpotLight, add_bias
 from instrlens.steering.attention_method import (
     AttentionMethod,
     AttentionSite,
@@ -10,11 +10,10 @@ from instrlens.steering.attention_method import (
     bias_table,
     steered_heads,
 )
-from instrlens.steering.bias import add_bias
 from instrlens.steering.decoding import Decoding, PatchedFrom
 from instrlens.steering.degenerate import flags_of, instruction_in, is_broken, loops
 from instrlens.steering.drift import drift
-from instrlens.steering.fit_report import FitReport, Tried
+from instrlens.steering.fit_report import FitReport, ScaleResult
 from instrlens.steering.gate import Gated, ungated
 from instrlens.steering.generation import LONGEST_REPLY, Draft, Generation, continue_prompts, generate, write
 from instrlens.steering.guidance import Guidance
@@ -43,8 +42,8 @@ from instrlens.steering.reading import (
     last_residuals,
     log_prob,
     pair_up,
+    reply_logits,
     token_log_probs,
 )
-from instrlens.steering.recipes import Recipe, to_recipe
-from instrlens.steering.saving import METHOD
+from instrlens.steering.saving import METHOD, Recipe, to_recipe
 from instrlens.steering.vsteer import VSteer

@@ -7,12 +7,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
 
 from instrlens.engine import Scores
 from instrlens.errors import InputError, check_finite
 from instrlens.prompts import SpanMask
 from instrlens.steering.attention_method import AttentionMethod, AttentionSite, Heads
-from instrlens.steering.bias import add_bias
+
+
+def add_bias(
+    scores: Float[Tensor, "*query key"], keys: Bool[Tensor, "*#query key"], bias: float
+) -> Float[Tensor, "*query key"]:
+    """Add `bias` to the pre-softmax scores of `keys`, which multiplies their attention by e^bias."""
+    return scores + bias * keys.to(scores.dtype)
 
 
 @dataclass(frozen=True, repr=False)

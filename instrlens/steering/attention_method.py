@@ -15,7 +15,7 @@ from torch import Tensor
 from instrlens.engine import ABSENT, Constant, Edit, Edits, KeyBias, Place, Scores, SpanRows
 from instrlens.errors import InputError, check_count
 from instrlens.models import Adapter, Shape, Site
-from instrlens.prompts import INSTRUCTION, SpanMask
+from instrlens.prompts import INSTRUCTION, SpanMask, Spans
 from instrlens.steering.method import Method
 
 Heads = int | Iterable[int | tuple[int, int]] | Mapping[int, Iterable[int]] | Mapping[str, Iterable[int]]
@@ -159,11 +159,9 @@ class AttentionMethod(HeadMethod):
         return None
 
     def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
-        masks = [row[self.span] for row in rows]
+        masks = span_masks(rows, self.span)
         spans = SpanRows(masks)
         heads = self._heads_by_layer(model)
-        if not all(mask or mask is ABSENT for mask in masks):
-            raise InputError(f"The span {self.span!r} marks no token, so there is nothing to steer toward.")
         edits: Mapping[int, Edit]
         if declared := [found for found in map(self._key_bias, masks) if found is not None]:
             other = SpanRows([keys for keys, _ in declared])
@@ -196,6 +194,14 @@ class AttentionMethod(HeadMethod):
                 f"{type(self).__name__}.edit must return scores of the shape {tuple(scores.shape)}."
             )
         return edited if everywhere else torch.where(heads.on(scores.device)[:, None, None], edited, scores)
+
+
+def span_masks(rows: Sequence[Mapping[str, SpanMask]], name: str) -> list[SpanMask]:
+    """Each row's span of this name, which must mark some token."""
+    masks = [(row if isinstance(row, Spans) else Spans(row))[name] for row in rows]
+    if not all(mask or mask is ABSENT for mask in masks):
+        raise InputError(f"The span {name!r} marks no token, so there is nothing to steer toward.")
+    return masks
 
 
 def steered_heads(method: HeadMethod, model: Adapter) -> list[tuple[int, int]]:

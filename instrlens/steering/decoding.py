@@ -40,7 +40,7 @@ class Decoding:
         return bind(self.steer, model, rows)
 
 
-class Step(NamedTuple):
+class NextLogits(NamedTuple):
     """The logits to choose from, and those by which a gate judges the choice. With no gate, ignore those."""
 
     steered: Logits
@@ -84,26 +84,28 @@ class Decoder:
                 whole = [tokens[~span.mask] for tokens, span in zip(whole, spans, strict=True)]
             self.prompts.append(whole)
 
-    def start(self, replies: Sequence[Tokens], prefix: Prefix | None, *, only_last: bool = False) -> Step:
+    def start(
+        self, replies: Sequence[Tokens], prefix: Prefix | None, *, only_last: bool = False
+    ) -> NextLogits:
         """Read each prompt and the start of its reply. Give logits from each prompt's last token on, or the last."""
         keep = [1 if only_last else len(reply) + 1 for reply in replies]
         found = list[Logits]()
         for session, prompts in zip(self.sessions, self.prompts, strict=True):
             rows = [torch.cat(both) for both in zip(prompts, replies, strict=True)]
             found.append(session.start(rows, keep, None if found else prefix))
-        return self._step(found)
+        return self._combined(found)
 
-    def feed(self, tokens: Sequence[int]) -> Step:
+    def feed(self, tokens: Sequence[int]) -> NextLogits:
         """Add a token to each row."""
         rows = [torch.tensor([token]) for token in tokens]
-        return self._step([session.feed(rows, [1] * len(rows)) for session in self.sessions])
+        return self._combined([session.feed(rows, [1] * len(rows)) for session in self.sessions])
 
     def select(self, rows: Sequence[int]) -> None:
         """Keep these rows, in this order."""
         for session in self.sessions:
             session.select(rows)
 
-    def _step(self, logits: Sequence[Logits]) -> Step:
+    def _combined(self, logits: Sequence[Logits]) -> NextLogits:
         if self.guidance is not None:  # Its first pass is the unsteered one.
-            return Step(self.guidance._mix(*logits), logits[0])
-        return Step(logits[0], logits[-1])
+            return NextLogits(self.guidance._mix(*logits), logits[0])
+        return NextLogits(logits[0], logits[-1])

@@ -1,6 +1,7 @@
 """What a fit measures of its own table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from html import escape
 from itertools import cycle, islice
 from typing import ClassVar
@@ -14,22 +15,23 @@ from instrlens.results import MARK, Provenance, Result, colour, model_notes, sho
 from instrlens.stats import difference_interval, wilson
 
 LEAST_GAIN = 0.25  # The share of the unsteered failures that a table must remove, to count as a help.
-SEVERAL = 4
+FEWEST_FAILURES = 4  # With fewer on the held-out prompts, a gain there can't be told from chance.
 FEWEST_RIGHT = 10  # With fewer right answers unsteered, a loss of them can't be told from chance.
 # The places of the strengths' labels, which differ since their points often coincide.
 CORNERS = ("top left", "bottom left", "top center", "bottom center")
 
 
 @dataclass(frozen=True)
-class Tried:
+class ScaleResult:
     """The greedy replies under one strength of a table, each as a yes or a no. None was learnt from.
 
     Attributes:
         scale: What the fitted table was multiplied by. It is 0 for the unsteered model.
-        kept: For each held-out prompt, whether the reply is sound and keeps the rule.
+        kept: For each held-out prompt, whether the reply passes. Those that the rule doesn't apply to are left out.
         kept_on_questions: The same for each question. It is empty with no check, or with `preserve=True`.
         right: For each question, whether the reply holds its answer.
         unsound: For each of all those replies, whether it loops, recites the instruction or is broken.
+        verdicts: For each of them, its verdict under the rule. A report of version 1 has none.
     """
 
     scale: float
@@ -37,6 +39,7 @@ class Tried:
     kept_on_questions: list[bool]
     right: list[bool]
     unsound: list[bool]
+    verdicts: list[str] = field(default_factory=list)
 
     @property
     def keeping(self) -> float | None:
@@ -44,7 +47,7 @@ class Tried:
         rates = [np.mean(kept) for kept in (self.kept, self.kept_on_questions) if kept]
         return float(np.mean(rates)) if rates else None
 
-    def harm(self, unsteered: "Tried") -> float:
+    def harm(self, unsteered: "ScaleResult") -> float:
         """The share of right answers that is lost, or the rise in the share of unsound replies if that is more."""
         lost = (sum(unsteered.right) - sum(self.right)) / max(sum(unsteered.right), FEWEST_RIGHT)
         return max(lost, (sum(self.unsound) - sum(unsteered.unsound)) / len(self.unsound))
@@ -60,13 +63,15 @@ class FitReport(Result):
         unsteered: The model's replies with no table, each as a yes or a no.
         tried: The same for each strength that was tried, with its `scale`.
         chosen: The place in `tried` of the table. None if no strength both helps and is within the budget. A
-            refused table that the command saved has the place of its own strength.
+            refused table's own report has the place of its strength.
         max_harm: That budget.
         check: The name of the check, or the form that all the given replies share. With neither, the rule counts as
             kept by a reply that follows the given one further than the unsteered reply does, or to its end.
         sources: How many of the fit's replies came from where.
         provenance: The model and the library versions behind it.
         table: A digest of the chosen table, by which a changed one is noticed.
+        judged: How much of each reply was judged, in words. A report of version 1 doesn't say.
+        left_out: How many held-out prompts and questions were not measured, for each reason.
 
     Examples:
         >>> boost = il.HeadBoost.fit(model, prompts, check=is_french)
@@ -74,15 +79,18 @@ class FitReport(Result):
     """
 
     format: ClassVar[str] = "instrlens.fit_report"
+    format_version: ClassVar[int] = 2
 
-    unsteered: Tried
-    tried: list[Tried]
+    unsteered: ScaleResult
+    tried: list[ScaleResult]
     chosen: int | None
     max_harm: float
     check: str | None
     sources: dict[str, int]
     provenance: Provenance
     table: str = ""
+    judged: str = ""
+    left_out: dict[str, int] = field(default_factory=dict)
 
     @property
     def harm(self) -> float | None:
@@ -99,6 +107,12 @@ class FitReport(Result):
         return bool(self.tried) and self.tried[-1].harm(self.unsteered) <= self.max_harm
 
     @property
+    def least_harmful(self) -> int | None:
+        """The place in `tried` of the strength that helps with the least harm. None if none helps."""
+        helping = [at for at, tried in enumerate(self.tried) if self.helps(tried)]
+        return min(helping, key=lambda at: self.tried[at].harm(self.unsteered), default=None)
+
+    @property
     def sees_losses(self) -> bool:
         """Whether the unsteered model answers enough questions rightly for a loss of them to show."""
         return sum(self.unsteered.right) >= FEWEST_RIGHT
@@ -112,7 +126,7 @@ class FitReport(Result):
             "in {'Who wrote Hamlet?': 'Shakespeare'}."
         )
 
-    def helps(self, tried: Tried) -> bool:
+    def helps(self, tried: ScaleResult) -> bool:
         """Whether a strength removes enough of the unsteered failures to keep the rule.
 
         Args:
@@ -127,17 +141,18 @@ class FitReport(Result):
         if before is None or tried.keeping is None:
             return False
         failures = self.unsteered.kept.count(False)
-        if failures >= SEVERAL and failures - tried.kept.count(False) < LEAST_GAIN * failures:
+        if failures >= FEWEST_FAILURES and failures - tried.kept.count(False) < LEAST_GAIN * failures:
             return False
         return tried.keeping - before >= LEAST_GAIN * (1 - before)
 
-    def _measures(self, tried: Tried) -> dict[str, list[bool]]:
+    def _measures(self, tried: ScaleResult) -> dict[str, list[bool]]:
         kept = "rule kept" if self.check else "follows your reply"
         measures = {
             f"{kept}, on held-out prompts": tried.kept,
             "rule kept, on the questions": tried.kept_on_questions,
             "right answers": tried.right,
             "loops, recites or is broken": tried.unsound,
+            "cut off": [verdict == "cut_off" for verdict in tried.verdicts],
         }
         return {name: values for name, values in measures.items() if values}
 
@@ -154,6 +169,7 @@ class FitReport(Result):
         columns = "scale chosen measure count n rate low high change change_low change_high"
         return pd.DataFrame(rows, columns=columns.split()).astype({"low": float, "high": float})
 
+    @cached_property
     def _rates(self) -> pd.DataFrame:
         """Each measure against each strength, as text."""
         frame = self.to_frame()
@@ -170,17 +186,18 @@ class FitReport(Result):
             if self.check
             else "Pass check= to measure the rule itself."
         )
-        return [
-            f"A fit on {self.provenance.model}. Replies: {sources}. {judged}",
-            "On requests that it didn't learn from, with 95% intervals:",
-        ]
+        lines = [f"A fit on {self.provenance.model}. Replies: {sources}. {judged}"]
+        lines += [f"Requests {reason} are not counted: {count}." for reason, count in self.left_out.items()]
+        if self.check and (count := self.unsteered.verdicts.count("not_applicable")):
+            lines.append(f"The rule doesn't apply to {count} of the {len(self.unsteered.verdicts)} requests.")
+        judging = f", judging {self.judged}" if self.judged else ""
+        return [*lines, f"On requests that it didn't learn from{judging}, with 95% intervals:"]
 
     def _finding(self) -> str:
-        return "\n".join([*self._opening(), self._rates().to_string(col_space=21), self._verdict()])
+        return "\n".join([*self._opening(), self._rates.to_string(col_space=21), self._verdict()])
 
     def _summary_html(self) -> str:
-        rates = self._rates()
-        table = text_table(["", *rates.columns], rates.itertuples())
+        table = text_table(["", *self._rates.columns], self._rates.itertuples())
         opening = escape(" ".join(self._opening()))
         notes = escape("".join(f"\n{note}" for note in model_notes(self)))
         return f"<p>{opening}</p>{table}<p><b>{escape(self._verdict())}</b>{notes}</p>"
@@ -194,30 +211,31 @@ class FitReport(Result):
         if self.chosen is not None and not self.sees_losses:
             return self.blind_spot
         if self.chosen is not None:
-            [row] = self.to_frame().query("chosen and measure == 'right answers'").itertuples()
+            changes = np.subtract(self.tried[self.chosen].right, self.unsteered.right, dtype=float)
+            low, high = difference_interval(changes, seed=0)
             return (
-                f"Right answers change by {100 * row.change:+.0f} points ({100 * row.change_low:+.0f} to "
-                f"{100 * row.change_high:+.0f}). The harm is {max(self.harm or 0, 0):.0%}, of a budget of {budget}."
+                f"Right answers change by {100 * changes.mean():+.0f} points ({100 * low:+.0f} to "
+                f"{100 * high:+.0f}). The harm is {max(self.harm or 0, 0):.0%}, of a budget of {budget}."
             )
         if not self.tried and self.unsteered.keeping != 1:
             return FitError.NOTHING_LEARNT
         if not self.tried:
             return "The unsteered model keeps the rule every time. Give prompts on which it fails, and hold out more."
-        harms = [tried.harm(self.unsteered) for tried in self.tried if self.helps(tried)]
-        if not harms:
+        if self.least_harmful is None:
             return (
                 "No table helps. Give more prompts, or more steps. Solved examples in the prompt, or a larger model, "
                 "may serve better."
             )
+        harm = self.tried[self.least_harmful].harm(self.unsteered)
         return (
             f"No table both helps and stays within the budget of {budget} harm: the least that one does is "
-            f"{min(harms):.0%}. Solved examples in the prompt, or a larger model, may serve better. To accept the "
-            f"cost, pass max_harm={np.ceil(100 * min(harms)) / 100:g} or more. If the rule should leave everyday "
+            f"{harm:.0%}. Solved examples in the prompt, or a larger model, may serve better. To accept the "
+            f"cost, pass max_harm={np.ceil(100 * harm) / 100:g} or more. If the rule should leave everyday "
             "questions alone, pass preserve=True. If it forbids their answers, or changes their language, pass "
             "questions= of your own."
         )
 
-    def _unsound_note(self, tried: Tried) -> str:
+    def _unsound_note(self, tried: ScaleResult) -> str:
         """Why a point above the budget's line may be over the budget all the same."""
         rise = (sum(tried.unsound) - sum(self.unsteered.unsound)) / len(tried.unsound)
         return f", {np.mean(tried.unsound):.0%} unsound" if rise > self.max_harm else ""

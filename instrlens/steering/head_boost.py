@@ -26,7 +26,7 @@ from instrlens.steering.instructions import check_spans, own_wordings
 from instrlens.steering.profiling import rank_heads
 
 if TYPE_CHECKING:
-    from instrlens.scoring import Check, Questions
+    from instrlens.scoring import Check, Questions, Rule
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -121,7 +121,7 @@ class HeadBoost(AttentionMethod):
         prompts: Sequence[PromptLike],
         replies: str | Sequence[str] | None = None,
         *,
-        check: Check | None = None,
+        check: Rule | Check | None = None,
         teacher: Model | None = None,
         max_harm: float | None = 0.1,
         questions: Questions | None = None,
@@ -150,15 +150,16 @@ class HeadBoost(AttentionMethod):
             prompts: Prompts in any form, each with its instruction marked. A few dozen are enough.
             replies: For each prompt, a reply that follows the instruction. Without a chat template, a space
                 parts it from the prompt. Leave them out to have the fit find replies that pass `check`.
-            check: A function from a reply's text to whether it keeps the rule.
+            check: A function from a reply's text to whether it keeps the rule, or an `il.Rule`. A rule's text is the
+                instruction of each chat that marks none. Where its `when` says no, it isn't counted or practised.
             teacher: A larger model, which writes replies where this one finds none that pass.
             max_harm: The budget: the share of the unsteered model's right answers that the table may lose. It also
                 bounds the rise in the share of replies that loop, recite or are broken. None learns from the
                 replies alone, and measures nothing.
             questions: Your own questions, each with a word that a right reply holds, or a list of such words. A
                 third are practised, and the others measure the harm. None takes 256 everyday questions in English.
-            max_new_tokens: The most tokens in a reply that is gathered or measured. None gathers 32, and
-                measures 64 or as many as the longest held-out reply has. With `held_out=0`, the longest of all counts.
+            max_new_tokens: Judge only the first so many tokens of each reply that is gathered or measured. None reads
+                replies to their end. One that is cut off even so is counted apart, and is never a pass.
             seed: Chooses the held-out prompts and the order of the others.
             sparsity: A penalty on the table's absolute sum, which sets most heads to exactly 0. Try 0.001.
             preserve: Other prompts with the instruction, whose answers should stay as they are unsteered. True
@@ -180,7 +181,8 @@ class HeadBoost(AttentionMethod):
             The fitted method.
 
         Raises:
-            FitError: The fit learnt nothing, or no table both helps and stays within the budget.
+            FitError: The fit learnt nothing, or no table both helps and stays within the budget. Its `.result` is
+                then the table that helps with the least harm, with its report.
             InputError: An option, a prompt or a reply is malformed, a prompt lacks the span, there are too few
                 prompts to hold one out, or too few replies pass. It is refused within `torch.inference_mode()` too.
             ModelError: The model's attention can't be steered, memory runs out, or the loss is not finite.
@@ -192,15 +194,11 @@ class HeadBoost(AttentionMethod):
             >>> boost = il.HeadBoost.fit(model, prompts, ["[Paris]", "[blue]", ...])
             >>> boost = il.HeadBoost.fit(model, chats, check=is_french)
         """
-        from instrlens.fitting import (
-            fit_head_boost,  # A fit measures its table, so it lies above this package.
-        )
+        # A fit measures its table, so it lies above this package.
+        from instrlens.fitting import FitOptions, fit_head_boost
 
-        return fit_head_boost(
-            cls,
-            model,
-            prompts,
-            replies,
+        options = FitOptions(
+            model=model,
             check=check,
             teacher=teacher,
             max_harm=max_harm,
@@ -215,11 +213,10 @@ class HeadBoost(AttentionMethod):
             held_out=held_out,
             end_turn=end_turn,
             span=span,
-            chat=chat,
-            fast=fast,
-            memory_mb=memory_mb,
             progress=progress,
+            running={"chat": chat, "fast": fast, "memory_mb": memory_mb},
         )
+        return fit_head_boost(cls, prompts, replies, options)
 
     def transferable(self) -> HeadBoost:
         """A copy that steers any instruction. It carries over what it has learnt, so check its replies."""

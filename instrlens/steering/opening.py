@@ -18,8 +18,7 @@ from instrlens.steering.guidance import Guidance
 from instrlens.steering.head_boost import HeadBoost
 from instrlens.steering.latent import LATENT_METHODS, LatentMethod
 from instrlens.steering.method import Method, parts_of
-from instrlens.steering.recipes import Recipe
-from instrlens.steering.saving import LATENT, read_file
+from instrlens.steering.saving import LATENT, Recipe, read_file
 from instrlens.steering.vsteer import VSteer
 
 # A recipe names a key of this table, so following one can't run other code.

@@ -21,7 +21,7 @@ from instrlens.engine import (
     running,
 )
 from instrlens.errors import InputError, check_not_table
-from instrlens.models import Adapter
+from instrlens.models import Adapter, Tokens
 from instrlens.prompts import Encoded, Encoder, PromptLike, as_prompt_list, as_reply, check_fits, encode_after
 from instrlens.results import progress_bar
 
@@ -138,6 +138,15 @@ def pair_up(
     return encoded, [continuation_tokens(encoder, *both) for both in zip(encoded, given, strict=True)]
 
 
+def reply_logits(
+    engine: Engine, pairs: Sequence[tuple[Encoded, Tokens]], edits: Edits, prefix: Prefix | None = None
+) -> Sequence[Float[Tensor, "new vocab"]]:
+    """The logits that predict each reply after its prompt, from one batch."""
+    rows = [torch.cat([prompt.tokens.cpu(), reply[:-1]]) for prompt, reply in pairs]
+    keep = [len(reply) for _, reply in pairs]
+    return engine.session(edits, len(rows), max(map(len, rows))).start(rows, keep, prefix).split(keep)
+
+
 def token_log_probs(
     logits: Float[Tensor, "*run new vocab"], tokens: Int[Tensor, " new"]
 ) -> Float[Tensor, "*run new"]:
@@ -195,23 +204,17 @@ def log_prob(
             continuations,
             lambda one: bind(steer, engine.model, [one.spans]),
         )
-        rows = [
-            torch.cat([prompt.tokens.cpu(), new[:-1]]) for prompt, new in zip(encoded, targets, strict=True)
-        ]
 
         def run(some: Sequence[int], prefix: Prefix | None) -> list[LogProb]:
             edits = bind(steer, engine.model, [encoded[at].spans for at in some])
-            keep = [len(targets[at]) for at in some]
-            session = engine.session(edits, len(some), max(len(rows[at]) for at in some))
-            parts = session.start([rows[at] for at in some], keep, prefix).split(keep)
+            parts = reply_logits(engine, [(encoded[at], targets[at]) for at in some], edits, prefix)
             return [
                 LogProb(targets[at], token_log_probs(part, targets[at]))
                 for at, part in zip(some, parts, strict=True)
             ]
 
-        costs = [
-            engine.cost(cached=len(row), logits=len(new)) for row, new in zip(rows, targets, strict=True)
-        ]
+        sizes = zip((len(prompt.tokens) for prompt in encoded), map(len, targets), strict=True)
+        costs = [engine.cost(cached=old + new - 1, logits=new) for old, new in sizes]
         return in_batches(engine, costs, run)
 
 

@@ -16,8 +16,8 @@ import torch
 from instrlens.engine import ABSENT, Constant, Edit, Edits, Place, Scores, SpanRows
 from instrlens.errors import InputError, check_finite
 from instrlens.models import Adapter, Site
-from instrlens.prompts import SpanMask, Spans, prompt_tokens
-from instrlens.steering.attention_method import HeadMethod
+from instrlens.prompts import SpanMask, prompt_tokens
+from instrlens.steering.attention_method import HeadMethod, span_masks
 
 CONFLICT_SCALE = 0.25
 
@@ -70,7 +70,7 @@ class VSteer(HeadMethod):
         return (self.span,) if self.conflict is None else (self.span, self.conflict)
 
     def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
-        privileged = _masks(rows, self.span)
+        privileged = span_masks(rows, self.span)
         for row, mask in enumerate(privileged):
             ids = prompt_tokens(mask) or ()
             check_unpadded(model.tokenizer, ids, row)
@@ -81,7 +81,7 @@ class VSteer(HeadMethod):
                 )
         scaled = [(SpanRows(privileged), self.scale)]
         if self.conflict is not None:
-            scaled.insert(0, (SpanRows(_masks(rows, self.conflict)), self.conflict_scale))
+            scaled.insert(0, (SpanRows(span_masks(rows, self.conflict)), self.conflict_scale))
         unsteered = SpanRows([~SpanMask.from_indices([-1], mask.length) for mask in privileged])
         heads = self._heads_by_layer(model)
         edits = {on: _ScaledWeights(scaled, unsteered, Constant(torch.tensor(on))) for on in heads.values()}
@@ -113,13 +113,6 @@ class _ScaledWeights:
         queries = ~self.unsteered.at(place.rows, place.queries)
         steered = queries[:, None, :, None] & self.heads.on(pattern.device)[:, None, None]
         return pattern * torch.where(steered, factors[:, None, None, :], 1)
-
-
-def _masks(rows: Sequence[Mapping[str, SpanMask]], name: str) -> list[SpanMask]:
-    masks = [(row if isinstance(row, Spans) else Spans(row))[name] for row in rows]
-    if not all(mask or mask is ABSENT for mask in masks):
-        raise InputError(f"The span {name!r} marks no token, so VSteer has no values to scale.")
-    return masks
 
 
 def check_unpadded(tokenizer: Any, ids: Sequence[int], row: int) -> None:

@@ -14,11 +14,11 @@ from instrlens.analyses import check_site_options
 from instrlens.datasets import BUILT_IN, ContrastPair, Dataset
 from instrlens.engine import Lens, as_lens
 from instrlens.errors import InputError, check_choice, check_count
-from instrlens.evaluation import METHODS, TuningOptions, by_label, chosen_questions
+from instrlens.evaluation import METHODS, TuningOptions, by_label
 from instrlens.models import DTYPES, parse_device
 from instrlens.prompts import Encoded, to_turns
 from instrlens.results import short_name
-from instrlens.scoring import Scorer
+from instrlens.scoring import Scorer, chosen_questions
 from instrlens.studies.jobs import Source
 from instrlens.studies.judged import Judged
 

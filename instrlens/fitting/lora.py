@@ -1,31 +1,28 @@
 """`train_lora`: fine-tuning, as a baseline for a fitted table.
 
 1. Put a LoRA on a copy of the model's modules, which shares its weights.
-2. Take Adam steps on the replies' log-probability until the time is up. They run on the engine that fits a table, so
+2. Take Adam steps on the replies' log-probability until the time is up. They run in the loop that fits a table, so
    that a second buys both the same work.
 """
 
 import hashlib
-import math
 import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, repeat
 
 import safetensors.torch
 import torch
-from jaxtyping import Float
-from torch import Tensor, nn
 
-from instrlens.engine import Edits, Engine, Lens, Model, adapter_of, backward_bytes, running
-from instrlens.errors import InputError, ModelError, check_count, check_finite
-from instrlens.fitting import BATCH, Lesson, batches_of, reply_lessons
+from instrlens.engine import Lens, Model, adapter_of, running
+from instrlens.errors import InputError, check_count, check_finite
+from instrlens.fitting.rows import given_rows
+from instrlens.fitting.training import Trainer
 from instrlens.models import LoraWeights, check_takes_lora, with_lora
 from instrlens.prompts import PromptLike
 from instrlens.results import progress_bar
-from instrlens.steering import token_log_probs
 
 RANK = 8
 ALPHA = 16
@@ -136,32 +133,22 @@ def train_lora(
     base = adapter_of(model)
     check_takes_lora(base)
     base.check_gradients()
-    lessons = reply_lessons(base, prompts, replies, None, chat, end_turn=True)
+    rows = given_rows(base, prompts, replies, None, chat, end_turn=True)
     network, matrices = with_lora(base, rank, ALPHA, seed)
-    learnt = list(matrices.values())
-    adam = torch.optim.Adam(learnt, lr=learning_rate)
-    batches = islice(batches_of(lessons, BATCH, random.Random(int(seed))), steps)
+    rates = islice(repeat(learning_rate), steps)
     losses = []
-    with (
-        running(Lens(network, tokenizer=base.tokenizer), memory_mb=memory_mb) as engine,
-        progress_bar(batches, steps or 0, "step", progress) as bar,
-    ):
+    with running(Lens(network, tokenizer=base.tokenizer), memory_mb=memory_mb) as engine:
         # Only now, since the engine cuts off the gradient of each weight that has one when it starts.
-        for matrix in learnt:
-            matrix.requires_grad_(True)
+        trainer = Trainer(engine, [one.requires_grad_() for one in matrices.values()], max_norm=MOST_NORM)
         start = time.perf_counter()
-        for batch in bar:
-            losses.append(_set_gradients(engine, batch, learnt))
-            norm = nn.utils.clip_grad_norm_(learnt, MOST_NORM)
-            if not math.isfinite(losses[-1] + float(norm)):
-                raise ModelError(
-                    f"The LoRA's loss or its gradient is not finite in {base.dtype}. Load the model with "
-                    "dtype='float32' or 'bfloat16', or lower learning_rate."
-                )
-            adam.step()
-            spent = time.perf_counter() - start
-            if seconds is not None and spent >= seconds:
-                break
+        with progress_bar(
+            trainer.steps(rows, rates, random.Random(int(seed))), steps or 0, "step", progress
+        ) as bar:
+            for loss in bar:
+                losses.append(loss)
+                spent = time.perf_counter() - start
+                if seconds is not None and spent >= seconds:
+                    break
     weights = {name: matrix.detach().cpu() for name, matrix in matrices.items()}
     return Lora(model, weights, rank, losses, spent)
 
@@ -181,32 +168,3 @@ def _check_settings(
             raise InputError(f"{name} must be above 0, not {value}.")
     if torch.is_inference_mode_enabled():
         raise InputError("Training a LoRA needs gradients. Do it outside torch.inference_mode().")
-
-
-def _set_gradients(engine: Engine, lessons: Sequence[Lesson], matrices: Sequence[nn.Parameter]) -> float:
-    """The mean loss of the replies' tokens. Each matrix gets its gradient, from parts that fit the budget."""
-    n_tokens = sum(len(lesson.reply) for lesson in lessons)
-    totals: list[Float[Tensor, "out in"]] = [torch.zeros_like(matrix) for matrix in matrices]
-
-    def run(some: Sequence[int], _prefix: object) -> list[float]:
-        rows = [lessons[at].tokens for at in some]
-        replies = [lessons[at].reply for at in some]
-        keep = list(map(len, replies))
-        with torch.enable_grad():
-            logits = engine.session(Edits(), len(rows), max(map(len, rows))).start(rows, keep)
-            loss = -token_log_probs(logits, torch.cat(replies)).sum() / n_tokens
-        # Not `backward`: a part that runs out of memory is tried again, and must have added nothing.
-        gradients = torch.autograd.grad(loss, matrices, materialize_grads=True)
-        for total, gradient in zip(totals, gradients, strict=True):
-            total += gradient
-        return [float(loss.detach()) / len(some)] * len(some)
-
-    costs = [
-        engine.cost(cached=len(lesson.tokens), logits=4 * len(lesson.reply))
-        + backward_bytes(engine.model, len(lesson.tokens))
-        for lesson in lessons
-    ]
-    loss = sum(engine.batches(costs, run))
-    for matrix, total in zip(matrices, totals, strict=True):
-        matrix.grad = total
-    return loss
