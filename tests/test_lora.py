@@ -168,7 +168,7 @@ def test_compare_trains_on_the_tables_replies_for_the_tables_time(llama, folder,
     test, alone = (result.outcomes["toy"][name].test for name in ("lora", "instruction"))
     texts = [greedy(expected, example.request, 3, [0, 3]) for example in EXAMPLES[6:]]
     assert [reply.text for reply in test.replies] == texts != [reply.text for reply in alone.replies]
-    assert test.answers[0].text == greedy(expected, "say red", 24, [0, 3]) != alone.answers[0].text
+    assert test.answers[0].text == greedy(expected, "say red", 64, [0, 3]) != alone.answers[0].text
     assert test.setting.startswith("3 replies, 4 steps in ")
     for request, found in zip(neutral.REQUESTS, test.divergences, strict=True):
         prompt = ids_of(request, neutral.INSTRUCTION)
