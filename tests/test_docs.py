@@ -1,8 +1,10 @@
 """The README's code runs, and the reference is whole."""
 
+import inspect
 import os
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -46,3 +48,29 @@ def test_the_readmes_commands_run_on_fewer_pairs(command, tmp_path, monkeypatch)
 def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs" / "api.md").read_text(), re.M))
     assert set(il.__all__) - listed == {"Task", "Example"}  # They are listed with the tasks.
+
+
+def public_functions():
+    for package in (il, il.datasets, il.tasks, il.judges, il.theory):
+        for found in map(partial(getattr, package), package.__all__):
+            members = (
+                inspect.getmembers(found, inspect.isroutine) if inspect.isclass(found) else [("", found)]
+            )
+            for name, member in members:
+                if not name.startswith("_") and getattr(member, "__module__", "").startswith("instrlens"):
+                    yield member
+
+
+def test_a_functions_help_shows_every_keyword_that_it_takes():
+    open_ended = set()
+    for function in filter(inspect.isroutine, public_functions()):
+        parameters = inspect.signature(function).parameters.values()
+        if any(one.kind is one.VAR_KEYWORD for one in parameters):
+            open_ended.add(function.__name__)
+        elif "__signature__" in vars(function):
+            described = re.findall(r"^ {4}(\w+): ", inspect.getdoc(function), re.M)
+            assert {one.name for one in parameters} <= set(described), function
+    # The keywords of these are the user's own names, or depend on the task or the constraint.
+    assert open_ended == {"with_spans", "get", "ifeval_check"}
+    shown = inspect.signature(il.find_onset).parameters
+    assert [shown[name].default for name in ("fast", "seed", "check")] == [True, 0, None]

@@ -195,7 +195,12 @@ def test_a_gate_around_no_steering_costs_nothing_and_a_wanted_phrase_is_no_recit
     answers = [{"kwargs": [{"end_phrase": phrase}]}, np.array([1, 2])]
     examples = [Example(word, answer=answers[at % 2]) for at, word in enumerate(tiny.WORDS[:4])]
     given = il.Task(
-        "toy", f"say {phrase}", lambda *_: True, validation=examples[:2], test=examples[2:], max_new_tokens=1
+        "toy",
+        f"{phrase}? say so",
+        lambda *_: True,
+        validation=examples[:2],
+        test=examples[2:],
+        max_new_tokens=1,
     )
     result = il.compare(llama, given, methods={"gate": [il.Gated(il.InstABoost(0.0))]}, judge=quality())
     assert list(result.generations()["flags"][:2]) == [(), ("recites",)]

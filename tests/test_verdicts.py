@@ -246,3 +246,16 @@ def test_a_rule_refuses_what_is_no_rule():
 )
 def test_what_a_rule_asks_for_is_not_overruled(rule, reply, verdict):
     assert Scorer.of(il.Rule(rule, lambda text: text == reply)).verdict(Reply(reply)) == verdict
+
+
+def test_pairs_from_a_rule_are_judged_by_it():
+    model = saying(["Hello, there."])
+    pairs = il.datasets.from_rule(NO_COMMAS, [REQUEST, "Hi."])
+    for analysis in (il.find_onset, il.screen):
+        assert analysis(model, pairs[:1]).dropped == {"both_fail": 1}
+        assert analysis(model, pairs, check=lambda _: True).dropped == {"both_pass": 2}
+
+
+def test_a_logged_reply_that_hit_its_limit_is_no_pass():
+    logged = chat(SHORT, {"role": "assistant", "content": "It begins", "finish_reason": "length"})
+    assert il.diagnose(saying(["Hello."]), logged, SHORT).turns[0].rules[SHORT.text].given_passes is None

@@ -20,6 +20,7 @@ from instrlens.analyses.figures import Line
 from instrlens.engine import Model, adapter_of
 from instrlens.errors import check_choice, check_count, check_finite
 from instrlens.experiment import Boost, Examples, Measurements, Options, OwnAnswer, Span, run
+from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import INSTRUCTION
 from instrlens.results import hover_text
 from instrlens.stats import Estimate, estimate_mean
@@ -110,6 +111,7 @@ class DepthResult(AnswerScores):
         return over_onset(figure, onset, self.n_layers)
 
 
+@takes_keywords_of(Options)
 def boost_by_depth(
     model: Model,
     examples: Examples,
@@ -135,7 +137,7 @@ def boost_by_depth(
         radius: How many layers a window reaches on each side. With 0 it is one layer.
         layers: The layers l to measure. None is all.
         span: The span to steer toward: a name as in `find_onset`, or a function of the encoded prompt.
-        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`. See `Options`.
+        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`.
 
     Returns:
         Each example's gain in score over no boost, by mode and layer.

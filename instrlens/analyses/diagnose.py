@@ -16,12 +16,14 @@ from typing_extensions import Unpack
 from instrlens.analyses.diagnosis import NO_DROP, DiagnosedTurn, Diagnosis, RuleAtTurn
 from instrlens.engine import EngineOptions, Model, adapter_of, memory_limit
 from instrlens.errors import InputError, check_count, check_options, keeping_work
+from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import INSTRUCTION, SYSTEM_ROLES, Chat, check_fits, check_roles, to_turns, without_rule
 from instrlens.results import progress_bar
 from instrlens.scoring import CUT_OFF, NOT_APPLICABLE, PASSES, Check, Reply, Rule, Scorer
 from instrlens.steering import Generation, generate, log_prob, read_attention
 
 
+@takes_keywords_of(EngineOptions)
 def diagnose(
     model: Model,
     messages: Sequence[Mapping[str, Any]] | Chat,

@@ -35,6 +35,7 @@ from instrlens.experiment import (
     Transplant,
     run,
 )
+from instrlens.keywords import takes_keywords_of
 from instrlens.stats import Estimate
 
 
@@ -91,6 +92,7 @@ class Faithfulness(ScaledEffects):
         return f"Heads patched together at {self._describe_span()}"
 
 
+@takes_keywords_of(Options)
 def faithfulness(
     model: Model,
     dataset: Pairs,
@@ -116,7 +118,7 @@ def faithfulness(
         scoring: Which pairs are usable, as in `find_onset`. None keeps wrongly answered ones too.
         direction: "base_to_source" swaps the two prompts' roles, so 0 is then the source and 1 the base.
         align: "end" or "pad" keeps pairs whose instructions differ in length, as in `find_onset`.
-        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`. See `Options`.
+        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`.
 
     Returns:
         The curve, scaled so that the base is 0 and the source 1.

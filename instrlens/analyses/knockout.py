@@ -19,6 +19,7 @@ from instrlens.analyses.base import AnswerScores, score_record, tidy_table
 from instrlens.analyses.curves import OnsetCurve, panel_of
 from instrlens.engine import Model, adapter_of
 from instrlens.experiment import Examples, Knockout, Measurements, Options, OwnAnswer, Span, run
+from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import INSTRUCTION
 from instrlens.results import stateful
 from instrlens.stats import Estimate, Onset, describe_shape, estimate_mean, locate_onset
@@ -101,6 +102,7 @@ class KnockoutResult(OnsetCurve, AnswerScores):
         return panel.figure(f"change in {self.measure}", title)
 
 
+@takes_keywords_of(Options)
 def knockout_sweep(
     model: Model,
     examples: Examples,
@@ -117,7 +119,7 @@ def knockout_sweep(
             are scored by the right answer's logit minus the other's, as the mean of both prompts.
         answers: The prompts' answers, as `log_prob` takes continuations. Leave it out for contrast pairs.
         span: The span to block: a name as in `find_onset`, or a function of the encoded prompt.
-        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`. See `Options`.
+        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`.
 
     Returns:
         Each example's change by layer, and the onset, after which blocking the span costs less. A hybrid

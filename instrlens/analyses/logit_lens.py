@@ -35,6 +35,7 @@ from instrlens.experiment import (
     best_logit,
     run,
 )
+from instrlens.keywords import takes_keywords_of
 from instrlens.stats import Estimate, estimate_mean
 
 SIDES = ("base", "source")
@@ -100,6 +101,7 @@ class LogitLens(ExperimentResult):
         return f"Logit lens: {self._describe_source()}"
 
 
+@takes_keywords_of(Options, but=("check", "max_new_tokens"))
 def logit_lens(
     model: Model,
     dataset: Pairs,
@@ -115,7 +117,7 @@ def logit_lens(
         dataset: One contrast pair or many.
         scoring: Which pairs are usable, as in `find_onset`. None keeps wrongly answered ones too.
         align: "end" or "pad" keeps pairs whose instructions differ in length, as in `find_onset`.
-        **options: The keywords that all analyses share, such as `steer` and `chat`. See `Options`.
+        **options: The keywords that all analyses share, such as `steer` and `chat`.
 
     Returns:
         Both answers' logits by layer, for both prompts.

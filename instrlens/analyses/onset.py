@@ -40,11 +40,14 @@ from instrlens.experiment import (
     Scoring,
     Span,
     run,
+    with_check_of,
 )
+from instrlens.keywords import takes_keywords_of
 from instrlens.results import stateful
 from instrlens.scoring import FAILS, PASSES
 
 
+@takes_keywords_of(Options)
 def find_onset(
     model: Model,
     dataset: Pairs,
@@ -63,7 +66,7 @@ def find_onset(
     patched run gives the answer of the prompt that the patch came from. A fall of the flip rate is an onset only
     if the runs then give their own prompt's answer.
 
-    With `check=`, a function from a reply's text to True or False, the pairs need no answers and their instructions
+    With `check=`, or on pairs from an `il.Rule`, the pairs need no answers and their instructions
     may differ in length. A pair is then usable if the base's reply passes and the source's fails. It flips if the
     patched reply fails, and is neither unsound nor cut off.
 
@@ -83,7 +86,7 @@ def find_onset(
             counts the pairs whose prompts are no longer both answered correctly.
         align: For pairs with answers whose instructions differ in length. "end" patches them as they are, "pad"
             puts space tokens before the shorter, and None drops them.
-        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`. See `Options`.
+        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`.
 
     Returns:
         The onset and its interval, each span's curve, and the dropped pairs. With no onset, `reason` says why.
@@ -101,6 +104,7 @@ def find_onset(
         >>> pairs = il.datasets.from_rule("Always answer in French.", requests)
         >>> il.find_onset(model, pairs, check=is_french, max_new_tokens=24).replies()
     """
+    options = with_check_of(dataset, options)
     plan = Plan.checked(
         spans=spans,
         layers=layers,

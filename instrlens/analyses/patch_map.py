@@ -36,6 +36,7 @@ from instrlens.experiment import (
     prepare_all,
     run,
 )
+from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import Encoder, SpanMask
 from instrlens.results import MARK, Html, map_figure, text_table, tinted, token_labels
 
@@ -131,6 +132,7 @@ class PatchMap(ExperimentResult):
         )
 
 
+@takes_keywords_of(Options, but=("check", "max_new_tokens"))
 def patch_map(
     model: Model,
     pair: ContrastPair,
@@ -144,7 +146,7 @@ def patch_map(
         model: The model to patch.
         pair: One contrast pair. It is mapped even if the model answers it wrongly.
         align: "pad" allows instructions that differ in length, as in `find_onset`.
-        **options: The keywords that all analyses share, such as `steer` and `chat`. See `Options`.
+        **options: The keywords that all analyses share, such as `steer` and `chat`.
 
     Returns:
         The source answer's logit minus the base answer's, for each layer and token.

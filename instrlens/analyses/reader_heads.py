@@ -29,6 +29,7 @@ from instrlens.engine import (
 )
 from instrlens.errors import InputError, check_count
 from instrlens.experiment import CleanBatch, Examples, Knockout, Measurements, Options, OwnAnswer, Span, run
+from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import INSTRUCTION
 from instrlens.results import add_rings
 from instrlens.stats import Values, estimate_mean
@@ -147,6 +148,7 @@ def _estimate(
     return (gradient / elsewhere.clamp(min=1e-4)).sum(dim=-1).cpu()
 
 
+@takes_keywords_of(Options)
 def reader_heads(
     model: Model,
     examples: Examples,
@@ -165,7 +167,7 @@ def reader_heads(
         answers: The prompts' answers, as `log_prob` takes continuations. Leave it out for contrast pairs.
         confirm: How many heads to check by really blocking their attention to the span. With 0, none is.
         span: The span to block: a name as in `find_onset`, or a function of the encoded prompt.
-        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`. See `Options`.
+        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`.
 
     Returns:
         Each head's estimated loss of score, and the real loss of those that were confirmed.

@@ -13,7 +13,18 @@ from instrlens.analyses.base import ExperimentResult
 from instrlens.analyses.onset_plan import default_spans
 from instrlens.engine import Model
 from instrlens.errors import check_choice
-from instrlens.experiment import SCORINGS, Align, Drop, Options, Pairs, Scoring, TowardSource, run
+from instrlens.experiment import (
+    SCORINGS,
+    Align,
+    Drop,
+    Options,
+    Pairs,
+    Scoring,
+    TowardSource,
+    run,
+    with_check_of,
+)
+from instrlens.keywords import takes_keywords_of
 from instrlens.results import colour, short_name, styled
 from instrlens.stats import MIN_PAIRS
 
@@ -57,6 +68,7 @@ class Screening(ExperimentResult):
         )
 
 
+@takes_keywords_of(Options)
 def screen(
     model: Model,
     dataset: Pairs,
@@ -72,7 +84,7 @@ def screen(
         dataset: One contrast pair or many.
         scoring: "argmax" takes the top token as the answer; "choice" the likelier of the pair's two answers.
         align: "end" or "pad" keeps pairs whose instructions differ in length, as in `find_onset`.
-        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`. See `Options`.
+        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`.
 
     Returns:
         The usable pairs, and what the model said to the others.
@@ -92,7 +104,9 @@ def screen(
         [],
         TowardSource(),
         scoring=scoring,
-        spans={name: name for name in default_spans("patching", options.get("check"))},
+        spans={
+            name: name for name in default_spans("patching", with_check_of(dataset, options).get("check"))
+        },
         aligned=True,
         align=align,
         read=lambda found: Screening(**found.record()),

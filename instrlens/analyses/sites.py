@@ -34,12 +34,14 @@ from instrlens.experiment import (
     Transplant,
     run,
 )
+from instrlens.keywords import takes_keywords_of
 from instrlens.models import ATTENTION_INPUTS, Adapter
 
 PatchedSite = Literal["head", "attn_out", "mlp_out", "resid_pre"]
 CONFIRMED = 8
 
 
+@takes_keywords_of(Options)
 def patch_sites(
     model: Model,
     dataset: Pairs,
@@ -74,7 +76,7 @@ def patch_sites(
         scoring: Which pairs are usable, as in `find_onset`. None keeps wrongly answered ones too.
         direction: "base_to_source" swaps the two prompts' roles, so 0 is then the source and 1 the base.
         align: "end" or "pad" keeps pairs whose instructions differ in length, as in `find_onset`.
-        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`. See `Options`.
+        **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`.
 
     Returns:
         The effects, scaled so that the base is 0 and the source 1.

@@ -35,6 +35,7 @@ from instrlens.experiment import (
     describe_wrong,
     run,
 )
+from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import Spelling, accepted, decode_after, ends_before, is_spelt
 from instrlens.stats import MIN_PAIRS, Onset, estimate_rate, locate_onset, unless_into_neither
 from instrlens.steering import Generation
@@ -158,6 +159,7 @@ def _conclude(found: Measurements, n_layers: int, tokenizer: Any) -> TokenOnsets
     return TokenOnsets(onsets, flips, counted, texts, found.settings["dataset"], **found.record())
 
 
+@takes_keywords_of(Options, but=("check", "max_new_tokens"))
 def find_token_onsets(
     model: Model,
     dataset: Pairs,
@@ -173,7 +175,7 @@ def find_token_onsets(
         model: The model to patch.
         dataset: One contrast pair or many. A pair's two answers may begin with the same token.
         align: "end" or "pad" keeps pairs whose instructions differ in length, as in `find_onset`.
-        **options: The keywords that all analyses share, such as `steer` and `chat`. See `Options`.
+        **options: The keywords that all analyses share, such as `steer` and `chat`.
 
     Returns:
         The flips and the onset of each token of the answer, and the dropped pairs.

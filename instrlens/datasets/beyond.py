@@ -11,6 +11,7 @@ from instrlens.datasets.pairs import Dataset
 from instrlens.datasets.paper import LOOK_UP, ONE_WORD, PLAIN_LOOK_UP, look_up, record
 from instrlens.datasets.words import COUNTRIES, FIELDS, PLACES, TRANSLATIONS, WORD_ENDS, WORD_STARTS
 from instrlens.errors import check_choice, check_count
+from instrlens.keywords import takes_keywords_of
 
 _ASK_COUNTRY = (
     "Name the {} of %s.",
@@ -30,6 +31,7 @@ def _asking(request: str, keywords: Sequence[str], answers: Sequence[str], thing
     return Item(f"{request}\n{ONE_WORD}", f"Question: {request}", keywords, answers, [thing])
 
 
+@takes_keywords_of(DrawOptions)
 def world_knowledge(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     """Give a country's capital or its main language. The prompt holds neither.
 
@@ -55,6 +57,7 @@ def world_knowledge(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     return draw("world_knowledge", make, n, **options)
 
 
+@takes_keywords_of(DrawOptions)
 def natural_instructions(
     n: int = 64, *, kind: Literal["both", "translate", "case"] = "both", **options: Unpack[DrawOptions]
 ) -> Dataset:
@@ -89,6 +92,7 @@ def natural_instructions(
     return draw(name, make, n, **options)
 
 
+@takes_keywords_of(DrawOptions)
 def long_key_value(
     n: int = 64,
     *,

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from random import Random
-from typing import Literal, NamedTuple, TypedDict
+from typing import Annotated, Literal, NamedTuple
+
+from typing_extensions import TypedDict
 
 from instrlens.datasets.pairs import ContrastPair, Dataset
 from instrlens.errors import InputError, check_choice, check_count
@@ -28,10 +30,10 @@ class DrawOptions(TypedDict, total=False):
         >>> il.datasets.key_value(32, seed=1, shots=6, wording="plain")
     """
 
-    seed: int
-    answer_turn: AnswerTurn
-    shots: int
-    wording: Wording
+    seed: Annotated[int, 0]
+    answer_turn: Annotated[AnswerTurn, "user"]
+    shots: Annotated[int, 0]
+    wording: Annotated[Wording, "default"]
 
 
 class Item(NamedTuple):

@@ -7,6 +7,7 @@ from typing_extensions import Unpack
 from instrlens.datasets.drawing import DrawOptions, Item, draw
 from instrlens.datasets.pairs import Dataset
 from instrlens.datasets.words import FIELDS, NAMES, PETS, PLACES, WORD_ENDS, WORD_STARTS
+from instrlens.keywords import takes_keywords_of
 
 ONE_WORD = "Final answer only: one word."
 LOWERCASE = "Final answer only: one word, lowercase."
@@ -41,6 +42,7 @@ def look_up(rng: Random) -> Item:
     return Item(f"{lines}\n{LOOK_UP}\n{ONE_WORD}", f"{lines}\n{PLAIN_LOOK_UP}", keys, values, keys + values)
 
 
+@takes_keywords_of(DrawOptions)
 def key_value(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     """Return the value of the named key.
 
@@ -60,6 +62,7 @@ def key_value(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     return draw("key_value", look_up, n, **options)
 
 
+@takes_keywords_of(DrawOptions)
 def quote_attribution(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     """Name the person who wanted to go to a place.
 
@@ -86,6 +89,7 @@ def quote_attribution(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     return draw("quote_attribution", make, n, **options)
 
 
+@takes_keywords_of(DrawOptions)
 def letter_selection(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     """Return the first or last letter of a word. The words are compounds, not all in a dictionary.
 
@@ -117,6 +121,7 @@ def letter_selection(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     return draw("letter_selection", make, n, **options)
 
 
+@takes_keywords_of(DrawOptions)
 def kv_letter(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     """Two hops: look up a key, then return its value's first letter.
 
@@ -144,6 +149,7 @@ def kv_letter(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     return draw("kv_letter", make, n, **options)
 
 
+@takes_keywords_of(DrawOptions)
 def quote_kv(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     """Two hops: find who wanted a place, then return that person's pet.
 
@@ -173,6 +179,7 @@ def quote_kv(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     return draw("quote_kv", make, n, **options)
 
 
+@takes_keywords_of(DrawOptions)
 def quote_letter(n: int = 64, **options: Unpack[DrawOptions]) -> Dataset:
     """Two hops: find who wanted a place, then return the first letter of that person's name.
 

@@ -7,8 +7,10 @@ from typing_extensions import Unpack
 from instrlens import tables
 from instrlens.datasets.pairs import Dataset
 from instrlens.datasets.rows import TableOptions, build, pair_columns
+from instrlens.keywords import takes_keywords_of
 
 
+@takes_keywords_of(TableOptions)
 def read(path: tables.Location, *, encoding: str | None = None, **options: Unpack[TableOptions]) -> Dataset:
     """Read a file with the columns `base`, `source`, `base_answer` and `source_answer`.
 
@@ -35,6 +37,7 @@ def read(path: tables.Location, *, encoding: str | None = None, **options: Unpac
     return build(file, tables.read(file, pair_columns(options), encoding=encoding), options)
 
 
+@takes_keywords_of(TableOptions)
 def from_frame(frame: Any, **options: Unpack[TableOptions]) -> Dataset:
     """The pairs in a pandas DataFrame.
 
@@ -57,6 +60,7 @@ def from_frame(frame: Any, **options: Unpack[TableOptions]) -> Dataset:
     return build("The DataFrame", tables.frame_rows(frame, pair_columns(options)), options, parsed=True)
 
 
+@takes_keywords_of(TableOptions)
 def from_huggingface(dataset: Any, **options: Unpack[TableOptions]) -> Dataset:
     """The pairs in a Hugging Face dataset.
 

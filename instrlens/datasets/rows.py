@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypedDict
+from typing import Annotated, Any
+
+from typing_extensions import TypedDict
 
 from instrlens import tables
 from instrlens.datasets.answer_cells import ANSWERS, OTHER_ANSWERS, holds_ids, read_answer, warn_of_ids
@@ -35,7 +37,7 @@ class TableOptions(TypedDict, total=False):
 
     columns: Mapping[str, str] | None
     name: str | None
-    match_case: bool
+    match_case: Annotated[bool, False]
     token_ids: bool | None
 
 

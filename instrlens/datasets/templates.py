@@ -14,9 +14,11 @@ from instrlens.datasets.pairs import Dataset
 from instrlens.datasets.rows import PROMPTS, TableOptions, as_prompt, build
 from instrlens.datasets.tagging import Written, is_tagged, texts, with_texts
 from instrlens.errors import InputError, check_options
+from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import as_tagged, to_turns
 
 
+@takes_keywords_of(TableOptions)
 def from_template(
     template: str | Sequence[Mapping[str, Any]],
     rows: Any,

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypedDict, TypeVar
+from typing import Annotated, TypeVar
 
 import torch
+from typing_extensions import TypedDict
 
 from instrlens.engine.cache import Cache
 from instrlens.engine.edits import Edits
@@ -38,9 +39,9 @@ class EngineOptions(TypedDict, total=False):
         progress: False hides the progress bar, which appears once a run has taken two seconds.
     """
 
-    fast: bool
+    fast: Annotated[bool, True]
     memory_mb: float | None
-    progress: bool
+    progress: Annotated[bool, True]
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,13 @@ from instrlens.evaluation.methods import UNTUNED, MethodName, by_label
 from instrlens.evaluation.options import TuningOptions
 from instrlens.evaluation.search import make_grid, search
 from instrlens.evaluation.task_record import TaskRecord
+from instrlens.keywords import takes_keywords_of
 from instrlens.scoring import Questions, chosen_questions
 from instrlens.steering import Method
 from instrlens.tasks import Task
 
 
+@takes_keywords_of(TuningOptions)
 def compare(
     model: Model,
     tasks: Task | Iterable[Task],

@@ -2,7 +2,9 @@
 
 import os
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Annotated
+
+from typing_extensions import TypedDict
 
 from instrlens.errors import InputError, check_count, check_finite
 from instrlens.judges import Judge, Quality
@@ -35,14 +37,14 @@ class TuningOptions(TypedDict, total=False):
     judge: Judge | Quality | str | None
     fluency_floor: float | None
     relevance_floor: float | None
-    sound: bool
-    quick: bool
-    exhaustive: bool
+    sound: Annotated[bool, True]
+    quick: Annotated[bool, False]
+    exhaustive: Annotated[bool, False]
     n_validation: int | None
     checkpoint: str | os.PathLike[str] | None
-    seed: int
+    seed: Annotated[int, 0]
     memory_mb: float | None
-    progress: bool
+    progress: Annotated[bool, True]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from instrlens.evaluation.options import TuningOptions
 from instrlens.evaluation.search import Search, make_grid, search, search_so_far
 from instrlens.evaluation.summary import AT_END, PARTIAL, SOUND_NOTE, describe_unparsed
 from instrlens.evaluation.task_record import SOUND, TaskRecord
+from instrlens.keywords import takes_keywords_of
 from instrlens.results import Provenance, Result
 from instrlens.scoring import MEASURES, Trial, describe_limit, reply_frame
 from instrlens.steering import Method
@@ -108,6 +109,7 @@ class Tuning(Result):
         return strength_figure(self.task, [self.search], colours, self.settings["seed"])
 
 
+@takes_keywords_of(TuningOptions)
 def tune(
     model: Model,
     task: Task,

@@ -26,6 +26,6 @@ from instrlens.experiment.metrics import (
     TowardSource,
     UsersMetric,
 )
-from instrlens.experiment.run import Options, run
+from instrlens.experiment.run import Options, run, with_check_of
 from instrlens.experiment.screening import SCORINGS, Scoring, describe_wrong
 from instrlens.experiment.spans import LAST, Span, check_span, name_of

@@ -12,11 +12,12 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 from typing_extensions import Unpack
 
+from instrlens.datasets import Dataset
 from instrlens.engine import (
     Edits,
     Engine,
@@ -55,8 +56,8 @@ class Options(EngineOptions, total=False):
         steer: A steering method to apply in every run, screening included.
         chat: Whether to use the chat template. By default it is used if there is one.
         seed: For the bootstrap, and for all else that is random. It is 0 by default.
-        check: An `il.Rule`, or its check alone. A pair is then usable if the base's reply
-            passes and the source's fails, and it is scored by that reply of the base's in place of any answers.
+        check: An `il.Rule`, or its check alone. A pair is then usable if the base's reply passes and the source's
+            fails, and it is scored by that reply of the base's in place of any answers.
         max_new_tokens: Judge only so many tokens of each reply. By default replies are read to their end, and their
             first 32 tokens give the log-probability.
     """
@@ -64,7 +65,7 @@ class Options(EngineOptions, total=False):
     max_pairs: int | None
     steer: Steering | None
     chat: bool | None
-    seed: int
+    seed: Annotated[int, 0]
     check: Rule | Check | None
     max_new_tokens: int | None
 
@@ -114,6 +115,7 @@ def run(
         CheckError: The check raised an error, or gave no verdict.
     """
     check_options(options, Options)
+    options = with_check_of(examples, options)
     check_count("seed", options.get("seed", 0), minimum=0)
     if (max_pairs := options.get("max_pairs")) is not None:
         check_count("max_pairs", max_pairs)
@@ -180,6 +182,12 @@ def run(
             ):
                 warn_of_unspelled([label for example in found.examples for label in example.labels], warn)
             return read(found)
+
+
+def with_check_of(examples: Any, options: Options) -> Options:
+    """The options, with the rule that a dataset was made from as their `check` unless they have one."""
+    rule = examples.rule if isinstance(examples, Dataset) else None
+    return options if rule is None or options.get("check") is not None else {**options, "check": rule}
 
 
 def _check_judged(are_judged: Collection[bool], metric: Metric) -> None:

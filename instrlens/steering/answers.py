@@ -8,6 +8,7 @@ import pandas as pd
 
 from instrlens.engine import Model, adapter_of
 from instrlens.errors import InputError
+from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import PromptLike, as_prompt_list, describe
 from instrlens.results import as_text, text_table
 from instrlens.steering.decoding import Decoding
@@ -76,6 +77,7 @@ def _shown(answer: Generation) -> str:
     return answer.text + cut + "".join(f" ⚠ {flag}" for flag in answer.flags)
 
 
+@takes_keywords_of(generate)
 def side_by_side(
     model: Model,
     prompts: PromptLike | Sequence[PromptLike],

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from instrlens.engine import Scores
 from instrlens.errors import InputError, check_finite
+from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import SpanMask
 from instrlens.steering.attention_method import AttentionMethod, AttentionSite, Heads
 
@@ -46,6 +47,7 @@ class InstABoost(AttentionMethod):
         check_finite("bias", self.bias)
 
     @classmethod
+    @takes_keywords_of(AttentionMethod)
     def from_multiplier(cls, multiplier: float, **where: Any) -> InstABoost:
         """Make the boost that multiplies the span's attention by `multiplier`, then renormalises.
 
@@ -68,6 +70,7 @@ class InstABoost(AttentionMethod):
         return cls(math.log(multiplier), **where)
 
     @classmethod
+    @takes_keywords_of(AttentionMethod, but=("layers",))
     def from_onset(cls, onset: Any, bias: float, **where: Any) -> InstABoost:
         """Boost only the layers that read the instruction.
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from instrlens import datasets, tasks
 from instrlens.datasets import BUILT_IN
@@ -141,9 +141,7 @@ def _task(options: dict[str, Any], folder: Path, seed: Any) -> tasks.Task:
 
 
 def _call(name: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    *own, last = inspect.signature(function).parameters.values()
-    [shared] = get_args(last.annotation)  # It is `**options: Unpack[shared]`.
-    known = [*(parameter.name for parameter in own[len(args) :]), *shared.__annotations__]
+    known = list(inspect.signature(function).parameters)[len(args) :]
     for option in options:
         check_choice(f"An option of {name}", option, known)
     return function(*args, **options)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from instrlens import tables
 from instrlens.errors import InputError, check_choice, warn
+from instrlens.keywords import takes_keywords_of
 from instrlens.scoring import Example, system_text
 from instrlens.tables import as_text, quoted_items
 from instrlens.tasks.chat_rows import chat_example, trimmed_messages, up_to_last_reply
@@ -14,6 +15,7 @@ from instrlens.tasks.scorers import TaskScorer
 from instrlens.tasks.task import SPLITS, Task
 
 
+@takes_keywords_of(Task, but=("train", "validation", "test"))
 def read(
     path: tables.Location,
     instruction: str | None,

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from instrlens.errors import InputError, check_count, check_not_table
+from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import SYSTEM_ROLES
 from instrlens.results import preview, shortened
 from instrlens.scoring import (
@@ -260,6 +261,9 @@ class Task:
                     f"{shown.prompt!r} is a demonstration and is also in {held[asked]}. "
                     "Latent methods would be scored on what they were fitted to: use other prompts."
                 )
+
+
+takes_keywords_of(Task, but=("validation", "test"))(vars(Task)["from_examples"].__func__)
 
 
 def _asked(history: History, text: str) -> str:

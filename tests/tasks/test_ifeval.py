@@ -104,7 +104,7 @@ def test_a_comparison_reports_and_saves_the_accuracies(task, tmp_path):
     result = il.load_result(tmp_path / "r.json")
     expected = task.accuracy(task.test[:4], list(result.generations()["text"]))
     assert result.accuracy().drop(columns=["task", "method"]).equals(expected)
-    assert f"{task.options['test_left_out']} of the task's test prompts can't be scored" in result.summary()
+    assert f"{task.options['test_left_out']} of its test prompts are left out" in result.summary()
     assert set(result.to_frame()["task"]) == {"ifeval_part"}
 
 
