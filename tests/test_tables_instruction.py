@@ -154,10 +154,10 @@ def test_the_command_uses_a_files_splits_and_instructions(command, folder, llama
         tmp_path / "r.csv", index=False
     )
     arguments = ["fit", "--model", folder("llama"), "--data", tmp_path / "r.csv", "--out", tmp_path / "t"]
-    status, printed, _ = command(*arguments, "--steps", 2, "--system-turn")
+    status, printed, _ = command(*arguments, "--steps", 2, "--system-turn", "--max-new-tokens", 2)
     table = il.load_method(tmp_path / "t")
     trained = il.HeadBoost.fit(
-        llama, [prompt(*row[:2]) for row in rows[:2]], ["red", "blue"], steps=2, held_out=0
+        llama, [prompt(*row[:2]) for row in rows[:2]], ["red", "blue"], steps=2, held_out=0, max_harm=None
     )
     held_out = il.log_prob(llama, prompt("say red", "rain"), "red<eos>")[0].per_token.mean()
     assert status == 0 and "1 of test left out" in printed and len(table.wordings) == 2

@@ -43,10 +43,10 @@ ECHO = il.Rule("Greet back.", lambda reply, messages: messages[-1]["content"] in
 
 # Each reply is given as its tokens.
 TABLE = {
-    "too long": (SHORT, ["".join(WORDS[at : at + 6]) for at in range(0, 84, 6)], "fails"),
-    "late digits": (NO_DIGITS, [*WORDS[:13], " 42"], "fails"),
-    "long and right": (NO_DIGITS, WORDS[:14], "passes"),
-    "never ends": (NO_DIGITS, [*WORDS[:13], WORDS[0]], "cut_off"),
+    "too long": (SHORT, ["".join(WORDS[at : at + 17]) for at in range(0, 85, 17)], "fails"),
+    "late digits": (NO_DIGITS, [*WORDS[:4], " 42"], "fails"),
+    "long and right": (NO_DIGITS, WORDS[:5], "passes"),
+    "never ends": (NO_DIGITS, [*WORDS[:7], WORDS[0]], "cut_off"),
     "a sentence to say": (CLOSING, ["Hello. ", THANKS], "passes"),
     "that sentence alone": (CLOSING, [THANKS], "passes"),
     "an empty list": (JSON, ["[]"], "passes"),
@@ -75,7 +75,7 @@ REQUEST = "Good morning."
 @pytest.fixture(autouse=True)
 def short_stages(monkeypatch):
     """Each token takes time, so our own limits are lowered."""
-    monkeypatch.setattr("instrlens.steering.generation.STAGES", (12, 16))
+    monkeypatch.setattr("instrlens.steering.generation.STAGES", (4, 13))
 
 
 def saying(tokens):
