@@ -166,9 +166,8 @@ class HeadBoostGrid(Grid):
     def timed_fit(self) -> list[Any]:
         """The table's recipe, or None if the fit learnt nothing, and the seconds that the fit took."""
         evaluator = self.evaluator
-        options = self.options | {
-            "max_harm": None
-        }  # The comparison chooses a strength, and measures its harm.
+        # The comparison chooses a strength, and measures its harm.
+        options: dict[str, Any] = {**self.options, "max_harm": None}
         options |= {"steps": QUICK_STEPS} if evaluator.options.quick else {}
 
         def fit() -> list[Any]:
