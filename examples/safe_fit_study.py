@@ -63,7 +63,9 @@ def table(model, name, seed, path):
     if not path.exists():
         start = time.perf_counter()
         try:
-            il.HeadBoost.fit(model, prompts(name, ANSWERS), replies(name), seed=seed).save(path)
+            il.HeadBoost.fit(model, prompts(name, ANSWERS), replies(name), seed=seed, max_new_tokens=64).save(
+                path
+            )
         except il.FitError as error:
             print(error)
             return None

@@ -259,3 +259,8 @@ def test_pairs_from_a_rule_are_judged_by_it():
 def test_a_logged_reply_that_hit_its_limit_is_no_pass():
     logged = chat(SHORT, {"role": "assistant", "content": "It begins", "finish_reason": "length"})
     assert il.diagnose(saying(["Hello."]), logged, SHORT).turns[0].rules[SHORT.text].given_passes is None
+
+
+def test_a_reply_that_loops_is_not_read_to_the_limit():
+    [reply] = il.generate(saying([*WORDS[:70], " cat", " cat"]), chat(SHORT), max_new_tokens=None)
+    assert (len(reply.tokens), reply.flags) == (96, ("loops",))

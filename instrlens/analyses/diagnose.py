@@ -92,7 +92,9 @@ def diagnose(
             dim=(0, 1, 2)
         )
         without = [encoder(replace(one, messages=without_rule(one), instruction="")) for one in marked]
-        [with_all, *others] = log_prob(model, [reply.prompt, *without], [reply.with_end], **how)
+        [with_all, *others] = log_prob(
+            model, [reply.prompt, *without], [reply.with_end] * (1 + len(without)), **how
+        )
         said = reply.prompt.messages
         verdicts = {rule: scorer.verdict(Reply.of(reply, max_new_tokens)) for rule, scorer in scorers.items()}
         newly_dropped = [

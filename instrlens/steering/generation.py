@@ -31,6 +31,7 @@ GREEDY = Sampler()
 LONGEST_REPLY = 1024
 # Most replies are short, so those that are read to their end get more room in stages.
 STAGES = (64, 256, LONGEST_REPLY)
+LOOK_EVERY = 32  # Tokens between two looks for a loop in such a reply.
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +140,10 @@ def generate(
 
 @dataclass
 class Draft:
-    """An answer that is being written. `answer` is set when it ends, or has `limit` tokens."""
+    """An answer that is being written. `answer` is set when it ends, or has `limit` tokens.
+
+    One that `stops_in_loop` is also left unfinished once it loops, since no later token would change its verdict.
+    """
 
     prompt: Encoded
     limit: int
@@ -147,6 +151,7 @@ class Draft:
     patch: PatchedFrom | None = None
     new: list[int] = field(default_factory=list)
     refused: int = 0
+    stops_in_loop: bool = False
     answer: Generation | None = None
 
 
@@ -175,7 +180,9 @@ def continue_prompts(
         new = answers[at].tokens.tolist() if at in answers else []
         refused = answers[at].refused if at in answers else 0
         rng = torch.Generator().manual_seed(seeds[at] ^ len(new))
-        return Draft(prompts[at], limit, rng, patch_of[at], new, refused)
+        return Draft(
+            prompts[at], limit, rng, patch_of[at], new, refused, stops_in_loop=max_new_tokens is None
+        )
 
     def run(
         limits: Sequence[tuple[int, int]], some: Sequence[int], prefix: Prefix | None
@@ -197,7 +204,11 @@ def continue_prompts(
 def _goes_on(answer: Generation, room: int) -> bool:
     """Whether an answer is unfinished, has more room, and isn't in a loop."""
     has_room = answer.stop_reason == "length" and len(answer.tokens) < room
-    return has_room and not loops(answer.text, is_unfinished=False, wanted=[answer.prompt.text])
+    return has_room and not _is_in_loop(answer.prompt, answer.text)
+
+
+def _is_in_loop(prompt: Encoded, text: str) -> bool:
+    return loops(text, is_unfinished=False, wanted=[prompt.text])
 
 
 def write(
@@ -218,6 +229,8 @@ def write(
         has_ended = token in ends[id(draft)]
         draft.new += [] if has_ended else [token]
         reason = "end" if has_ended else "length" if len(draft.new) == draft.limit else None
+        if draft.stops_in_loop and reason is None and len(draft.new) % LOOK_EVERY == 0:
+            reason = "length" if _is_in_loop(draft.prompt, decode_after(draft.prompt, draft.new)) else None
         opens_turn = (
             users_turn
             and is_templated(draft.prompt)
