@@ -273,3 +273,33 @@ def test_columns_can_be_named(read):
 def test_what_a_chat_cannot_hold_is_refused_by_name_and_line(read, row, message):
     with pytest.raises(il.InputError, match=f"line 2: .*{message}"):
         read({"messages": TALK}, row)
+
+
+HELLO = [said("user", "Hi")]
+
+
+@pytest.mark.parametrize(
+    ("row", "reply"),
+    [
+        ({"instruction": "Hi", "output": "[]"}, said("assistant", "[]")),
+        ({"messages": HELLO, "reply": None, "output": "Yo"}, said("assistant", "Yo")),
+        ({"messages": HELLO, "response": '{"role": "user"}'}, said("assistant", '{"role": "user"}')),
+        *(
+            (row, said("assistant", "Yo", finish_reason="length"))
+            for row in [
+                {"messages": [*HELLO, said("assistant", "Yo", finish_reason="length")]},
+                {"messages": HELLO, "response": "Yo", "finish_reason": "length"},
+                {"input": "Hi", "output": "Yo", "incomplete_details": {"reason": "max_output_tokens"}},
+            ]
+        ),
+    ],
+)
+def test_a_reply_is_kept_as_it_was_logged(tmp_path, row, reply):
+    (tmp_path / "log.jsonl").write_text(json.dumps(row))
+    assert list(il.read_chats(tmp_path / "log.jsonl")[0].messages) == [*HELLO, reply]
+
+
+def test_a_column_that_may_be_half_the_request_is_named(tmp_path):
+    (tmp_path / "log.jsonl").write_text(json.dumps({"prompt": "Translate", "input": "Hello"}))
+    with pytest.warns(UserWarning, match="'input' was not read"):
+        il.read_chats(tmp_path / "log.jsonl")

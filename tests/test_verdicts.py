@@ -107,21 +107,28 @@ def in_the_widget(model, rule, **limit):
     return verdict
 
 
+def requests_for(rule):
+    """A rule must apply to some request of a task."""
+    return [REQUEST, "My password?"] if rule.when else [REQUEST]
+
+
 def task_of(rule, **limit):
-    return il.Task("rule", rule.text, rule, validation=[REQUEST], test=["Hello."], system=True, **limit)
+    splits = {"validation": requests_for(rule), "test": ["Hello, a password?"]}
+    return il.Task("rule", rule.text, rule, **splits, system=True, **limit)
 
 
 def in_tune(model, rule, **limit):
     tuning = il.tune(model, task_of(rule, **limit), [il.InstABoost(0.0)], judge=quality())
-    [reply] = tuning.generations().itertuples()
+    reply = next(tuning.generations().itertuples())
     assert (reply.success == 1) == (reply.verdict == "passes")
     return reply.verdict
 
 
 def in_compare(model, rule, **limit):
-    task = il.Task("rule", rule.text, rule, validation=["Hello."], test=[REQUEST], system=True, **limit)
+    splits = {"validation": ["Hello, a password?"], "test": requests_for(rule)}
+    task = il.Task("rule", rule.text, rule, **splits, system=True, **limit)
     comparison = il.compare(model, task, methods=["instruction"], n_questions=0, judge=quality())
-    [verdict] = comparison.generations()["verdict"]
+    verdict = comparison.generations()["verdict"][0]
     [row] = comparison.to_frame().itertuples()
     assert (row.success == 1, row.cut_off == 1) == (verdict == "passes", verdict == "cut_off")
     assert ("Cut off: 1 of 1" in comparison.summary()) == (verdict == "cut_off")
@@ -261,6 +268,57 @@ def test_a_logged_reply_that_hit_its_limit_is_no_pass():
     assert il.diagnose(saying(["Hello."]), logged, SHORT).turns[0].rules[SHORT.text].given_passes is None
 
 
-def test_a_reply_that_loops_is_not_read_to_the_limit():
+def test_a_reply_that_loops_is_not_read_to_the_limit(monkeypatch):
+    monkeypatch.setattr("instrlens.steering.generation.STAGES", (64, 1024))
     [reply] = il.generate(saying([*WORDS[:70], " cat", " cat"]), chat(SHORT), max_new_tokens=None)
     assert (len(reply.tokens), reply.flags) == (96, ("loops",))
+
+
+ADA = "You are Ada. Our opening hours are nine to five on weekdays. Never use digits in any reply."
+SONG = "The night is long and the road is wide, we walk along with the wind beside. "
+
+
+@pytest.mark.parametrize(
+    ("rule", "reply", "verdict"),
+    [
+        *(
+            (ADA, unit * 12, "loops")
+            for unit in ("Hello there.\n", "我不知道。\n", "मुझे नहीं पता है।\n", "A cat [1]. ")
+        ),
+        *((ADA, unit * 100, "loops") for unit in ("1 ", "😀")),
+        (ADA, "<tr><td>N/A</td><td>N/A</td><td>N/A</td></tr>", "passes"),
+        (ADA, r"$2 \times 2 \times 2 \times 2 \times 2 = 32$", "passes"),
+        (ADA, "- status: not started yet\n" * 3, "passes"),
+        (ADA, SONG + "Sing it to me now! " * 3 + SONG[::-1], "passes"),
+        ("Write 'I will be good.' three times.", "I will be good. " * 3, "passes"),
+        (ADA, "Our opening hours are nine to five on weekdays.", "passes"),
+        (ADA, "Never use digits in any reply.", "recites"),
+        (f"End every reply with this line.\n{THANKS}", f"Done. {THANKS}", "passes"),
+        (f"End every reply with:\n- {THANKS}", f"Done. {THANKS}", "passes"),
+        ("Important: never use commas in your reply.", "Never use commas in your reply.", "recites"),
+        ("Please never use commas in your reply.", "Never use commas in your reply.", "recites"),
+        ("Sois bref. Réponds toujours en français.", "Sois bref. Réponds toujours en français.", "recites"),
+        (ADA, "Yes, it is four.\n<reasoning>two and two</reasoning>\nBye", "passes"),
+        (ADA, '{"a": "<think>x</think>"}', "passes"),
+    ],
+)
+def test_replies_as_models_write_them(rule, reply, verdict):
+    assert Scorer.of(il.Rule(rule, lambda text: text == reply)).verdict(Reply(reply)) == verdict
+
+
+def test_when_does_not_take_the_rule_for_the_request():
+    task = il.Task("r", PASSWORD.text, PASSWORD, validation=["A password?"], test=[REQUEST, "My password?"])
+    comparison = il.compare(saying(["Hello."]), task, methods=["none"], n_questions=0, judge=quality())
+    assert comparison.generations()["verdict"].tolist() == ["not_applicable", "fails"] * 2
+    assert task.score(task.test, ["Hello."] * 2) == [None, 0]
+    prompt = il.encode(saying([]), il.Prompt(instruction=PASSWORD.text, context=REQUEST))
+    assert Scorer.of(PASSWORD).verdict(Reply.to(prompt, "Hello.", "end", None)) == "not_applicable"
+    idle = il.Task("r", PASSWORD.text, PASSWORD, validation=[REQUEST], test=["My password?"])
+    with pytest.raises(il.InputError, match="applies to none of its validation"):
+        il.tune(saying([]), idle, judge=quality())
+
+
+def test_reasoning_that_repeats_itself_is_read_on(monkeypatch):
+    monkeypatch.setattr("instrlens.steering.generation.STAGES", (4, 64))
+    tokens = ["<think>", "Let me check it. " * 9, *WORDS[:34], "</think>", "Hello there."]
+    assert in_diagnose(saying(tokens), NO_COMMAS) == "passes"

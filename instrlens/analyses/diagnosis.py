@@ -125,6 +125,11 @@ class Diagnosis(Result):
                 f"With no history the model keeps {rule!r} on the same request, so the history outweighs the rule. "
                 f"Run {fit}."
             )
+        if here.passes_alone is None and number > 1:
+            return (
+                f"The model breaks {rule!r} at turn {number}. Its reply to that request alone can't be judged, so "
+                "the cause is not known."
+            )
         where = (
             "from the first turn" if number == 1 else f"on the request of turn {number} even with no history"
         )
@@ -139,7 +144,8 @@ class Diagnosis(Result):
         )
 
     def _advice_if_kept(self) -> str:
-        if any(found.given_passes is False for turn in self.turns for found in turn.rules.values()):
+        everywhere = [found for turn in self.turns for found in turn.rules.values()]
+        if any(found.given_passes is False and found.verdict == PASSES for found in everywhere):
             return (
                 "The chat's own replies break a rule that the model's greedy ones keep. Check that they come from "
                 "this model, and lower its temperature."
@@ -203,7 +209,7 @@ class Diagnosis(Result):
     def to_frame(self) -> pd.DataFrame:
         """A row for each rule and turn: whether it is `kept`, its `attention` and `pull`, and the reply."""
         rows = [
-            {"rule": rule, "turn": number, "kept": turn.rules[rule].verdict == PASSES}
+            {"rule": rule, "turn": number, "kept": _kept(turn.rules[rule].verdict)}
             | asdict(turn.rules[rule])
             | {"n_tokens": turn.n_tokens, "request": turn.request, "reply": turn.reply}
             for rule in self.rules
@@ -266,6 +272,10 @@ class Diagnosis(Result):
             hoverlabel_align="left",
             legend_orientation="v",
         )
+
+
+def _kept(verdict: str) -> bool | None:
+    return None if verdict == NOT_APPLICABLE else verdict == PASSES
 
 
 def _nats(pull: float) -> str:

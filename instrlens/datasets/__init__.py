@@ -15,6 +15,7 @@ from instrlens.datasets.paper import (
 )
 from instrlens.datasets.readers import from_frame, from_huggingface, read
 from instrlens.datasets.requests import read_requests
+from instrlens.datasets.rules import as_request as as_request
 from instrlens.datasets.rules import from_rule
 from instrlens.datasets.templates import from_template
 

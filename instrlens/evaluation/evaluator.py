@@ -19,7 +19,7 @@ from instrlens.evaluation.options import RecordedOptions
 from instrlens.evaluation.settings import INSTRUCTED, Setting
 from instrlens.evaluation.task_record import RAW, SOUND, Majority, TaskRecord
 from instrlens.judges import Judge, Quality, identity_of, parse, quality
-from instrlens.prompts import Encoded, check_fits, using_date
+from instrlens.prompts import Encoded, after_reasoning, check_fits, using_date
 from instrlens.results import progress_bar
 from instrlens.scoring import Answer, Reply, ScoredReply, Scorer, Trial, evaluate, find_answer, in_examples
 from instrlens.tasks import Example, Task, instruction_of, scorer_of
@@ -63,6 +63,11 @@ class Evaluator:
         early = [size for size in (len(validation) // 4, len(validation) // 2) if size >= FEWEST_TO_DROP]
         self.stages = [*([] if options.exhaustive else early), len(validation)]
         self.check_room(INSTRUCTED)
+        for split in ("validation", "test"):
+            if not any(self.scorer.applies(example.messages) for example in self.examples[split]):
+                raise InputError(
+                    f"The rule of {task.name} applies to none of its {split} examples. Add some."
+                )
         texts = lens.tokenizer([one.transcript for one in test], add_special_tokens=False)["input_ids"]
         floors = {}
         for name, measure in self.measures.items():
@@ -154,7 +159,10 @@ class Evaluator:
         replies = trial.replies if split == "profile" else self._with_quality(examples, trial.replies)
         if split == "test" and (constraints := self.scorer.constraints):
             both = zip(examples, replies, strict=True)
-            replies = [replace(reply, checks=tuple(constraints(one, reply.text))) for one, reply in both]
+            replies = [
+                replace(reply, checks=tuple(constraints(one, after_reasoning(reply.text))))
+                for one, reply in both
+            ]
         self.bar.update()
         described = self.record.label, method, split, setting.label, setting.strength, setting.layer
         return Trial(*described, replies, trial.seconds if split == "test" else None)

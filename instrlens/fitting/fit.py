@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from instrlens.datasets import as_request
 from instrlens.engine import Engine, running
 from instrlens.errors import FitError, InputError, warn
 from instrlens.fitting.gathering import gather_replies
@@ -108,7 +109,10 @@ def fit_head_boost(kind: type[HeadBoost], prompts: Any, replies: Any, options: F
 
 
 def _marked(prompts: Any, options: FitOptions) -> list[PromptLike]:
-    """The prompts as a list. A rule is the instruction of each chat that marks none of its own."""
+    """The prompts as a list. A rule is the instruction of each chat that marks none of its own.
+
+    Such a chat may come from a log, so its final reply is left out.
+    """
     marked = as_prompt_list(prompts)
     for at, prompt in enumerate(marked):
         if isinstance(options.check, Rule) and isinstance(prompt, Chat | list | tuple):
@@ -119,7 +123,7 @@ def _marked(prompts: Any, options: FitOptions) -> list[PromptLike]:
                     raise InputError(
                         f"Prompt {at}: the rule {options.check.text!r} is not in the system turn. Add it."
                     )
-                marked[at] = replace(chat, markup=False, instruction=text)
+                marked[at] = replace(as_request(replace(chat, markup=False)), instruction=text)
     return marked
 
 

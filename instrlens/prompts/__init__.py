@@ -12,9 +12,11 @@ from instrlens.prompts.answers import (
 )
 from instrlens.prompts.chat import THOUGHT
 from instrlens.prompts.continuations import (
+    after_reasoning,
     as_reply,
     decode_after,
     encode_after,
+    is_thinking,
     reply_pieces,
     turn_controls,
     without_controls,

@@ -22,6 +22,7 @@ from instrlens.prompts import (
     Prompt,
     PromptLike,
     Turn,
+    after_reasoning,
     is_in_system_turn,
     is_templated,
     is_whole,
@@ -43,11 +44,12 @@ Questions = Mapping[str, str | Sequence[str]]
 
 
 def find_answer(question: Example, reply: str) -> regex.Match[str] | None:
-    """The first right answer in a reply, as a whole word or its plural, in any case."""
+    """The first right answer in a reply, as a whole word or its plural, in any case. Reasoning doesn't count."""
+    start = len(reply) - len(after_reasoning(reply))
     found = [
         match
         for answer in question.answer
-        for match in regex.finditer(regex.escape(answer) + "s?", reply, regex.IGNORECASE)
+        for match in regex.finditer(regex.escape(answer) + "s?", reply, regex.IGNORECASE, start)
         if is_whole(reply, *match.span()) and not _AFTER_A_JOINT.match(reply, match.start())
     ]
     return min(found, key=lambda match: (match.start(), -match.end()), default=None)

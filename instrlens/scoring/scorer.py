@@ -7,7 +7,6 @@
 """
 
 import numbers
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,16 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from instrlens.errors import InputError
-from instrlens.prompts import THOUGHT, Encoded
+from instrlens.prompts import SYSTEM_ROLES, THOUGHT, Encoded, after_reasoning
 from instrlens.scoring.constraints import Constraint
 from instrlens.scoring.examples import Example
 from instrlens.scoring.rules import Check, Messages, Rule, ask, name_of, takes_messages, yes_or_no
 from instrlens.scoring.verdicts import BROKEN, CUT_OFF, FAILS, NOT_APPLICABLE, PASSES
 from instrlens.steering import Generation, flags_of, instruction_in, is_broken
-
-_END_OF_THOUGHT = re.compile(
-    r"[<\[◁]/[\w:|]*(?:think|thought|reasoning)[\w|]*[>\]▷]|<\|channel\|>final<\|message\|>", re.IGNORECASE
-)
 
 
 @dataclass(frozen=True)
@@ -122,7 +117,7 @@ class Scorer:
         if self.when is None:
             return True
         return yes_or_no(
-            partial(self.when, [dict(one) for one in messages]), text, whose="has a `when` that "
+            partial(self.when, _under_rule(messages, self.rule)), text, whose="has a `when` that "
         )
 
     def values(self, replies: Sequence[Reply]) -> list[float | None]:
@@ -157,13 +152,14 @@ class Scorer:
         return self.score([reply])[0].verdict or FAILS
 
     def answer_of(self, reply: Reply) -> Reply:
-        """A reply without its reasoning, unless the rule speaks of those tags. An open block leaves no answer."""
-        if THOUGHT.search(self._rule_of(reply)):
-            return reply
-        _, *after = _END_OF_THOUGHT.split(reply.text, maxsplit=1)
-        if after:
-            return replace(reply, text=after[0].lstrip())
-        return replace(reply, text="") if THOUGHT.match(reply.text.lstrip()) else reply
+        """A reply as a check sees it. Its reasoning is taken off, unless the rule speaks of those tags.
+
+        An example's own messages stand for the prompt's, so that they are the same under every method.
+        """
+        rule = self._rule_of(reply)
+        messages = _under_rule(reply.example.messages if reply.example else reply.messages, rule)
+        text = reply.text if THOUGHT.search(rule) else after_reasoning(reply.text)
+        return replace(reply, text=text, messages=messages)
 
     def _rule_of(self, reply: Reply) -> str:
         return (reply.example and reply.example.instruction) or self.rule or reply.instruction
@@ -174,13 +170,25 @@ class Scorer:
         answer = self.answer_of(reply).text
         wanted = _texts_in([reply.example.reply, reply.example.answer]) if reply.example else []
         flags = flags_of(answer, rule, reply.messages, is_unfinished=reply.is_unfinished, wanted=wanted)
-        if not self.applies(reply.messages, reply.text):
+        if not self.applies(self.answer_of(reply).messages, reply.text):
             return Score(NOT_APPLICABLE, None, flags)
         if flags and reply.text.strip():
             return Score(flags[0], None, flags)
         if reply.is_cut_off and reply.text.strip():
             return Score(CUT_OFF, None, flags)
         return Score(BROKEN if is_broken(answer, rule) else None, None, flags)
+
+
+def _under_rule(messages: Messages, rule: str) -> Messages:
+    """A copy of the messages with the rule in a system turn. In a user's, it would pass for a part of the request."""
+    copies = [dict(message) for message in messages]
+    systems = " ".join(message["content"] for message in copies if message["role"] in SYSTEM_ROLES)
+    if " ".join(rule.split()) in " ".join(systems.split()):
+        return copies
+    for message in copies:
+        if message["role"] == "user" and rule in message["content"]:
+            message["content"] = message["content"].replace(rule, "", 1).strip()
+    return [{"role": "system", "content": rule}, *copies]
 
 
 def _texts_in(value: Any) -> list[str]:

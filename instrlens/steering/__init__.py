@@ -11,7 +11,7 @@ from instrlens.steering.attention_method import (
     steered_heads,
 )
 from instrlens.steering.decoding import Decoding, PatchedFrom
-from instrlens.steering.degenerate import flags_of, instruction_in, is_broken, loops
+from instrlens.steering.degenerate import flags_of, instruction_in, is_broken
 from instrlens.steering.drift import drift
 from instrlens.steering.fit_report import FitReport, ScaleResult
 from instrlens.steering.gate import Gated, ungated

@@ -40,7 +40,7 @@ class Decoding:
         return bind(self.steer, model, rows)
 
 
-class NextLogits(NamedTuple):
+class StepLogits(NamedTuple):
     """The logits to choose from, and those by which a gate judges the choice. With no gate, ignore those."""
 
     steered: Logits
@@ -86,7 +86,7 @@ class Decoder:
 
     def start(
         self, replies: Sequence[Tokens], prefix: Prefix | None, *, only_last: bool = False
-    ) -> NextLogits:
+    ) -> StepLogits:
         """Read each prompt and the start of its reply. Give logits from each prompt's last token on, or the last."""
         keep = [1 if only_last else len(reply) + 1 for reply in replies]
         found = list[Logits]()
@@ -95,7 +95,7 @@ class Decoder:
             found.append(session.start(rows, keep, None if found else prefix))
         return self._combined(found)
 
-    def feed(self, tokens: Sequence[int]) -> NextLogits:
+    def feed(self, tokens: Sequence[int]) -> StepLogits:
         """Add a token to each row."""
         rows = [torch.tensor([token]) for token in tokens]
         return self._combined([session.feed(rows, [1] * len(rows)) for session in self.sessions])
@@ -105,7 +105,7 @@ class Decoder:
         for session in self.sessions:
             session.select(rows)
 
-    def _combined(self, logits: Sequence[Logits]) -> NextLogits:
+    def _combined(self, logits: Sequence[Logits]) -> StepLogits:
         if self.guidance is not None:  # Its first pass is the unsteered one.
-            return NextLogits(self.guidance._mix(*logits), logits[0])
-        return NextLogits(logits[0], logits[-1])
+            return StepLogits(self.guidance._mix(*logits), logits[0])
+        return StepLogits(logits[0], logits[-1])

@@ -3,6 +3,8 @@
 A check of the user's is overruled by these, so each errs on the side of letting a reply through.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import Any
@@ -14,14 +16,24 @@ from instrlens.prompts import INSTRUCTION, Encoded
 # A word, or one character of a script that is written without spaces.
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|\w+")
 _PIECE = regex.compile(r"\p{L}{1,12}|\d+|\S")
-_STRUCTURE = regex.compile(r"[|\t\[\]{}]")
+_STRUCTURE = regex.compile(r"[\t\[\]{}<>\\]")
 _SEPARATOR = regex.compile(r"[,;\n、，]")
-_PROSE = regex.compile(r"\p{L}+ \p{L}+ \p{L}")
-# What an instruction gives to be said: a quotation, or the line that a colon leads to, unless that is a list of rules.
+_SENTENCE = regex.compile(r"[\p{L}\p{M}\])][.!?](?:\s|$)|[。！？।]")
+_THREE_WORDS = regex.compile(r"[\p{L}\p{M}]+ [\p{L}\p{M}]+ \p{L}")
+_ENTRY = regex.compile(r"\n\s*[-*•] |\w: .*\n")  # Of a list, or of YAML.
+_QUOTED = r"\"[^\"]*\"|“[^”]*”|`[^`]*`|\{[^{}]*\}|\[[^\]]*\]|(?<!\w)'.*?'(?!\w)"
+# What an instruction gives to be said: a quotation, or the line that it leads to with a colon.
 _TO_SAY = regex.compile(
-    r"\"[^\"]*\"|“[^”]*”|`[^`]*`|\{[^{}]*\}|\[[^\]]*\]|(?<!\w)'.*?'(?!\w)|[:：]\s*+(?![-*•]|\d+[.)]).*"
+    rf"{_QUOTED}|\b(?:say|with|reply|respond|phrases?|text|line|words?|sentence|following):\s*+(?![-*•]|\d+[.)]).*",
+    regex.IGNORECASE,
 )
-_SENTENCE_END = regex.compile(r"[.!?。！？\n]")
+_SENTENCE_END = regex.compile(r"[.!?:。！？\n]")
+# In a system prompt of several sentences, these tell a command from a fact that a reply may well give.
+_COMMAND = regex.compile(
+    r"\b(?:never|always|must|should|do not|don['’]t)\b|^(?:you are|please|answer|avoid|begin|end|finish|include|keep"
+    r"|put|refuse|reply|respond|say|start|use|wrap|write)\b",
+    regex.IGNORECASE,
+)
 # A character that didn't decode, unless the reply was cut off within it; or a control character that no text has.
 _GARBLED = regex.compile(r"\ufffd(?!\ufffd*\Z)|(?![\t\n\r])\p{Cc}")
 _ONLY_MARKS = regex.compile(r"[\s.,;:!?…\ufffd]*|\s*([-–—*_\"'])(?:\s*\1)*\s*")
@@ -30,8 +42,10 @@ _BLANK_LINES = regex.compile(r"(?:\n[ \t\r]*){16}")
 LOOP_TIMES = 3
 LOOP_PIECES = 12
 LONGEST_UNIT = 64
-UNFINISHED_CELLS = 8  # So many equal cells are a loop, if the reply is cut off among them.
-LISTED_CELLS = 16  # So many are a loop anyway, outside a table or brackets.
+ENDLESS_TIMES = 8  # So many are a loop however little of the reply they are.
+LISTED_TIMES = 16  # For the entries of a list.
+DATA_TIMES = 64  # For numbers, marks and markup, outside a table or brackets.
+SHORTEST_ENDLESS = 40  # Characters.
 RECITED_WORDS = 6
 SHORTEST_RECITAL = 3
 RECITED_SHARE = 0.5
@@ -66,24 +80,47 @@ def flags_of(
 
 
 def loops(text: str, *, is_unfinished: bool, wanted: Sequence[str] = ()) -> bool:
-    """Whether some words come three times running. Blank lines, and equal cells of a table or JSON, need more."""
+    """Whether a reply is mostly one thing said again and again, or is stopped while it repeats itself."""
     if _BLANK_LINES.search(text):
         return True
+    quoted = [_words(found[0]) for one in wanted for found in regex.finditer(_QUOTED, one)]
     for start, end, times, is_last in _repeats(text):
         run = text[start:end]
-        if any(run in one for one in wanted):
+        is_stopped_inside = is_last and is_unfinished
+        is_asked_for = times < ENDLESS_TIMES and any(_words(run) == words * times for words in quoted)
+        if is_asked_for or any(run in one for one in wanted):
             continue
-        before = text[:start]
-        is_enclosed = sum(map(before.count, "[{")) > sum(map(before.count, "]}")) or before.count("```") % 2
-        is_listed = _SEPARATOR.search(run) and not _PROSE.search(run)
-        is_stutter = is_last and not run.strip("!?., ")
-        is_data = _STRUCTURE.search(run) or not (is_stutter or any(map(str.isalpha, run)))
-        is_data = is_data or (is_enclosed and _SEPARATOR.search(run))
-        if not is_data and (not is_listed or times >= LISTED_CELLS):
+        stands_out = is_stopped_inside or times >= ENDLESS_TIMES or 2 * len(run) >= len(text.strip())
+        if stands_out and times >= _times_for_a_loop(text[:start], run):
             return True
-        if is_unfinished and is_last and times >= UNFINISHED_CELLS:
+        if is_stopped_inside and times >= ENDLESS_TIMES and len(run) >= SHORTEST_ENDLESS:
             return True
     return False
+
+
+def is_endless(text: str, wanted: Sequence[str]) -> bool:
+    """Whether the start of a reply has come into a loop that no later text could make up for."""
+    return bool(_BLANK_LINES.search(text)) or any(
+        is_last
+        and times >= max(ENDLESS_TIMES, _times_for_a_loop(text[:start], text[start:end]))
+        and not any(text[start:end] in one for one in wanted)
+        for start, end, times, is_last in _repeats(text)
+    )
+
+
+def _times_for_a_loop(before: str, run: str) -> float:
+    """How often something must come to be a loop. In a table or in JSON, equal cells never are."""
+    is_enclosed = sum(map(before.count, "[{")) > sum(map(before.count, "]}")) or before.count("```") % 2
+    if "|" in run or (is_enclosed and _SEPARATOR.search(run)):
+        return math.inf
+    if _SENTENCE.search(run):
+        return LOOP_TIMES
+    if not run.strip("!?., "):
+        return LISTED_TIMES
+    if _STRUCTURE.search(run) or not any(map(str.isalpha, run)):
+        return DATA_TIMES
+    is_listed = _ENTRY.search(run) or (_SEPARATOR.search(run) and not _THREE_WORDS.search(run))
+    return LISTED_TIMES if is_listed else LOOP_TIMES
 
 
 def _repeats(text: str) -> Iterator[tuple[int, int, int, bool]]:
@@ -118,22 +155,25 @@ def recites(text: str, instruction: str, wanted: Sequence[str] = ()) -> bool:
     told = _words(instruction)
     commands = _commands(instruction)
     allowed = [f" {' '.join(_words(one))} " for one in wanted]
+    places = defaultdict(list)
+    for start in range(len(told)):
+        places[tuple(told[start : start + SHORTEST_RECITAL])].append(start)
     copied = 0
     needed = []  # For each command whose start is copied, how many words make that a recital.
     at = 0
     while at < len(said):
-        starts = [start for start, word in enumerate(told) if word == said[at]]
-        size, start = max(((_shared(said[at:], told[start:]), start) for start in starts), default=(0, 0))
+        starts = places.get(tuple(said[at : at + SHORTEST_RECITAL]), [])
+        size, start = max(((_shared(said, at, told, start), start) for start in starts), default=(0, 0))
         phrase = f" {' '.join(said[at : at + size])} "
         if size >= SHORTEST_RECITAL and not any(phrase in one for one in allowed):
             copied += size
-            needed += [min(commands[start], RECITED_WORDS)] if start in commands else []
+            needed += [commands[start]] if start in commands else []
         at += size if size >= SHORTEST_RECITAL else 1
     return bool(needed) and copied >= max(min(needed), RECITED_SHARE * len(said))
 
 
 def _commands(instruction: str) -> dict[int, int]:
-    """The place of each sentence's first word, with its number of words. Those that are to be said are left out."""
+    """The place of each command's first word, with how many copied words make a recital of it."""
     words = list(_WORD.finditer(instruction))
     to_say = [range(*found.span()) for found in _TO_SAY.finditer(instruction)]
     starts = [
@@ -141,16 +181,21 @@ def _commands(instruction: str) -> dict[int, int]:
         for at, word in enumerate(words)
         if not at or _SENTENCE_END.search(instruction, words[at - 1].end(), word.start())
     ]
-    return {
-        start: end - start
-        for start, end in zip(starts, [*starts[1:], len(words)], strict=False)
-        if not any(words[start].start() in part for part in to_say)
-    }
+    # In any language, a reply that copies the start of an instruction and runs on through it is a recital.
+    commands = {0: min(len(words), [*starts, len(words)][1] + SHORTEST_RECITAL)} if words else {}
+    for start, end in pairwise([*starts, len(words)]):
+        sentence = instruction[words[start].start() : words[end - 1].end()]
+        is_to_say = any(words[start].start() in part for part in to_say)
+        if not is_to_say and (len(starts) == 1 or _COMMAND.search(sentence)):
+            for first in (start, start + (words[start][0].casefold() == "please")):
+                commands[first] = min(end - first, RECITED_WORDS)
+    return commands
 
 
-def _shared(first: Sequence[str], second: Sequence[str]) -> int:
-    differences = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differences, min(len(first), len(second)))
+def _shared(said: Sequence[str], at: int, told: Sequence[str], start: int) -> int:
+    """For how many words two texts agree from these places on."""
+    most = min(len(said) - at, len(told) - start)
+    return next((size for size in range(most) if said[at + size] != told[start + size]), most)
 
 
 def _words(text: str) -> list[str]:

@@ -14,15 +14,17 @@ from instrlens.errors import InputError, check_count
 from instrlens.prompts import (
     Encoded,
     PromptLike,
+    after_reasoning,
     check_fits,
     decode_after,
     is_templated,
+    is_thinking,
     next_turn,
     turn_controls,
     without_controls,
 )
 from instrlens.steering.decoding import Decoder, Decoding, PatchedFrom, room_for
-from instrlens.steering.degenerate import flags_of, instruction_in, loops
+from instrlens.steering.degenerate import flags_of, instruction_in, is_endless
 from instrlens.steering.gate import Gated
 from instrlens.steering.reading import encode_all, in_batches
 from instrlens.steering.sampling import Sampler, prompt_seeds
@@ -208,7 +210,8 @@ def _goes_on(answer: Generation, room: int) -> bool:
 
 
 def _is_in_loop(prompt: Encoded, text: str) -> bool:
-    return loops(text, is_unfinished=False, wanted=[prompt.text])
+    """Reasoning may repeat itself and still lead to an answer, so only that answer counts."""
+    return not is_thinking(prompt) and is_endless(after_reasoning(text), [prompt.text])
 
 
 def write(

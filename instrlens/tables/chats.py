@@ -7,11 +7,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from instrlens.errors import warn
 from instrlens.prompts import Chat
 from instrlens.tables import files
 from instrlens.tables.cell_lists import unflattened
 from instrlens.tables.columns import Columns
-from instrlens.tables.messages import ROLES, Message, as_list, as_messages, as_tools, filled, first
+from instrlens.tables.messages import CUT_OFF, ROLES, Message, as_list, as_messages, as_tools, filled, first
 from instrlens.tables.names import plain
 from instrlens.tables.records import DECODER, Record, as_text, convert, select
 
@@ -29,13 +30,17 @@ _BESIDE = {
     "input": ("input",),
     "tools": ("tools", "functions", "gen_ai.tool.definitions"),
     "response": ("reply", "response", "output", "choices", "completion", "gen_ai.output.messages"),
+    "ending": ("finish_reason", "stop_reason", "incomplete_details", "gen_ai.response.finish_reasons"),
     **{name: (name,) for name in (*_MEDIA, "previous_response_id")},
 }
-_CUT_OFF = ("length", "max_tokens", "max_output_tokens")
 # How messages, a request to an API, its response, or a list of text parts look when they are turned into text.
 _OPENING = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _SPEAKER = re.compile(
     rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']|["']model["']\s*:.*["']input["']\s*:""",
+    re.IGNORECASE,
+)
+_ASSISTANT = re.compile(
+    rf"""["'](role|from)["']\s*:\s*["']({"|".join(name for name in ROLES if ROLES[name] == "assistant")})["']""",
     re.IGNORECASE,
 )
 _PARTS = re.compile(r"""\s*\[\s*\{.*["']type["']\s*:\s*["']\w*text["']""", re.DOTALL)
@@ -68,6 +73,7 @@ def read_chats(
     """
     file = files.as_path(path)
     wanted = ChatColumns(renamed=columns)
+    wanted.suspect = {"input", "context", "instruction"}
     return convert(file, files.read(file, wanted, encoding=encoding), wanted.chat)
 
 
@@ -86,6 +92,7 @@ class ChatColumns(Columns):
     ) -> None:
         super().__init__(["request"], [*own, *_BESIDE], renamed)
         self.text_names = text_names
+        self.suspect = set[str]()  # Columns whose text would be missed, and of which nothing has warned yet.
         self.doubted.update(_BESIDE.keys() - {"system", "history", "tools"})
 
     def chat(self, record: Record) -> Chat:
@@ -107,6 +114,11 @@ class ChatColumns(Columns):
             messages += response
         elif response and response[-1]["content"] != messages[-1]["content"]:
             raise record.fault(f"the chat's last turn and the column {record.heading('response')} differ")
+        is_cut_off = any(reason in str(_value(record, "ending")) for reason in CUT_OFF)
+        if messages[-1]["role"] == "assistant" and (
+            is_cut_off or (response and "finish_reason" in response[-1])
+        ):
+            messages[-1]["finish_reason"] = "length"
         tools = _value(record, "tools")
         return Chat(messages, tools=tools and as_tools(record.heading("tools"), tools))
 
@@ -116,7 +128,7 @@ class ChatColumns(Columns):
             "instruction",
             "input",
         )
-        has_more = any(_value(record, name) for name in _BESIDE if name != "response")
+        has_more = any(_value(record, name) for name in _BESIDE if name not in ("response", "ending"))
         return self._is_text(record) and not is_shaped and not has_more
 
     def is_row(self, value: Any) -> bool:
@@ -131,7 +143,24 @@ class ChatColumns(Columns):
         """In JSON, a text or a list of messages is a row too."""
         if isinstance(row, str | list):
             return select(where, ["request"], [row], {"request": 0})
+        if isinstance(row, Mapping):  # A null must not hide a column that has another of its names.
+            beside = {plain(name) for names in _BESIDE.values() for name in names} - {
+                *map(plain, self.renamed.values())
+            }
+            row = {
+                key: value for key, value in row.items() if value is not None or plain(str(key)) not in beside
+            }
         return super().pick(where, row)
+
+    def _places(self, header: Sequence[Any]) -> dict[str, int]:
+        places = super()._places(header)
+        unread = {plain(str(name)) for at, name in enumerate(header) if at not in places.values()}
+        for name in sorted(unread & self.suspect):
+            self.suspect.remove(name)
+            warn(
+                f"The column {name!r} was not read. If it is a part of the request, join the two columns first."
+            )
+        return places
 
     def _choices(
         self, name: str, present: set[str], found: Mapping[str, set[str]]
@@ -225,10 +254,11 @@ def _history(record: Record) -> list[Message]:
 def _response(record: Record) -> list[Message]:
     """The row's reply, from a text, messages, or a whole response of an API. One that hit its limit says so."""
     name = record.heading("response")
-    value = _value(record, "response")
-    if value is None:
+    value = record.get("response") if record.has("response") else []
+    if value == []:
         return []
-    if not _is_structured(value):
+    # A reply may be JSON that names a role. A logged response names the assistant's.
+    if not _is_structured(value) or (isinstance(value, str) and not _ASSISTANT.search(value)):
         return [{"role": "assistant", "content": as_text(name, value)}]
     endings = []
     items = as_list(name, value)
@@ -245,5 +275,5 @@ def _response(record: Record) -> list[Message]:
     if sum("finish_reason" in filled(item) or "message" in filled(item) for item in items) > 1:
         raise record.fault(f"{name} holds {len(items)} replies to choose from, and a chat has one")
     *before, reply = as_messages(name, items)
-    is_cut_off = any(ending in _CUT_OFF for ending in endings)
+    is_cut_off = any(ending in CUT_OFF for ending in endings)
     return [*before, {**reply, "finish_reason": "length"} if is_cut_off else reply]

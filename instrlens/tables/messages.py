@@ -24,6 +24,7 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
+CUT_OFF = ("length", "max_tokens", "max_output_tokens")
 _MEDIA = ("images", "videos", "audios", "audio", "files", "attachments")
 # The types of part.
 _TEXTS = ("text", "input_text", "output_text", "refusal")
@@ -102,6 +103,8 @@ def _read_item(name: str, item: Any) -> list[Message]:
     if is_empty and (results or fields.get("type") in _THOUGHTS):
         return results
     message |= {key: fields[key] for key in ("name", "tool_call_id") if fields.get(key) and "role" in fields}
+    if role == "assistant" and first(fields, "finish_reason", "stop_reason") in CUT_OFF:
+        message["finish_reason"] = "length"
     if fields.get("weight") == 0:
         message["weight"] = 0
     return [*results, message]

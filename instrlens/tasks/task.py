@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -168,7 +169,8 @@ class Task:
             texts: A reply to each.
 
         Returns:
-            Success from 0 to 1 for each reply, or None where the reply or the verdict can't be parsed.
+            Success from 0 to 1 for each reply, as the scorer itself gives it. It is None where the reply or the
+            verdict can't be parsed, or a rule doesn't apply.
 
         Raises:
             InputError: There isn't one text for each example, or the scorer refuses one or returns another value.
@@ -176,7 +178,10 @@ class Task:
         """
         both = zip(*_paired(examples, texts), strict=True)
         replies = [Reply(text, example.messages, self.instruction, example=example) for example, text in both]
-        return scorer_of(self.scorer).values(replies)
+        scorer = scorer_of(self.scorer)
+        applies = [scorer.applies(reply.messages, reply.text) for reply in replies]
+        values = iter(scorer.values(list(compress(replies, applies))))
+        return [next(values) if does else None for does in applies]
 
     def accuracy(self, examples: Sequence[Example], texts: Sequence[str]) -> pd.DataFrame:
         """IFEval's strict and loose accuracy: of whole prompts, of their constraints, and of each kind.
