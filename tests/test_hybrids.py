@@ -1,6 +1,7 @@
 """Models with states, side channels or skipped blocks, against hand-written loops on plain transformers."""
 
 import functools
+import re
 from itertools import pairwise
 from pathlib import Path
 
@@ -139,7 +140,9 @@ def test_small_batches_and_chunks_of_a_few_tokens_change_nothing(both):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "falcon_h1"])
-def test_a_rules_patched_replies_equal_the_loop(both, family):
+def test_a_rules_patched_replies_equal_the_loop(both, family, monkeypatch):
+    # Random weights write stray bytes, and such a reply would never pass.
+    monkeypatch.setattr("instrlens.steering.degenerate._GARBLED", re.compile("(?!)"))
     model, eager = both(family)
     pairs = il.datasets.from_rule("be brief and say the word now", CONTEXTS[:2], "say red")
     with_rule = {reply.text for reply in il.generate(model, [pair.base for pair in pairs], max_new_tokens=3)}

@@ -37,6 +37,9 @@ class EngineOptions(TypedDict, total=False):
         fast: False runs the plain hook loop. So does a model on which the fast path can't be exact, with a warning.
         memory_mb: Working MiB to aim for, above the weights. By default 512, or a third of what a GPU has free.
         progress: False hides the progress bar, which appears once a run has taken two seconds.
+
+    Examples:
+        >>> il.generate(model, prompts, memory_mb=256, progress=False)
     """
 
     fast: Annotated[bool, True]

@@ -60,6 +60,9 @@ class Options(EngineOptions, total=False):
             fails, and it is scored by that reply of the base's in place of any answers.
         max_new_tokens: Judge only so many tokens of each reply. By default replies are read to their end, and their
             first 32 tokens give the log-probability.
+
+    Examples:
+        >>> il.find_onset(model, pairs, max_pairs=16, steer=il.InstABoost(2.0), seed=1)
     """
 
     max_pairs: int | None
