@@ -66,7 +66,8 @@ def report(label):
 if not args.out.exists():
     prompts = [il.Chat(chat) for chat in chats(questions.TRAIN, FITTED_TURNS)]
     start = time.perf_counter()
-    il.HeadBoost.fit(il.Lens(model, tokenizer=tokenizer), prompts, check=keeps_the_rule).save(args.out)
+    lens = il.Lens(model, tokenizer=tokenizer)
+    il.HeadBoost.fit(lens, prompts, check=keeps_the_rule, max_new_tokens=32).save(args.out)
     print(f"The fit took {time.perf_counter() - start:.0f} s.", flush=True)
 report("Unsteered")
 with il.attach(model, tokenizer, il.load_method(args.out)):
