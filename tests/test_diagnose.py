@@ -115,12 +115,13 @@ def test_it_names_the_rule_that_is_dropped_and_the_turn(planted_model, tmp_path)
             {"passes_alone": True},
             "outweighs the rule. Run il.HeadBoost.fit(model, chats, check=il.Rule(",
         ),
+        ({}, {"passes_alone": None}, "the cause is not known"),
         ({}, {}, "though the rule does move"),
         ({"pull": 0.2}, {"pull": 0.1}, "Reword it"),
     ],
 )
 def test_the_next_step_follows_from_the_cause(planted_result, first, second, advice):
-    usual = {"attention": 0.1, "pull": 5.0, "given_passes": True, "passes_alone": None}
+    usual = {"attention": 0.1, "pull": 5.0, "given_passes": True, "passes_alone": False}
     both = [usual | {"verdict": "passes"} | first, usual | {"verdict": "fails"} | second]
     turns = [DiagnosedTurn("a", "b", 1, False, "c", None, {"rule": RuleAtTurn(**one)}) for one in both]
     assert advice in Diagnosis(["rule"], turns, 8, planted_result.provenance).next_step

@@ -186,7 +186,7 @@ def test_a_few_examples_do_not_drop_every_good_setting(llama, monkeypatch, succe
 
 
 def test_a_gate_around_no_steering_costs_nothing_and_a_wanted_phrase_is_no_recital(llama, monkeypatch):
-    phrase = "is the sun gold and the moon blue"
+    phrase = "say if the sun is gold and the moon blue"
 
     def generate(model, prompts, steer, **_):
         return [il.Generation(f"{phrase}?", torch.zeros(1), "end", prompt, "fast") for prompt in prompts]
