@@ -129,12 +129,13 @@ class OnsetResult(OnsetCurve):
             lines.append(f"{self._describe_onset()}, relative depth {self.relative_depth:.2f}")
             lines.append(f"Flip rate: {self.before:.2f} up to the onset, {self.after:.2f} after it")
             lines += describe_shape(self.by_pair.mean(axis=0))
-        for name, layers in self._often_neither().items():
+        often_neither = self._often_neither()
+        for name, layers in often_neither.items():
             lines.append(
                 f"With {name} patched, most runs give neither answer at {len(layers)} layers, from {layers[0]} to "
                 f"{layers[-1]}."
             )
-        if self._often_neither():
+        if often_neither:
             lines.append(
                 "Only a whole answer counts. To ask for less, give the replies' first words, or first tokens as ids."
             )

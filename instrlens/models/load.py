@@ -185,9 +185,8 @@ def _read_tokenizer(location: Location) -> "PreTrainedTokenizerBase":
     with location.as_arguments() as place:
         name = place.pop("pretrained_model_name_or_path")
         try:
-            tokenizer = read(
-                name, add_bos_token=True, trust_remote_code=False, **place
-            )  # A bridge expects this.
+            # A bridge expects a BOS to be added.
+            tokenizer = read(name, add_bos_token=True, trust_remote_code=False, **place)
         except ValueError:  # It has no BOS to add.
             return read(name, trust_remote_code=False, **place)
     # A GGUF file overrules the argument, and the bridge would then look for a tokenizer in the file's folder.

@@ -54,11 +54,12 @@ def after_reasoning(reply: str) -> str:
     """A reply without the block of reasoning that it, or its prompt, opens. One that is never closed leaves nothing."""
     thought, *answer = _END_OF_THOUGHT.split(reply, maxsplit=1)
     opening = THOUGHT.search(thought)
-    if (
-        opening and thought[: opening.start()].strip()
-    ):  # The reply only speaks of such a tag, or answers first.
+    # The reply only speaks of such a tag, or answers first.
+    if opening and thought[: opening.start()].strip():
         return reply
-    return answer[0].lstrip() if answer else "" if opening else reply
+    if answer:
+        return answer[0].lstrip()
+    return "" if opening else reply
 
 
 def is_thinking(prompt: Encoded) -> bool:

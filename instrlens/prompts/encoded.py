@@ -78,9 +78,8 @@ class Encoded:
     _thinking: bool = field(default=False, repr=False)
     _padded: bool = field(default=False, repr=False)
     _pad_id: int = field(default=0, repr=False)
-    _date: date | None = field(
-        default=None, repr=False
-    )  # The date that its template was given, if it reads one.
+    # The date that its template was given, if it reads one.
+    _date: date | None = field(default=None, repr=False)
     messages: tuple[Mapping[str, Any], ...] = field(default=(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:

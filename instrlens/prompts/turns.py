@@ -3,10 +3,9 @@
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from jinja2 import TemplateError
-
 from instrlens.prompts.dates import with_clock
 from instrlens.prompts.markup import JOIN
+from instrlens.prompts.recasting import REFUSALS
 
 DATE = "zqDATEqz"
 _SYSTEM = "zqSYSTEMqz"
@@ -63,7 +62,7 @@ def _read_marks(tokenizer: Any, template: str) -> TurnMarks:
         chat = [{"role": role, "content": text} for role, text in turns]
         try:
             return tokenizer.apply_chat_template(chat, tokenize=False, chat_template=undated, **options)
-        except (TemplateError, TypeError, ValueError):  # It refuses one of these roles.
+        except REFUSALS:  # It refuses one of these roles.
             return ""
 
     question = ("user", _QUESTION)

@@ -33,9 +33,8 @@ def format_of(path: Path) -> str | None:
     """What instrlens saved at `path`: a format such as "instrlens.onset", or `PAGE`. None for any other file."""
     with suppress(OSError), path.open("rb") as file:
         start = file.read(4096)
-        if start[8:].startswith(
-            b'{"__metadata__"'
-        ):  # A safetensors file begins with the length of its header.
+        # A safetensors file begins with the length of its header.
+        if start[8:].startswith(b'{"__metadata__"'):
             start += file.read(min(int.from_bytes(start[:8], "little"), 2**27))
         if named := _FORMAT.match(start):
             return named[1].decode()

@@ -167,16 +167,16 @@ class Scorer:
     def _before_asking(self, reply: Reply) -> Score:
         """The verdict where that needs no check, and otherwise None."""
         rule = self._rule_of(reply)
-        answer = self.answer_of(reply).text
+        answer = self.answer_of(reply)
         wanted = _texts_in([reply.example.reply, reply.example.answer]) if reply.example else []
-        flags = flags_of(answer, rule, reply.messages, is_unfinished=reply.is_unfinished, wanted=wanted)
-        if not self.applies(self.answer_of(reply).messages, reply.text):
+        flags = flags_of(answer.text, rule, reply.messages, is_unfinished=reply.is_unfinished, wanted=wanted)
+        if not self.applies(answer.messages, reply.text):
             return Score(NOT_APPLICABLE, None, flags)
         if flags and reply.text.strip():
             return Score(flags[0], None, flags)
         if reply.is_cut_off and reply.text.strip():
             return Score(CUT_OFF, None, flags)
-        return Score(BROKEN if is_broken(answer, rule) else None, None, flags)
+        return Score(BROKEN if is_broken(answer.text, rule) else None, None, flags)
 
 
 def _under_rule(messages: Messages, rule: str) -> Messages:

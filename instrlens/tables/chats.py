@@ -33,6 +33,7 @@ _BESIDE = {
     "ending": ("finish_reason", "stop_reason", "incomplete_details", "gen_ai.response.finish_reasons"),
     **{name: (name,) for name in (*_MEDIA, "previous_response_id")},
 }
+_NAMES_BESIDE = {plain(name) for names in _BESIDE.values() for name in names}
 # How messages, a request to an API, its response, or a list of text parts look when they are turned into text.
 _OPENING = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _SPEAKER = re.compile(
@@ -144,9 +145,7 @@ class ChatColumns(Columns):
         if isinstance(row, str | list):
             return select(where, ["request"], [row], {"request": 0})
         if isinstance(row, Mapping):  # A null must not hide a column that has another of its names.
-            beside = {plain(name) for names in _BESIDE.values() for name in names} - {
-                *map(plain, self.renamed.values())
-            }
+            beside = _NAMES_BESIDE.difference(map(plain, self.renamed.values()))
             row = {
                 key: value for key, value in row.items() if value is not None or plain(str(key)) not in beside
             }

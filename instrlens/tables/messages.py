@@ -113,9 +113,8 @@ def _read_item(name: str, item: Any) -> list[Message]:
 def _role_and_parts(name: str, fields: dict[str, Any]) -> tuple[str, list[Any]]:
     speaker = first(fields, "role", "from")
     is_item = "type" in fields and fields["type"] not in _TEXTS
-    if (
-        speaker is None and is_item
-    ):  # The Responses API puts calls, results and reasoning between the messages.
+    # The Responses API puts calls, results and reasoning between the messages.
+    if speaker is None and is_item:
         return "tool" if fields["type"] in _RESULTS else "assistant", [fields]
     for key in filter(fields.get, _MEDIA):
         raise InputError(f"{name} has {key}, and only text can be read.")
