@@ -101,7 +101,7 @@ class LogitLens(ExperimentResult):
         return f"Logit lens: {self._describe_source()}"
 
 
-@takes_keywords_of(Options, but=("check", "max_new_tokens"))
+@takes_keywords_of(Options, but=("check", "max_new_tokens", "thinking"))
 def logit_lens(
     model: Model,
     dataset: Pairs,

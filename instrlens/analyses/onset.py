@@ -161,7 +161,8 @@ def measure_pairs(
         return rows
 
     def read_rows(found: Measurements) -> Any:
-        told = ("chat", "steer", "scoring", "check", "max_new_tokens") if rule else ("chat", "steer")
+        told = ["chat", "steer", "scoring", "check", "max_new_tokens"] if rule else ["chat", "steer"]
+        told += ["thinking"] if found.encoder.thinking else []
         settings = {name: found.settings[name] for name in told} | found.encoding()
         rows = found.rows[: len(found.examples)]
         how = found.path, found.fallback, found.provenance, found.partial

@@ -132,7 +132,7 @@ class PatchMap(ExperimentResult):
         )
 
 
-@takes_keywords_of(Options, but=("check", "max_new_tokens"))
+@takes_keywords_of(Options, but=("check", "max_new_tokens", "thinking"))
 def patch_map(
     model: Model,
     pair: ContrastPair,

@@ -140,6 +140,7 @@ class RuleOnset(OnsetResult):
         given = self.settings
         notes = [f"judged by {given['check']} on {describe_limit(given['max_new_tokens'])}", given["steer"]]
         notes += [given["direction"] == "base_to_source" and "base to source"]
+        notes += [given.get("thinking") and "after thinking"]
         lines = [f"{self.provenance.model} on {self.dataset!r} ({', '.join(filter(None, notes))})"]
         if self.layer is None or self.interval is None:
             lines.append(f"No {'single ' if self.steps else ''}onset: {self.reason}.")

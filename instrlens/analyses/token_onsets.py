@@ -159,7 +159,7 @@ def _conclude(found: Measurements, n_layers: int, tokenizer: Any) -> TokenOnsets
     return TokenOnsets(onsets, flips, counted, texts, found.settings["dataset"], **found.record())
 
 
-@takes_keywords_of(Options, but=("check", "max_new_tokens"))
+@takes_keywords_of(Options, but=("check", "max_new_tokens", "thinking"))
 def find_token_onsets(
     model: Model,
     dataset: Pairs,

@@ -24,6 +24,7 @@ class AnalysisOptions(data.PairOptions):
     direction: Annotated[str, typer.Option(help="source_to_base or base_to_source.")] = "source_to_base"
     align: data.Align = None
     chat: common.Chat = None
+    thinking: common.Thinking = False
 
     def __post_init__(self) -> None:
         from instrlens.experiment import DIRECTIONS, SCORINGS, check_alignment
@@ -31,6 +32,8 @@ class AnalysisOptions(data.PairOptions):
         check_choice("--scoring", self.scoring, SCORINGS)
         check_choice("--direction", self.direction, DIRECTIONS)
         check_alignment(self.align)
+        if self.dataset is not None:
+            data.refuse({"--thinking": self.thinking}, beside="--dataset")
         if self.rule is not None:
             for_answers = {"--scoring choice": self.scoring == "choice", "--align pad": self.align == "pad"}
             data.refuse(for_answers, beside="--rule")
@@ -42,7 +45,7 @@ class AnalysisOptions(data.PairOptions):
         models = [loading.model, *common.judge_models(self.check)]
         outputs.check_outputs(self.out, self.html, formats=formats, models=models, labels=[outputs.PARTIAL])
         pairs, judging = self.choose()
-        names = ("max_pairs", "scoring", "direction", "align", "chat", "seed")
+        names = ("max_pairs", "scoring", "direction", "align", "chat", "thinking", "seed")
         shared = {name: getattr(self, name) for name in names}
         model = loading.load()
         with outputs.saving_work(lambda partial: outputs.report_partial(partial, self.out, self.html)):

@@ -14,6 +14,7 @@ Out = Annotated[Path | None, typer.Option(help="Save the result as JSON, for il.
 Html = Annotated[Path | None, typer.Option(help="Save the figure and table as a page that opens offline.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seed of all that is random.")]
 Chat = Annotated[bool | None, typer.Option(help="Use the chat template.  [default: if there is one]")]
+Thinking = Annotated[bool, typer.Option("--thinking", help="Let a reasoning model think before it answers.")]
 SystemTurn = Annotated[
     bool,
     typer.Option("--system-turn", help="Put --instruction in a system turn, not at the top of the user's."),

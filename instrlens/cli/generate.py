@@ -33,10 +33,13 @@ def generate(
     ] = False,
     gate: Annotated[float | None, typer.Option(help="Gate the methods at this beta, such as 0.5.")] = None,
     compare: Annotated[bool, typer.Option("--compare", help="Print the unsteered answer too.")] = False,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="[default: 64, or with --thinking the whole reply]")
+    ] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End at this string. Repeat it for several.")] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     chat: common.Chat = None,
+    thinking: common.Thinking = False,
     seed: common.Seed = 0,
 ) -> None:
     """Answer a prompt, steered by each method that is given."""
@@ -79,7 +82,8 @@ def generate(
         typer.echo("No method is given, so this answer is unsteered. Add one, such as --bias 2.", err=True)
     loaded = loading.load()
     options: dict[str, Any] = {
-        "max_new_tokens": max_new_tokens,
+        "max_new_tokens": max_new_tokens or (None if thinking else 64),
+        "thinking": thinking,
         "stop": stop or (),
         "temperature": temperature,
     }

@@ -26,6 +26,7 @@ from instrlens.experiment.metrics import (
     TowardSource,
     UsersMetric,
 )
-from instrlens.experiment.run import Options, run, with_check_of
+from instrlens.experiment.options import Options, with_check_of
+from instrlens.experiment.run import run
 from instrlens.experiment.screening import SCORINGS, Scoring, describe_wrong
 from instrlens.experiment.spans import LAST, Span, check_span, name_of

@@ -65,6 +65,7 @@ class Prepared:
         spans: Those of the experiment, in each prompt. The prompts of an aligned pair share theirs.
         labels: A pair's answers, in the order of its prompts. One that is judged by its replies has none.
         continuation: Tokens that follow each prompt, and are scored.
+        unscored: How many of its first tokens are only read, as a trace is before its answer.
         opening: For a pair that is lined up at its ends, how many of the base's tokens come before its ending.
         replies: The text of each prompt's greedy reply, if the pair was judged by those.
         names: What the user calls the two prompts.
@@ -78,6 +79,7 @@ class Prepared:
     pair: ContrastPair | None = None
     labels: tuple[Label, ...] = ()
     continuation: Int[Tensor, " new"] | None = None
+    unscored: int = 0
     opening: int | None = None
     replies: tuple[str, ...] = ()
     names: tuple[str, ...] = ("base", "source")
@@ -103,12 +105,18 @@ class Prepared:
         """The tokens that the engine reads: one group for each of `spans`."""
         new = self.base.tokens[:0].cpu() if self.continuation is None else self.continuation[:-1]
         rows = [torch.cat([prompt.tokens.cpu(), new]) for prompt in self.prompts]
-        keep = len(new) + 1
+        keep = len(new) + 1 - self.unscored
         return (
             [Group(rows, keep, opening=self.opening)]
             if self.is_aligned
             else [Group([row], keep) for row in rows]
         )
+
+    @property
+    def scored(self) -> Int[Tensor, " keep"]:
+        """The tokens of its continuation whose log-probability is measured."""
+        assert self.continuation is not None
+        return self.continuation[self.unscored :]
 
     @property
     def is_judged(self) -> bool:

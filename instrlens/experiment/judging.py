@@ -14,11 +14,18 @@ from instrlens.experiment.examples import Drop, Prepared
 from instrlens.experiment.screening import Screen
 from instrlens.experiment.spans import LAST
 from instrlens.models import Adapter
-from instrlens.prompts import INSTRUCTION, Encoded, SpanMask
+from instrlens.prompts import INSTRUCTION, Encoded, SpanMask, is_thinking, reasoning_length
 from instrlens.scoring import NOT_APPLICABLE, PASSES, Reply, Scorer
 from instrlens.steering import Generation, PatchedFrom, continue_prompts
 
 SCORED_TOKENS = 32  # Of a reply that is read to its end, so many give the log-probability.
+
+
+def trace_length(reply: Generation) -> int:
+    """How many tokens a reply thinks before its answer. Its last token is never among them."""
+    if not is_thinking(reply.prompt):
+        return 0
+    return min(reasoning_length(reply.prompt, reply.tokens.tolist()), len(reply.with_end) - 1)
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,7 @@ class ReplyScreen(Screen, ABC):
                 for one in some:
                     if isinstance(one, Prepared) and one.continuation is None:
                         one = self.judge(one, list(islice(replies[self.limit(one)], 2)))
+                        one = self.unless_too_long(one, engine.model.n_ctx)
                     judged.append(one)
             except CheckError:
                 yield judged  # The pairs before this one are still measured.
@@ -82,7 +90,7 @@ class ReplyScreen(Screen, ABC):
 class RuleScreen(ReplyScreen):
     """Keeps a pair if the base's reply passes and the source's fails or, with no check, if the two differ.
 
-    Its continuation is then the first prompt's reply, with the token that ends it.
+    Its continuation is then the first prompt's reply, with the token that ends it. Any trace in it is not scored.
     """
 
     scorer: Scorer | None
@@ -107,6 +115,8 @@ class RuleScreen(ReplyScreen):
         return {"scoring": "replies", "check": check, "max_new_tokens": self.max_new_tokens}
 
     def reply_length(self, pair: Prepared) -> int:
+        if pair.continuation is not None:
+            return len(pair.continuation)
         return self.max_new_tokens or SCORED_TOKENS
 
     def limit(self, pair: Prepared) -> int | None:
@@ -127,7 +137,8 @@ class RuleScreen(ReplyScreen):
             return Drop(
                 pair.index, reason, f"the base replied {texts['base']!r}, and the source {texts['source']!r}"
             )
-        tokens = replies[0].with_end[: self.reply_length(pair)]
+        unscored = trace_length(replies[0])
+        tokens = replies[0].with_end[: unscored + self.reply_length(pair)]
         spans = {
             # The reply is written at the prompt's last token and at its own, so those spans go on over it.
             name: SpanMask(torch.cat([span.mask, torch.full([len(tokens) - 1], name in (LAST, "all"))]))
@@ -138,6 +149,7 @@ class RuleScreen(ReplyScreen):
             prompts=pair.prompts[: 1 if pair.opening is None else 2],
             spans=(spans,),
             continuation=tokens,
+            unscored=unscored,
             replies=tuple(texts.values()),
         )
 

@@ -30,7 +30,7 @@ class OwnAnswer(Metric):
 
     def __call__(self, logits: Logits, example: Prepared, side: int) -> Float[Tensor, " run"]:
         if example.continuation is not None:
-            return token_log_probs(logits, example.continuation).sum(dim=-1)
+            return token_log_probs(logits, example.scored).sum(dim=-1)
         return margin(logits[:, -1], example.labels[side], example.labels[1 - side])
 
 
@@ -57,7 +57,7 @@ class TowardSource(Metric):
 
     def __call__(self, logits: Logits, example: Prepared, side: int) -> Float[Tensor, " run"]:
         if example.continuation is not None:
-            return -token_log_probs(logits, example.continuation).sum(dim=-1)
+            return -token_log_probs(logits, example.scored).sum(dim=-1)
         return margin(logits[:, -1], example.labels[SOURCE], example.labels[BASE])
 
 

@@ -12,16 +12,14 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Annotated, Any
+from typing import Any
 
 from torch import Tensor
 from typing_extensions import Unpack
 
-from instrlens.datasets import Dataset
 from instrlens.engine import (
     Edits,
     Engine,
-    EngineOptions,
     Group,
     Model,
     Runs,
@@ -36,41 +34,16 @@ from instrlens.experiment.examples import Drop, Prepared, prepare_all
 from instrlens.experiment.interventions import Patch, ReadOut, Transplant
 from instrlens.experiment.judging import OnBothPrompts, RuleScreen
 from instrlens.experiment.measurements import Measurements
+from instrlens.experiment.options import Options, with_check_of
 from instrlens.experiment.scoring import warn_of_unspelled
 from instrlens.experiment.screening import SCORINGS, AnswerScreen, Screen, check_some_fit
 from instrlens.experiment.spans import Span, check_span
 from instrlens.prompts import SpanMask, as_prompt_list, is_templated
 from instrlens.results import progress_bar
-from instrlens.scoring import Check, Rule
 from instrlens.steering import Continuations
 
 Measure = Callable[[CleanBatch], Iterable[Any]]
 Outcome = tuple[Prepared, Tensor, Any] | Drop  # A usable example has its clean metric and its values.
-
-
-class Options(EngineOptions, total=False):
-    """The keywords that every analysis takes, beside `fast`, `memory_mb` and `progress`.
-
-    Attributes:
-        max_pairs: Stop once this many examples are usable. By default all are run.
-        steer: A steering method to apply in every run, screening included.
-        chat: Whether to use the chat template. By default it is used if there is one.
-        seed: For the bootstrap, and for all else that is random. It is 0 by default.
-        check: An `il.Rule`, or its check alone. A pair is then usable if the base's reply passes and the source's
-            fails, and it is scored by that reply of the base's in place of any answers.
-        max_new_tokens: Judge only so many tokens of each reply. By default replies are read to their end, and their
-            first 32 tokens give the log-probability.
-
-    Examples:
-        >>> il.find_onset(model, pairs, max_pairs=16, steer=il.InstABoost(2.0), seed=1)
-    """
-
-    max_pairs: int | None
-    steer: Steering | None
-    chat: bool | None
-    seed: Annotated[int, 0]
-    check: Rule | Check | None
-    max_new_tokens: int | None
 
 
 def run(
@@ -134,7 +107,7 @@ def run(
     listed = as_prompt_list(examples)
 
     with running(model, fast=options.get("fast", True), memory_mb=options.get("memory_mb")) as engine:
-        encoder = engine.model.encoder(options.get("chat"))
+        encoder = engine.model.encoder(options.get("chat"), thinking=options.get("thinking", False))
         prepared = prepare_all(
             encoder,
             listed,
@@ -156,6 +129,11 @@ def run(
             raise InputError(
                 "max_new_tokens is for replies that a check judges. Give check=, or leave it out."
             )
+        elif encoder.thinking and any(isinstance(one, Prepared) and one.labels for one in prepared):
+            raise InputError(
+                "With thinking=True the next token begins a trace, and is no answer. Give a check= that reads the "
+                "answer after the trace, or leave thinking out."
+            )
         prepared = [screen.unless_too_long(example, encoder.n_ctx) for example in prepared]
         if not isinstance(listed[0], Prepared | Drop):  # Prepared examples may be only a part of a dataset.
             check_some_fit(prepared)
@@ -169,6 +147,8 @@ def run(
             "steer": None if steer is None else repr(steer),
             "seed": int(options.get("seed", 0)),
         } | screen.settings
+        if encoder.thinking:
+            settings["thinking"] = True
         provenance = engine.model.provenance()
         found = Measurements(len(prepared), settings, engine.path, engine.fallback, provenance, encoder)
         measure = measure or (lambda batch: batch.measure(interventions))
@@ -185,12 +165,6 @@ def run(
             ):
                 warn_of_unspelled([label for example in found.examples for label in example.labels], warn)
             return read(found)
-
-
-def with_check_of(examples: Any, options: Options) -> Options:
-    """The options, with the rule that a dataset was made from as their `check` unless they have one."""
-    rule = examples.rule if isinstance(examples, Dataset) else None
-    return options if rule is None or options.get("check") is not None else {**options, "check": rule}
 
 
 def _check_judged(are_judged: Collection[bool], metric: Metric) -> None:

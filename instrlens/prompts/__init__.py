@@ -12,11 +12,9 @@ from instrlens.prompts.answers import (
 )
 from instrlens.prompts.chat import THOUGHT
 from instrlens.prompts.continuations import (
-    after_reasoning,
     as_reply,
     decode_after,
     encode_after,
-    is_thinking,
     reply_pieces,
     turn_controls,
     without_controls,
@@ -47,6 +45,7 @@ from instrlens.prompts.markup import (
     describe,
     to_turns,
 )
+from instrlens.prompts.reasoning import after_reasoning, answer_in, is_thinking, open_tag, reasoning_length
 from instrlens.prompts.roles import is_in_system_turn
 from instrlens.prompts.rules import (
     as_source,

@@ -1,6 +1,5 @@
 """Text that follows a prompt, to tokens and back, with no space gained or lost at the join."""
 
-import re
 from collections.abc import Sequence
 
 from instrlens.errors import InputError
@@ -12,9 +11,6 @@ from instrlens.prompts.words import needs_space
 # Texts to tokenise a continuation after when it would merge with its prompt's last token. A SentencePiece
 # tokenizer puts a space at the start of its input, so it needs one that isn't empty.
 _STAND_INS = ("", "\n", "0", "§")
-_END_OF_THOUGHT = re.compile(
-    r"[<\[◁]/[\w:|]*(?:think|thought|reasoning)[\w|]*[>\]▷]|<\|channel\|>final<\|message\|>", re.IGNORECASE
-)
 
 
 def decode_after(prompt: Encoded, new: Sequence[int]) -> str:
@@ -48,23 +44,6 @@ def without_controls(prompt: Encoded, new: Sequence[int], text: str) -> str:
         if control.special and not _is_thought(control.content):
             text = text.replace(control.content, "", 1)
     return text
-
-
-def after_reasoning(reply: str) -> str:
-    """A reply without the block of reasoning that it, or its prompt, opens. One that is never closed leaves nothing."""
-    thought, *answer = _END_OF_THOUGHT.split(reply, maxsplit=1)
-    opening = THOUGHT.search(thought)
-    # The reply only speaks of such a tag, or answers first.
-    if opening and thought[: opening.start()].strip():
-        return reply
-    if answer:
-        return answer[0].lstrip()
-    return "" if opening else reply
-
-
-def is_thinking(prompt: Encoded) -> bool:
-    """Whether a prompt lets its reply begin with reasoning."""
-    return prompt._thinking
 
 
 def _is_thought(tag: str) -> bool:

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from instrlens.errors import InputError, ModelError, check_count, warn
+from instrlens.errors import InputError, ModelError, check_count, check_flag, warn
 from instrlens.prompts.chat import RewrittenSpanError, render
 from instrlens.prompts.dates import prints_date, template_date
 from instrlens.prompts.encoded import Encoded
@@ -39,6 +39,7 @@ class Encoder:
             raise ModelError("Spans need character offsets. Give the model a fast tokenizer (use_fast=True).")
         if self.chat not in (None, True, False):
             raise InputError(f"chat must be True, False or None, not {self.chat!r}.")
+        check_flag("thinking", self.thinking)
         if self.chat and not self.tokenizer.chat_template:
             raise InputError("This model has no chat template. Pass chat=False, or use an instruct model.")
 
@@ -56,6 +57,8 @@ class Encoder:
                 f"This prompt was encoded with the date {encoded._date}, and this run's is {self.now}. Encode it "
                 f"again, or call il.set_template_date('{encoded._date}')."
             )
+        if self.thinking and not encoded._thinking:
+            raise InputError("This prompt was encoded without thinking. Pass thinking=True to il.encode too.")
         if encoded._padded:
             raise InputError(
                 "This prompt is padded, for your own forward passes. Pass the one from il.encode."

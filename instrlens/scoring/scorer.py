@@ -15,7 +15,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from instrlens.errors import InputError
-from instrlens.prompts import SYSTEM_ROLES, THOUGHT, Encoded, after_reasoning
+from instrlens.prompts import (
+    SYSTEM_ROLES,
+    THOUGHT,
+    Encoded,
+    after_reasoning,
+    answer_in,
+    is_thinking,
+    open_tag,
+)
 from instrlens.scoring.constraints import Constraint
 from instrlens.scoring.examples import Example
 from instrlens.scoring.rules import Check, Messages, Rule, ask, name_of, takes_messages, yes_or_no
@@ -31,8 +39,9 @@ class Reply:
         messages: Those before it.
         instruction: The marked instruction of its prompt.
         is_unfinished: It was stopped before the model ended it.
-        is_cut_off: That was by a limit of ours. Under a user's own limit, the reply's start is judged.
+        is_cut_off: That was by a limit of ours, or before its answer began. Otherwise its start is judged.
         example: The task's example that it answers, if it has one.
+        open_tag: The tag of the reasoning that its prompt began for it, if that began any.
     """
 
     text: str
@@ -41,13 +50,16 @@ class Reply:
     is_unfinished: bool = False
     is_cut_off: bool = False
     example: Any = None
+    open_tag: str = ""
 
     @classmethod
     def to(cls, prompt: Encoded, text: str, stop_reason: str, max_new_tokens: int | None) -> "Reply":
         """The reply to a prompt that was written under the user's limit, or under none."""
         is_unfinished = stop_reason == "length"
-        is_cut_off = is_unfinished and max_new_tokens is None
-        return cls(text, prompt.messages, instruction_in(prompt), is_unfinished, is_cut_off)
+        is_still_thinking = is_thinking(prompt) and not answer_in(prompt, text)
+        is_cut_off = is_unfinished and (max_new_tokens is None or is_still_thinking)
+        rule = instruction_in(prompt)
+        return cls(text, prompt.messages, rule, is_unfinished, is_cut_off, open_tag=open_tag(prompt))
 
     @classmethod
     def of(cls, generation: Generation, max_new_tokens: int | None) -> "Reply":
@@ -158,7 +170,8 @@ class Scorer:
         """
         rule = self._rule_of(reply)
         messages = _under_rule(reply.example.messages if reply.example else reply.messages, rule)
-        text = reply.text if THOUGHT.search(rule) else after_reasoning(reply.text)
+        whole = reply.open_tag + reply.text
+        text = whole if THOUGHT.search(rule) else after_reasoning(whole)
         return replace(reply, text=text, messages=messages)
 
     def _rule_of(self, reply: Reply) -> str:

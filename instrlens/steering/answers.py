@@ -107,7 +107,7 @@ def side_by_side(
     """
     listed = as_prompt_list(prompts)
     named = name_methods(steer)
-    encoded = encode_all(adapter_of(model), listed, None, chat)
+    encoded = encode_all(adapter_of(model), listed, None, chat, options.get("thinking", False))
     for method in named.values():  # A prompt must suit each method, before any work is done.
         encode_all(adapter_of(model), encoded, Decoding.of(method), chat)
     columns: dict[str, Method | None] = {UNSTEERED: None, **named}

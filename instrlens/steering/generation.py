@@ -14,7 +14,7 @@ from instrlens.errors import InputError, check_count
 from instrlens.prompts import (
     Encoded,
     PromptLike,
-    after_reasoning,
+    answer_in,
     check_fits,
     decode_after,
     is_templated,
@@ -33,6 +33,7 @@ GREEDY = Sampler()
 LONGEST_REPLY = 1024
 # Most replies are short, so those that are read to their end get more room in stages.
 STAGES = (64, 256, LONGEST_REPLY)
+LONGEST_WITH_REASONING = 4096  # One more stage, for a reply that thinks first.
 LOOK_EVERY = 32  # Tokens between two looks for a loop in such a reply.
 
 
@@ -72,12 +73,16 @@ class Generation:
         )
 
     @property
+    def answer(self) -> str:
+        """The text after any reasoning. It is empty if the reasoning never ends."""
+        return answer_in(self.prompt, self.text)
+
+    @property
     def flags(self) -> tuple[str, ...]:
         """Signs of over-steering: "loops" if it repeats itself, and "recites" if it mostly copies the instruction."""
         instruction = instruction_in(self.prompt)
-        return flags_of(
-            self.text, instruction, self.prompt.messages, is_unfinished=self.stop_reason == "length"
-        )
+        is_unfinished = self.stop_reason == "length"
+        return flags_of(self.answer, instruction, self.prompt.messages, is_unfinished=is_unfinished)
 
 
 def generate(
@@ -92,6 +97,7 @@ def generate(
     top_p: float = 1.0,
     seed: int = 0,
     chat: bool | None = None,
+    thinking: bool = False,
     fast: bool = True,
     memory_mb: float | None = None,
     progress: bool = True,
@@ -103,13 +109,15 @@ def generate(
         prompts: One prompt or a list, in any form.
         steer: A method or a sum of methods, perhaps `Gated`. None doesn't steer.
         max_new_tokens: The most tokens in an answer. None reads each to its end, and stops early only in a loop, at
-            1,024 tokens, or where the context is full.
+            1,024 tokens (4,096 with `thinking`), or where the context is full.
         stop: Strings that end an answer. Every end-of-turn token does too.
         temperature: 0 is greedy. Above 0, tokens are sampled.
         top_k: Sample from this many likeliest tokens only. It needs a temperature above 0.
         top_p: Sample from the likeliest tokens that make up this probability. Below 1, it needs a temperature too.
         seed: Each prompt samples from its own stream of it.
         chat: Whether to use the chat template. None uses it if there is one.
+        thinking: Let a reasoning model think before it answers. The trace counts toward `max_new_tokens`, and is
+            in each result's `text`. Its `answer` is what follows.
         fast: False runs the plain hook loop. So does a model on which the fast path can't be exact, with a warning.
             That loop makes one whole hooked pass for each token.
         memory_mb: Working MiB to aim for, above the weights. None is 512, or a third of what a GPU has free.
@@ -135,7 +143,7 @@ def generate(
     if not all(isinstance(text, str) and text for text in stops):
         raise InputError(f"stop must be a non-empty string or a list of them, not {stop!r}.")
     with running(model, fast=fast, memory_mb=memory_mb) as engine:
-        encoded = encode_all(engine.model, prompts, Decoding.of(steer), chat)
+        encoded = encode_all(engine.model, prompts, Decoding.of(steer), chat, thinking)
         options: dict[str, Any] = {"stops": stops, "sampler": sampler, "seed": seed, "progress": progress}
         return continue_prompts(engine, encoded, steer, max_new_tokens, **options)
 
@@ -194,8 +202,13 @@ def continue_prompts(
             pass
         return [draft.answer for draft in drafts if draft.answer is not None]
 
-    for stage in STAGES if max_new_tokens is None else [max_new_tokens]:
-        rooms = {at: min(stage, engine.model.n_ctx - length) for at, length in enumerate(lengths)}
+    longest = [
+        max_new_tokens or (LONGEST_WITH_REASONING if is_thinking(one) else STAGES[-1]) for one in prompts
+    ]
+    for stage in [*STAGES, LONGEST_WITH_REASONING] if max_new_tokens is None else [max_new_tokens]:
+        rooms = {
+            at: min(stage, longest[at], engine.model.n_ctx - length) for at, length in enumerate(lengths)
+        }
         limits = {at: room for at, room in rooms.items() if at not in answers or _goes_on(answers[at], room)}
         costs = [decoding.passes * engine.cost(cached=lengths[at] + limits[at], logits=1) for at in limits]
         found = in_batches(engine, costs, partial(run, list(limits.items())), progress=progress)
@@ -211,7 +224,7 @@ def _goes_on(answer: Generation, room: int) -> bool:
 
 def _is_in_loop(prompt: Encoded, text: str) -> bool:
     """Reasoning may repeat itself and still lead to an answer, so only that answer counts."""
-    return not is_thinking(prompt) and is_endless(after_reasoning(text), [prompt.text])
+    return is_endless(answer_in(prompt, text), [prompt.text])
 
 
 def write(

@@ -31,9 +31,12 @@ Continuation = str | Int[Tensor, " new"]
 Continuations = Continuation | Sequence[Continuation] | None
 
 
-def encode_all(model: Adapter, prompts: Any, steer: Steering | None, chat: bool | None) -> list[Encoded]:
+def encode_all(
+    model: Adapter, prompts: Any, steer: Steering | None, chat: bool | None, thinking: bool = False
+) -> list[Encoded]:
     """Encode and check every prompt first, so that a bad one is reported before any work is done."""
-    return _encode_each(model.encoder(chat), prompts, lambda prompt: bind(steer, model, [prompt.spans]))
+    encoder = model.encoder(chat, thinking=thinking)
+    return _encode_each(encoder, prompts, lambda prompt: bind(steer, model, [prompt.spans]))
 
 
 def _encode_each(encoder: Encoder, prompts: Any, check: Callable[[Encoded], object]) -> list[Encoded]:
