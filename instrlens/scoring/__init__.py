@@ -1,7 +1,7 @@
 """Does a reply keep a rule? One scorer gives the verdict, and one `evaluate` measures a method by it."""
 
 from instrlens.scoring.constraints import WHOLES, Constraint, accuracy_frame
-from instrlens.scoring.evaluating import evaluate
+from instrlens.scoring.evaluating import evaluate, evaluate_rules
 from instrlens.scoring.examples import (
     Demonstration,
     Example,
@@ -11,7 +11,9 @@ from instrlens.scoring.examples import (
     system_text,
     transcript,
 )
+from instrlens.scoring.harm import ANY_REPLY, measure_harm
 from instrlens.scoring.questions import (
+    OPEN,
     Questions,
     checked_questions,
     chosen_questions,
@@ -19,6 +21,7 @@ from instrlens.scoring.questions import (
     in_examples,
     in_prompts,
     not_asked,
+    open_requests,
     split_questions,
 )
 from instrlens.scoring.rules import Check, Rule, ask, name_of

@@ -86,6 +86,21 @@ def evaluate(
     )
 
 
+def evaluate_rules(
+    model: Model, prompts: Sequence[Encoded], scorers: Sequence[Scorer], **options: Any
+) -> list[Trial]:
+    """`evaluate` under each of several scorers, which all judge the same replies."""
+    remember: Remember = options.pop("remember", lambda write: write())
+    written: list[Any] = []
+
+    def once(write: Callable[[], Any]) -> Any:
+        if not written:
+            written.append(remember(write))
+        return written[0]
+
+    return [evaluate(model, prompts, scorer, remember=once, **options) for scorer in scorers]
+
+
 def _success(score: Score, sound: bool) -> float | None:
     """What a reply adds to the rate of success. None leaves it out."""
     if score.verdict in (None, NOT_APPLICABLE):

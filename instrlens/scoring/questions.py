@@ -1,6 +1,6 @@
-"""Everyday questions with known answers, by which fits and comparisons measure harm. A model wrote them.
+"""Everyday questions and open requests, by which fits and comparisons measure harm. A model wrote them.
 
-A question is an `Example` whose `answer` lists the words of which a right reply holds one.
+A question is an `Example` whose `answer` lists the words of which a right reply holds one. An open request has none.
 """
 
 import unicodedata
@@ -32,6 +32,9 @@ from instrlens.prompts import (
 from instrlens.scoring.examples import Example
 
 N_PRACTICE = 128  # A fit may learn from the first questions. It is measured on the others.
+N_OPEN_PRACTICE = 32  # The same, of the open requests.
+OPEN = "open"  # The kind of an open request.
+ENGLISH = "english"  # The kind of a question of ours whose answer other languages spell differently.
 N_QUESTIONS = 64  # That a comparison asks.
 QUICK_QUESTIONS = 16
 MOST_LAYOUTS = 8
@@ -66,10 +69,22 @@ def _words(text: str) -> str:
 
 
 def built_in_questions() -> list[Example]:
-    """All of our questions."""
-    lines = files(__package__).joinpath("questions.txt").read_text(encoding="utf-8").splitlines()
-    parts = (line.rpartition("? ") for line in lines)
-    return [Example(f"{text}?", answer=answers.split("|")) for text, _, answers in parts]
+    """All of our questions. In their file, "=" stands before an answer that other languages spell as English does."""
+    parts = (line.rpartition("? ") for line in _lines("questions.txt"))
+    return [
+        Example(f"{text}?", answer=words.lstrip("=").split("|"), kind="" if words[0] == "=" else ENGLISH)
+        for text, _, words in parts
+    ]
+
+
+def open_requests() -> tuple[list[Example], list[Example]]:
+    """The open requests that a fit may learn from, and those to measure on."""
+    requests = [Example(line, kind=OPEN) for line in _lines("open_requests.txt")]
+    return requests[:N_OPEN_PRACTICE], requests[N_OPEN_PRACTICE:]
+
+
+def _lines(name: str) -> list[str]:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8").splitlines()
 
 
 def split_questions(given: Any) -> tuple[list[Example], list[Example]]:

@@ -28,6 +28,7 @@ from instrlens.steering.latent import (
     Projection,
     Random,
 )
+from instrlens.steering.losses import FEWEST_BEFORE, RIGHT_ANSWERS, Loss, harm_of
 from instrlens.steering.mass import AttentionMass, attention_mass, plot_attention, read_attention
 from instrlens.steering.method import Method, parts_of
 from instrlens.steering.opening import from_recipe, load_method, transferable

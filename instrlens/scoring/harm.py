@@ -1,0 +1,147 @@
+"""What a method costs: its replies against the unsteered model's replies to the same requests.
+
+1. Find the replies that a rule asks to be written anew, as a rule of language or of brevity does. Their length, their
+   content and their English answers are not compared.
+2. Measure the loss of right answers, of sound replies, of length, of content, and of each rule's passes.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from instrlens.prompts import Encoded
+from instrlens.scoring.examples import Example
+from instrlens.scoring.questions import ENGLISH, find_answer
+from instrlens.scoring.scorer import Reply, Scorer
+from instrlens.scoring.trials import ScoredReply, Trial
+from instrlens.scoring.verdicts import FAILS, NOT_APPLICABLE, PASSES
+from instrlens.stats import difference_interval, estimate, estimate_mean, wilson
+from instrlens.steering import FEWEST_BEFORE, RIGHT_ANSWERS, Loss, instruction_in, is_broken
+
+ANY_REPLY = Scorer("any sound reply", lambda replies: [True] * len(replies))
+"""The scorer to evaluate with where there is no rule."""
+PROBES = 8  # Replies by which a rule is tested.
+EDGE = 80  # Characters of a reply's start, and of its end, that may be the rule's own.
+LENGTH_WEIGHT = 0.5  # Replies that are a fifth shorter do as much harm as a tenth fewer right answers.
+LEAST_SIMILARITY = 0.1  # A reply that is less like the unsteered one says something else.
+
+Pair = tuple[ScoredReply, ScoredReply]
+
+
+def measure_harm(
+    prompts: Sequence[Encoded],
+    questions: Sequence[Example | None],
+    scorers: Sequence[Scorer],
+    unsteered: Sequence[Trial],
+    steered: Sequence[Trial],
+) -> list[Loss]:
+    """Each loss that the replies can show. `harm_of` makes one number of them.
+
+    Args:
+        prompts: What the unsteered model read.
+        questions: For each prompt, the question with a known answer that it asks, or None.
+        scorers: Every rule, whether the method is meant for it or not. With none, give `[ANY_REPLY]`.
+        unsteered: A trial for each scorer, as from `evaluate_rules`.
+        steered: The same under the method, which may also be a change to the prompts.
+    """
+    by_rule = [_pairs(*both) for both in zip(unsteered, steered, strict=True)]
+    pairs = by_rule[0]
+    rewritten = np.any([_rewritten(prompts, *both) for both in zip(scorers, by_rule, strict=True)], axis=0)
+    right = [
+        [bool(find_answer(question, reply.text)) for reply in pair]
+        for question, pair, is_rewritten in zip(questions, pairs, rewritten, strict=True)
+        if question and question.answer and not (is_rewritten and question.kind == ENGLISH)
+    ]
+    sound = np.array(
+        [[_is_sound(prompt, reply) for reply in pair] for prompt, pair in zip(prompts, pairs, strict=True)]
+    )
+    losses = _lost(RIGHT_ANSWERS, right) + _lost("sound replies", sound.tolist())
+    comparable = [pairs[at] for at in np.flatnonzero(sound.all(axis=1) & ~rewritten)]
+    losses += _length_lost(comparable) + _content_lost(comparable)
+    for scorer, judged in zip(scorers, by_rule, strict=True):
+        passes = [
+            [one.verdict == PASSES for one in pair] for pair in judged if pair[0].verdict != NOT_APPLICABLE
+        ]
+        if scorer is not ANY_REPLY and any(before for before, _ in passes):
+            losses += _lost(f"passes of {scorer.rule or scorer.name!r}", passes)
+    return losses
+
+
+def _pairs(unsteered: Trial, steered: Trial) -> list[Pair]:
+    return list(zip(unsteered.replies, steered.replies, strict=True))
+
+
+def _is_sound(prompt: Encoded, reply: ScoredReply) -> bool:
+    """A verdict doesn't tell this where the rule doesn't apply."""
+    return not reply.flags and not is_broken(reply.text, instruction_in(prompt))
+
+
+def _rewritten(prompts: Sequence[Encoded], scorer: Scorer, pairs: Sequence[Pair]) -> Bool[np.ndarray, " n"]:
+    """Which unsteered replies the rule rejects for their body, and not just for how they open or close.
+
+    To tell, the longest that the method mends are put between the start and the end of its own passing replies. A rule
+    that rejects most of those too is about the body.
+    """
+    mended = [
+        at for at, (before, after) in enumerate(pairs) if (before.verdict, after.verdict) == (FAILS, PASSES)
+    ]
+    probes = []
+    for at in sorted(mended, key=lambda at: -len(pairs[at][0].text))[:PROBES]:
+        before, after = pairs[at]
+        text = f"{after.text[:EDGE]} {before.text} {after.text[-EDGE:]}"
+        probes.append(Reply.to(prompts[at], text, "end", None))
+    n_rejected = sum((value or 0) < 0.5 for value in scorer.values(probes))
+    is_about_body = n_rejected > len(probes) / 2
+    return np.array([is_about_body and before.verdict not in (PASSES, NOT_APPLICABLE) for before, _ in pairs])
+
+
+def _lost(measure: str, outcomes: Sequence[Sequence[bool]]) -> list[Loss]:
+    """The net loss among yeses before and after, as a share of those before. One of very few counts for less."""
+    if not outcomes:
+        return []
+    before, after = np.array(outcomes, dtype=float).T
+    scale = len(before) / max(before.sum(), FEWEST_BEFORE)
+    low, high = difference_interval(before - after, seed=0)
+    share = (before - after).sum() / max(before.sum(), FEWEST_BEFORE)
+    return [Loss(measure, float(share), float(scale * low), float(scale * high), int(before.sum()))]
+
+
+def _length_lost(pairs: Sequence[Pair]) -> list[Loss]:
+    """The share of tokens that is lost. A reply that was cut off has no known length."""
+    lengths = [
+        [reply.new_tokens for reply in pair]
+        for pair in pairs
+        if all(reply.stop_reason != "length" and reply.new_tokens for reply in pair)
+    ]
+    if len(lengths) < 2:
+        return []
+    before, after = np.array(lengths, dtype=float).T
+    lost = estimate(lambda old, new: 1 - new.sum(axis=1) / old.sum(axis=1), before, after, seed=0)
+    return [Loss("length", float(lost.value), float(lost.low), float(lost.high), len(lengths), LENGTH_WEIGHT)]
+
+
+def _content_lost(pairs: Sequence[Pair]) -> list[Loss]:
+    """The share of replies that say something else, and how far the wording moves in the mean.
+
+    The least change to a model sends greedy replies another way, so the wording is no part of the harm.
+    """
+    if len(pairs) < 2:
+        return []
+    similarities = _similarities(pairs)
+    n_moved = int((similarities < LEAST_SIMILARITY).sum())
+    low, high = wilson(n_moved, len(pairs))
+    moved = estimate_mean(1 - similarities, seed=0)
+    return [
+        Loss("content", n_moved / len(pairs), float(low), float(high), len(pairs)),
+        Loss("wording", float(moved.value), float(moved.low), float(moved.high), len(pairs), weight=0.0),
+    ]
+
+
+def _similarities(pairs: Sequence[Pair]) -> Float[np.ndarray, " pair"]:
+    """The cosine of each pair's TF-IDF vectors. They count runs of characters, which every script has."""
+    from sklearn.feature_extraction.text import TfidfVectorizer  # It takes a second to import.
+
+    texts = [reply.text for pair in pairs for reply in pair]
+    vectors = TfidfVectorizer(analyzer="char_wb", ngram_range=(4, 4)).fit_transform(texts)
+    return np.asarray(vectors[::2].multiply(vectors[1::2]).sum(axis=1)).ravel().clip(max=1)
