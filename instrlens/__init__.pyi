@@ -56,6 +56,7 @@ from .steering import Generation as Generation
 from .steering import Guidance as Guidance
 from .steering import HeadBoost as HeadBoost
 from .steering import InstABoost as InstABoost
+from .steering import KVBoost as KVBoost
 from .steering import LatentMethod as LatentMethod
 from .steering import Linear as Linear
 from .steering import Method as Method

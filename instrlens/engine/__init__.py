@@ -18,6 +18,7 @@ from instrlens.engine.edits import (
     bind,
 )
 from instrlens.engine.following import followers
+from instrlens.engine.kv_change import KVChange, NumberedSpans, changed_heads
 from instrlens.engine.lens import Lens, Model, adapter_of, as_lens, encode
 from instrlens.engine.logits import check_finite_logits, not_finite
 from instrlens.engine.running import (

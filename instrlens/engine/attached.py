@@ -12,12 +12,11 @@ from jaxtyping import Int
 from torch import Tensor
 
 from instrlens.engine.attached_cache import Read, RowSpans, keep_read, reads_of
-from instrlens.engine.edits import Edits, Steering, bind
+from instrlens.engine.edits import ABSENT, Edits, Steering, bind
 from instrlens.engine.hooks import Passes, Seen, following
 from instrlens.engine.scope import Scope
 from instrlens.errors import InputError, ModelError
-from instrlens.models import Adapter, generate_prompts
-from instrlens.prompts import SpanMask
+from instrlens.models import INSIDE_ATTENTION, Adapter, generate_prompts
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Attachment:
 
     def edits(self, model: Adapter, rows: Sequence[RowSpans]) -> Edits:
         """The method's edits for these rows."""
-        stand_in = dict.fromkeys(self.names, SpanMask.from_indices([0], 1))
+        stand_in = dict.fromkeys(self.names, ABSENT)
         edits = bind(self.steer, model, [stand_in if row is None else row for row in rows])
         return edits.only_on([row is not None for row in rows])
 
@@ -79,7 +78,9 @@ class _AttachedPasses(Passes):
 
     def begin_pass(self, tokens: Int[Tensor, "batch new"] | None, cache: Any) -> None:
         kernel = self.model.config.get_text_config()._attn_implementation
-        if self.attachment.names and kernel not in (None, "sdpa", "eager"):
+        if kernel not in (None, "sdpa", "eager") and any(
+            site in INSIDE_ATTENTION for site, _ in self.edits.table
+        ):
             raise ModelError(
                 f"Attention can't be steered under {kernel!r}. Load the model with attn_implementation='sdpa'."
             )

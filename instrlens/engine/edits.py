@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -11,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from instrlens.errors import InputError
-from instrlens.models import Adapter, Site
+from instrlens.models import PROJECTIONS, Adapter, Site
 from instrlens.prompts import SpanMask
 
 Scores = Float[Tensor, "batch head query key"]
@@ -39,7 +40,8 @@ Edit = Callable[[Float[Tensor, "batch ..."], Place], Float[Tensor, "batch ..."]]
 """It takes `Scores` at "scores" and "pattern", [batch, query, head, d_head] at "head" and attention's inputs, and
 [batch, query, d_model] elsewhere.
 
-It may use only each query's own part, since queries come in chunks, and must not change its argument.
+It may use only each query's own part, since queries come in chunks, and must not change its argument. At "k_proj" and
+"v_proj" it takes all heads side by side, and may change only a span's tokens: passes that come after those skip it.
 """
 
 
@@ -67,18 +69,28 @@ class SpanRows:
         self.lengths = [span.length for span in spans]
         # A last column that is always False stands for every token after the prompt.
         masks = [span.pad(right=max(self.lengths) + 1 - span.length).mask for span in spans]
-        self._table = Constant(torch.stack(masks))
+        self._table = self._marks = Constant(torch.stack(masks))
 
     def at(
         self, rows: Int[Tensor, " batch"], positions: Int[Tensor, "#batch pos"]
     ) -> Bool[Tensor, "batch pos"]:
         """Whether each position is in its row's span, on the positions' device."""
-        table = self._table.on(positions.device)
-        return table[rows[:, None] % len(table), positions.clamp(max=table.shape[1] - 1)]
+        return _looked_up(self._table, rows, positions)
+
+    def marks(
+        self, rows: Int[Tensor, " batch"], positions: Int[Tensor, "#batch pos"]
+    ) -> Int[Tensor, "batch pos"]:
+        """All that an edit is told of each position. It is 0 outside the span."""
+        return _looked_up(self._marks, rows, positions).long()
 
     def sizes(self, rows: Int[Tensor, " batch"]) -> Int[Tensor, " batch"]:
         """How many tokens each row's span has."""
         return self._table.on(rows.device).sum(dim=1)[rows % len(self.spans)]
+
+
+def _looked_up(by_row: Constant, rows: Int[Tensor, " batch"], positions: Int[Tensor, "#batch pos"]) -> Tensor:
+    table = by_row.on(positions.device)
+    return table[rows[:, None] % len(table), positions.clamp(max=table.shape[1] - 1)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,11 +161,30 @@ class Edits:
         """One layer's edits, by site."""
         return {site: edits for (site, at), edits in self.table.items() if at == layer}
 
+    def from_position(self, start: int) -> Edits:
+        """Only the edits that can change a pass which begins at that position."""
+        if start < self.spans_end:
+            return self
+        return self._after_spans
+
+    @cached_property
+    def _after_spans(self) -> Edits:
+        return replace(
+            self, table={key: edits for key, edits in self.table.items() if key[0] not in PROJECTIONS}
+        )
+
+    @cached_property
+    def spans_end(self) -> int:
+        """The position after the last token of any span. From there on, no edit at a projection has anything to do."""
+        return max(
+            (at + 1 for spans in self.spans for span in spans.spans for at in span.indices[-1:]), default=0
+        )
+
     def signature(self, row: int, tokens: Int[Tensor, " pos"]) -> Int[Tensor, "pos feature"]:
         """All that decides a row's activations: rows that agree up to a position compute the same up to it."""
         rows = torch.tensor([row])
         positions = torch.arange(len(tokens))[None]
-        masks = [spans.at(rows, positions)[0].long() for spans in self.spans]
+        masks = [spans.marks(rows, positions)[0] for spans in self.spans]
         sizes = [spans.sizes(rows).expand(len(tokens)) for spans in self.spans if self.sized]
         return torch.stack([tokens.cpu(), *masks, *sizes], dim=1)
 

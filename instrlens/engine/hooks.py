@@ -20,6 +20,7 @@ from instrlens.errors import InputError, ModelError
 from instrlens.models import (
     ATTENTION_INPUTS,
     INSIDE_ATTENTION,
+    PROJECTIONS,
     Adapter,
     Block,
     Keys,
@@ -69,6 +70,8 @@ def following(
     TransformerLens's `reset_hooks`, which `run_with_cache` calls, leaves them on.
     """
     wrap = partial(ScopedHook, applies=None if block is None else block.is_passing)
+    # `Passes` is each thread's own, and a thread whose pass isn't followed reads no span.
+    in_span = partial(ScopedHook, applies=lambda: passes.reads_span and (block is None or block.is_passing()))
     inside = {"scores": passes.edit_scores, "pattern": passes.edit_pattern}
 
     def hook(site: Site, layer: int) -> AbstractContextManager[object]:
@@ -76,7 +79,7 @@ def following(
         are_biases = all(isinstance(edit, KeyBias) for edit in passes.edits.table[site, layer])
         if fused and are_biases and (module := attention_module(model.blocks[layer])) is not None:
             return intercept(module, site, model.n_heads, change, wrap, terms=partial(passes.terms, layer))
-        return model.hook(site, layer, change, wrap)
+        return model.hook(site, layer, change, in_span if site in PROJECTIONS else wrap)
 
     with ExitStack() as stack:
         if passes.row is None:
@@ -159,6 +162,7 @@ class Passes(threading.local):
         self.n_heads = model.n_heads
         self.sinks = {layer: model.sinks(layer) for site, layer in edits.table if site == "scores"}
         self.batch = self.start = self.end = 0  # The rows and positions of the pass that is under way.
+        self.reads_span = False  # Whether that pass may hold tokens of a span.
         self.layer = model.n_layers
         self.may_backpropagate = True  # Through the pass that is under way.
         # What the embedding saw of the pass that is about to begin: its tokens, and whether gradients were on.
@@ -188,6 +192,7 @@ class Passes(threading.local):
             if self.row is None:
                 are_ours = tokens is not None and tokens.shape == (self.batch, queries)
                 self.begin_pass(tokens if are_ours else None, cache)
+            self.reads_span = self.start < self.edits.spans_end
         # Later layers may keep no cache of their own, and may take only the pass's last tokens.
         self.layer = layer
         self.start = self.end - queries

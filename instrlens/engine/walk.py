@@ -27,6 +27,7 @@ from instrlens.engine.trails import Trail, TrailedCache
 from instrlens.models import (
     ATTENTION_INPUTS,
     INSIDE_ATTENTION,
+    PROJECTIONS,
     Adapter,
     AttentionSpec,
     DoneError,
@@ -110,7 +111,8 @@ class Walker:
         else:
             layouts = self._layouts(rows)
             resid, tables = self.stack.embed(tokens.to(device), layouts(0, ONE).token_positions.to(device))
-        [final] = self._walk(layouts, tables, [Variant(0, edits)], lambda *_: resid, cache, keep, 1)
+        variant = Variant(0, edits.from_position(min(row.start for row in rows if row.size)))
+        [final] = self._walk(layouts, tables, [variant], lambda *_: resid, cache, keep, 1)
         return final
 
     def branch(
@@ -277,7 +279,7 @@ class Walker:
         ):
             return self._wanted_only(layer, resid, layout.wanted, tables, layout.embedded, attention, mix)
         with ExitStack() as hooks:
-            for site in edits.keys() & {"head", "attn_out", "mlp_out"}:
+            for site in edits.keys() & {*PROJECTIONS, "head", "attn_out", "mlp_out"}:
                 point = self.model.point(site, layer)
                 hooks.enter_context(attach(self.stack.blocks[layer], point, partial(edited, site)))
             index = None if layout.is_as_embedded else layout.embedded

@@ -21,7 +21,7 @@ from instrlens.models.loading_bars import clearing_bars
 from instrlens.models.lora_copy import LoraWeights, check_takes_lora, with_lora
 from instrlens.models.mixers import CHUNK, mixer_modules
 from instrlens.models.peft_adapters import adapters_differ
-from instrlens.models.points import ATTENTION_INPUTS, INSIDE_ATTENTION, Site, attach
+from instrlens.models.points import ATTENTION_INPUTS, INSIDE_ATTENTION, PROJECTIONS, Site, attach
 from instrlens.models.precision import HALF, InFloat32, coarse_arithmetic, rounding_step
 from instrlens.models.quantised import quantisation
 from instrlens.models.shape import Shape

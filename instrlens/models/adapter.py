@@ -1,6 +1,7 @@
 """What the package needs of a model, under the same names for every kind."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from instrlens.errors import InputError, ModelError
 from instrlens.models.peft_adapters import adapter_state
-from instrlens.models.points import Change, Point, Site, Wrap, attach
+from instrlens.models.points import Change, Point, Projection, Site, Wrap, attach
 from instrlens.models.precision import describe_precision
 from instrlens.models.quantised import check_gradients
 from instrlens.models.revision import find_revision
@@ -62,6 +63,11 @@ class Adapter(Shape, ABC):
     @abstractmethod
     def point(self, site: Site, layer: int) -> Point:
         """Where in its block a site is."""
+
+    @property
+    @abstractmethod
+    def projections(self) -> Mapping[tuple[Site, int], Projection]:
+        """Each "k_proj" and "v_proj" that the layers have. It raises `ModelError` if there is none."""
 
     @abstractmethod
     def stack(self) -> Stack:

@@ -12,12 +12,23 @@ from instrlens.errors import InputError, ModelError
 from instrlens.models.adapter import NO_ATTENTION, NO_BLOCKS, NOT_CAUSAL, Adapter, unsupported
 from instrlens.models.hooked_stack import HookedStack
 from instrlens.models.interception import intercept
-from instrlens.models.points import INSIDE_ATTENTION, Change, Point, Site, Wrap, attach
+from instrlens.models.points import (
+    INSIDE_ATTENTION,
+    PROJECTIONS,
+    Change,
+    Point,
+    Projection,
+    Site,
+    Wrap,
+    attach,
+)
+from instrlens.models.projections import Projections, find_projections, split_copies
 from instrlens.models.stack import Stack, UnsupportedError
 from instrlens.models.tracing import Points, trace_points
 from instrlens.models.transformers_stack import TransformersStack
 
 _TRACED: WeakKeyDictionary[nn.Module, list[Points]] = WeakKeyDictionary()
+_PROJECTIONS: WeakKeyDictionary[nn.Module, Projections] = WeakKeyDictionary()
 # TransformerLens's choices of BOS and context length, for a model that isn't in a bridge. They are repeated here
 # because it takes seconds to import. A test holds the two equal.
 _WITHOUT_BOS = (
@@ -113,6 +124,8 @@ class TransformersAdapter(Adapter):
     def point(self, site: Site, layer: int) -> Point:
         if site in ("resid_pre", "resid_post"):
             return Point("", before=site == "resid_pre")
+        if site in PROJECTIONS:
+            return self.projections[site, layer].point
         point = self._traced[layer].get(site)
         if point is None:
             raise ModelError(
@@ -125,6 +138,12 @@ class TransformersAdapter(Adapter):
         if self.model not in _TRACED:
             _TRACED[self.model] = trace_points(self)
         return _TRACED[self.model]
+
+    @property
+    def projections(self) -> Projections:
+        if self.model not in _PROJECTIONS:
+            _PROJECTIONS[self.model] = find_projections(self)
+        return _PROJECTIONS[self.model]
 
     def layers_with(self, site: Site) -> list[int]:
         layers = super().layers_with(site)
@@ -189,6 +208,8 @@ class BridgeAdapter(_TransformerLensAdapter, TransformersAdapter):
         if site in ("resid_pre", "resid_post") or (site == "scores" and has_hook):
             hook_point = self.blocks[layer].get_submodule(self.point(site, layer).path)
             return attach(hook_point, Point(""), change, wrap)
+        if site in (copies := split_copies(self.blocks[layer])):
+            return attach(copies[site], Point(""), change, wrap)
         return super().hook(site, layer, change, wrap)
 
 
@@ -196,8 +217,17 @@ class HookedAdapter(_TransformerLensAdapter):
     """A `HookedTransformer`, which TransformerLens 3 has."""
 
     def point(self, site: Site, layer: int) -> Point:
-        inside = {"scores": "attn.hook_attn_scores", "pattern": "attn.hook_pattern", "head": "attn.hook_z"}
-        return Point(inside.get(site, f"hook_{site}"))
+        inside = {"k_proj": "k", "v_proj": "v", "scores": "attn_scores", "pattern": "pattern", "head": "z"}
+        return Point(f"attn.hook_{inside[site]}" if site in inside else f"hook_{site}")
+
+    @property
+    def projections(self) -> Projections:
+        heads = self.config.n_key_value_heads or self.n_heads
+        return {
+            (site, layer): Projection(self.point(site, layer), heads, self.config.d_head)
+            for layer in range(self.n_layers)
+            for site in PROJECTIONS
+        }
 
     def stack(self) -> Stack:
         return HookedStack(self.model)

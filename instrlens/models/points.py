@@ -7,11 +7,23 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 Site = Literal[
-    "resid_pre", "query", "key", "value", "scores", "pattern", "head", "attn_out", "mlp_out", "resid_post"
+    "resid_pre",
+    "k_proj",
+    "v_proj",
+    "query",
+    "key",
+    "value",
+    "scores",
+    "pattern",
+    "head",
+    "attn_out",
+    "mlp_out",
+    "resid_post",
 ]
-"""A block's input; what its attention is given; its scores before the softmax, and their weights after it; each head's
-output, before the output map; what attention and the MLP add to the residual, after any norm or multiplier; and the
-block's output."""
+"""A block's input; its keys and values as their projections give them; what its attention is given; its scores before
+the softmax, and their weights after it; each head's output, before the output map; what attention and the MLP add to
+the residual, after any norm or multiplier; and the block's output."""
+PROJECTIONS: tuple[Site, ...] = ("k_proj", "v_proj")
 ATTENTION_INPUTS: tuple[Site, ...] = ("query", "key", "value")  # Only the fast path has these.
 INSIDE_ATTENTION: tuple[Site, ...] = ("scores", "pattern")  # These have an entry for each query and key.
 
@@ -26,6 +38,15 @@ class Point(NamedTuple):
     path: str  # From the block, with dots. Empty for the block itself.
     before: bool = False
     scale: float = 1.0
+    columns: tuple[int, ...] = ()  # The site's, if the module gives more than the site.
+
+
+class Projection(NamedTuple):
+    """Where a layer's keys or its values are made, for so many heads of such a width."""
+
+    point: Point
+    heads: int
+    width: int
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -48,7 +69,11 @@ def attach(block: nn.Module, point: Point, change: Change, wrap: Wrap = lambda h
 
     def changed(value: Any) -> Any:
         old = hidden_states(value)
-        new = change(old) if point.scale == 1 else change(old * point.scale) / point.scale
+        if point.columns:
+            new = old.clone()
+            new[..., point.columns] = change(old[..., point.columns])
+        else:
+            new = change(old) if point.scale == 1 else change(old * point.scale) / point.scale
         return new if old is value else type(value)([new, *value[1:]])
 
     def on_input(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

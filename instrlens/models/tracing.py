@@ -57,7 +57,7 @@ def _trace(model: Adapter, dtype: torch.dtype) -> list[Points]:
             hooks.enter_context(attach(block, Point("", before=True), partial(note, log, _INPUT), ScopedHook))
             scores = partial(note, log, _SCORES)
             hooks.enter_context(intercept(block, "scores", model.n_heads, scores, ScopedHook, required=False))
-            for path in ["", *dict(_descendants(block))]:
+            for path in ["", *dict(descendants(block))]:
                 hooks.enter_context(attach(block, Point(path), partial(note, log, path), ScopedHook))
             if dtype != model.dtype:
                 for point, cast_to in _casts(block, dtype, model.dtype):
@@ -80,15 +80,16 @@ def _cast(dtype: torch.dtype, value: Any) -> Any:
     return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def _descendants(module: nn.Module, start: str = "") -> Iterator[tuple[str, nn.Module]]:
+def descendants(module: nn.Module, start: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Each module below this one, with its path. A bridge's wrappers are left out."""
     for name, child in unwrapped(module).named_children():
         yield start + name, unwrapped(child)
-        yield from _descendants(child, f"{start}{name}.")
+        yield from descendants(child, f"{start}{name}.")
 
 
 def _read(block: nn.Module, kind: LayerKind, log: list[_Event], rounding: float) -> Points:
     paths = [event.path for event in log]
-    modules = dict(_descendants(block))
+    modules = dict(descendants(block))
     # The modules that end after the scores. The first child of the block among them is its attention.
     later = [path for path in paths[paths.index(_SCORES) + 1 :] if path] if _SCORES in paths else []
     attention = next((path for path in later if "." not in path), None)

@@ -56,7 +56,7 @@ from instrlens.prompts.rules import (
     without_history,
     without_rule,
 )
-from instrlens.prompts.spans import SpanMask, marked_text, prompt_tokens
+from instrlens.prompts.spans import SpanMask, marked_text, prompt_tokens, span_tokens
 from instrlens.prompts.tool_calls import decoded_arguments
 from instrlens.prompts.turns import next_turn, turn_marks
 from instrlens.prompts.wordings import (

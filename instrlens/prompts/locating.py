@@ -48,7 +48,8 @@ def locate(
                 f"there are both {text_of(wording)!r:.80} and {text_of(other)!r:.80}. Name one with instruction=."
             )
     tokens = [_tokens(chat, ids, passage.text, copy) for passage, copy in zip(wording, chosen, strict=True)]
-    return SpanMask.from_indices((at for some in tokens for at in some), len(ids))
+    span = SpanMask.from_indices((at for some in tokens for at in some), len(ids))
+    return span._holding(tuple(ids[at] for at in span.indices))
 
 
 def _preference(wording: Wording) -> tuple[int, bool]:

@@ -39,6 +39,8 @@ class SpanMask:
     _source: tuple[int, ...] | None = field(default=None, compare=False)
     # The first character and the text of each mark, if it was found from text.
     _marks: tuple[tuple[int, str], ...] = field(default=(), compare=False)
+    # The ids of its own tokens, if those are known and the prompt's are not.
+    _tokens: tuple[int, ...] | None = field(default=None, compare=False)
 
     def __init__(self, mask: Bool[Tensor, " pos"]) -> None:
         if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.ndim != 1:
@@ -108,7 +110,14 @@ class SpanMask:
         """
         check_count("left", left, minimum=0)
         check_count("right", right, minimum=0)
-        return SpanMask(torch.nn.functional.pad(self.mask, (left, right)))._of(None if left else self._source)
+        padded = SpanMask(torch.nn.functional.pad(self.mask, (left, right)))
+        return padded._of(None if left else self._source)._holding(span_tokens(self))
+
+    def _holding(self, tokens: tuple[int, ...] | None) -> SpanMask:
+        """A copy that knows its own tokens."""
+        made = copy.copy(self)
+        object.__setattr__(made, "_tokens", tokens)
+        return made
 
     def _of(self, tokens: tuple[int, ...] | None) -> SpanMask:
         """A copy that knows its prompt's tokens."""
@@ -153,6 +162,14 @@ class SpanMask:
 def prompt_tokens(span: SpanMask) -> tuple[int, ...] | None:
     """The token ids of the prompt that a span came from, if it came from one."""
     return span._source
+
+
+def span_tokens(span: SpanMask) -> tuple[int, ...] | None:
+    """The ids of a span's own tokens, if they are known."""
+    source = span._source
+    if source is None or max(span._positions, default=0) >= len(source):
+        return span._tokens
+    return tuple(source[at] for at in span.indices)
 
 
 def marked_text(span: SpanMask, tokenizer: Any) -> str | None:

@@ -14,10 +14,12 @@ from instrlens.steering.decoding import Decoding, PatchedFrom
 from instrlens.steering.degenerate import flags_of, instruction_in, is_broken
 from instrlens.steering.drift import drift
 from instrlens.steering.fit_report import FitReport, ScaleResult
+from instrlens.steering.fitted import FittedMethod
 from instrlens.steering.gate import Gated, ungated
 from instrlens.steering.generation import LONGEST_REPLY, Draft, Generation, continue_prompts, generate, write
 from instrlens.steering.guidance import Guidance
 from instrlens.steering.head_boost import HeadBoost
+from instrlens.steering.kv_boost import KVBoost
 from instrlens.steering.latent import (
     LATENT_METHODS,
     DiffMean,

@@ -12,6 +12,7 @@ from instrlens.errors import InputError
 from instrlens.prompts import INSTRUCTION, Passage, SpanMask, Wording, locate, text_of
 from instrlens.steering.attention import InstABoost, SpotLight
 from instrlens.steering.attention_method import AttentionMethod, HeadMethod
+from instrlens.steering.fitted import FittedMethod
 from instrlens.steering.head_boost import HeadBoost
 from instrlens.steering.instructions import named_wordings
 from instrlens.steering.method import Method, parts_of
@@ -73,7 +74,7 @@ def _sought(given: object, parts: Sequence[HeadMethod]) -> list[tuple[str, list[
     names = sorted({name for part in parts for name in part._span_names()})
     if not names and given is not None:
         raise InputError("A latent method acts on every token, and looks for no instruction. Leave it out.")
-    tables = [part for part in parts if isinstance(part, HeadBoost) and part.instruction]
+    tables = [part for part in parts if isinstance(part, FittedMethod) and part.instruction]
     known = {table.span for table in tables}
     texts: Mapping[str, Any] = (
         given if isinstance(given, Mapping) else {} if given is None else {names[0]: given}

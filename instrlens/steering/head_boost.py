@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import html
-import warnings
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, get_args
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
+from typing_extensions import Self
 
 from instrlens.engine import Edits, Model, Scores
-from instrlens.errors import InputError, check_choice
-from instrlens.models import Adapter, Shape, adapters_differ, are_alike, fingerprint
-from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask, TurnName, Wording, checked_turn
-from instrlens.results import LayerKind, as_text, attending, digest, map_figure
+from instrlens.errors import InputError
+from instrlens.models import Adapter, Shape
+from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask
+from instrlens.results import map_figure
 from instrlens.steering.attention_method import Amount, AttentionMethod, AttentionSite
-from instrlens.steering.fit_report import FitReport
-from instrlens.steering.instructions import check_spans, own_wordings
+from instrlens.steering.fitted import FittedMethod
 from instrlens.steering.profiling import rank_heads
 
 if TYPE_CHECKING:
@@ -30,7 +28,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class HeadBoost(AttentionMethod):
+class HeadBoost(FittedMethod, AttentionMethod):
     """Each head adds its own bias to the scores of the span's tokens. `fit` learns the table.
 
     It also takes `heads`, `layers` and `span`, as in `AttentionMethod`.
@@ -60,51 +58,31 @@ class HeadBoost(AttentionMethod):
     """
 
     bias: Float[Tensor, "layer head"]
-    _: KW_ONLY
-    layer_kinds: Sequence[LayerKind] = ()
-    model: str | None = None
-    fingerprint: Sequence[float] = ()
-    losses: Sequence[float] = ()
-    instruction: str | None = None
-    report: FitReport | None = None
-    wordings: Sequence[Wording] = ()
 
     _tensor_field = "bias"
-    __eq__ = object.__eq__  # The base class's would ignore the table.
-    __hash__ = object.__hash__
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if not isinstance(self.bias, Tensor) or self.bias.ndim != 2 or not self.bias.isfinite().all():
             raise InputError("bias must be a finite tensor [layer, head]. To fit one, call HeadBoost.fit.")
-        if self.instruction is not None and not (
-            isinstance(self.instruction, str) and self.instruction.strip()
-        ):
-            raise InputError(
-                f"instruction must be the text that the table is for, or None; not {self.instruction!r}."
-            )
-        object.__setattr__(self, "wordings", own_wordings(self.wordings, self.instruction))
-        object.__setattr__(self, "bias", self.bias.detach().to("cpu", torch.float32, copy=True))
-        for name in ("fingerprint", "losses"):
-            object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
-        object.__setattr__(self, "layer_kinds", tuple(self.layer_kinds))
-        for kind in self.layer_kinds:
-            check_choice("Each of layer_kinds", kind, get_args(LayerKind))
-        if len(self.attention_layers) != len(self.bias):
-            raise InputError(f"bias needs a row for each of the attention layers, {self.attention_layers}.")
-        if self.report is not None:
-            if not isinstance(self.report, FitReport):
-                raise InputError(f"report comes from a fit, and can't be {self.report!r:.80}. Leave it out.")
-            table = digest([self.bias.tolist(), self.heads, self.layers, self.span])
-            is_its_own = self.report.table in ("", table)
-            object.__setattr__(self, "report", replace(self.report, table=table) if is_its_own else None)
+        super().__post_init__()
+
+    @classmethod
+    def _blank(cls, model: Adapter, rows: Sequence[Mapping[str, SpanMask]], span: str) -> Self:
+        return cls(
+            torch.zeros(len(model.attention_layers), model.n_heads), layer_kinds=model.hybrid_kinds, span=span
+        )
+
+    def _edits_with(
+        self, values: Float[Tensor, "layer head"], model: Adapter, rows: Sequence[Mapping[str, SpanMask]]
+    ) -> Edits:
+        steered = copy.copy(self)  # Unlike `replace`, this leaves the values their gradients.
+        object.__setattr__(steered, "bias", values)
+        return AttentionMethod._edits(steered, model, rows)
+
+    def _identity(self) -> list[Any]:
+        return [self.bias.tolist()]
 
     @property
-    def attention_layers(self) -> list[int]:
-        """The layer of each of the table's rows."""
-        return attending(self.layer_kinds) if self.layer_kinds else list(range(len(self.bias)))
-
-    @cached_property
     def _rows(self) -> dict[int, Float[Tensor, " head"]]:
         return dict(zip(self.attention_layers, self.bias, strict=True))
 
@@ -218,34 +196,6 @@ class HeadBoost(AttentionMethod):
         )
         return fit_head_boost(cls, prompts, replies, options)
 
-    def transferable(self) -> HeadBoost:
-        """A copy that steers any instruction. It carries over what it has learnt, so check its replies."""
-        return replace(self, instruction=None)
-
-    def in_turn(self, turn: TurnName) -> HeadBoost:
-        """Say in whose turn the instruction is steered, in a copy. A fit records the turn that it stood in.
-
-        Args:
-            turn: "system", "later system" for a system message after the first request, "user", "assistant",
-                "tool" or "any".
-
-        Returns:
-            The same table, which `attach` and the server steer in that turn.
-
-        Raises:
-            InputError: `turn` is none of these, or the table records no instruction.
-
-        Examples:
-            >>> il.load_method("rule.safetensors").in_turn("user").save("rule.safetensors")
-        """
-        if self.instruction is None:
-            raise InputError("This table records no instruction. Give it one with dataclasses.replace.")
-        moved = [
-            tuple(replace(passage, turn=checked_turn(turn), occurrence=None) for passage in wording)
-            for wording in self.wordings
-        ]
-        return replace(self, wordings=tuple(dict.fromkeys(moved)))
-
     def top(self, k: int) -> list[tuple[int, int]]:
         """Choose the most raised heads.
 
@@ -281,31 +231,8 @@ class HeadBoost(AttentionMethod):
                 f"This table has {layers} layers of {heads} heads, and {model.name} has "
                 f"{len(model.attention_layers)} of {model.n_heads}. Fit one on this model."
             )
-        if self.attention_layers != model.attention_layers:
-            raise InputError(
-                f"This table is for attention in the layers {self.attention_layers}, and {model.name} has it in "
-                f"{model.attention_layers}. Fit one on it, or give yours layer_kinds=il.Lens(model).layer_kinds."
-            )
+        self._check_layers(model)
         return super()._heads_by_layer(model)
-
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
-        edits = super()._edits(model, rows)
-        check_spans(self.wordings, model.tokenizer, [row[self.span] for row in rows])
-        # In half precision, rounding can hide an adapter's effect on the logits.
-        if adapters_differ(self.model or "", model.name_with_adapters) or (
-            self.fingerprint and not are_alike(self.fingerprint, fingerprint(model))
-        ):
-            warnings.warn(
-                f"This table was fitted on {self.model or 'another model'}, and the weights of "
-                f"{model.name_with_adapters} are not the same as those were. Check that it still works, or fit "
-                "it again.",
-                stacklevel=1,  # One place, so that Python shows it once and not for each prompt.
-            )
-        return edits
-
-    def _repr_html_(self) -> str:
-        report = "" if self.report is None else self.report._repr_html_()
-        return as_text(f"<pre>{html.escape(repr(self))}</pre>") + report
 
     def __repr__(self) -> str:
         layers, heads = self.bias.shape

@@ -13,9 +13,11 @@ from instrlens.errors import InputError
 from instrlens.results import from_saved
 from instrlens.steering.attention import PASTA, InstABoost, SpotLight
 from instrlens.steering.fit_report import FitReport
+from instrlens.steering.fitted import FittedMethod
 from instrlens.steering.gate import Gated
 from instrlens.steering.guidance import Guidance
 from instrlens.steering.head_boost import HeadBoost
+from instrlens.steering.kv_boost import KVBoost
 from instrlens.steering.latent import LATENT_METHODS, LatentMethod
 from instrlens.steering.method import Method, parts_of
 from instrlens.steering.saving import LATENT, Recipe, read_file
@@ -30,6 +32,7 @@ BUILT_IN: dict[str, Any] = {
         PASTA,
         VSteer,
         HeadBoost,
+        KVBoost,
         Guidance,
         Gated,
         LatentMethod,
@@ -61,7 +64,7 @@ def transferable(method: Method) -> Method:
     """The same method, with each of its tables free to steer any instruction."""
     if isinstance(method, Gated):
         return replace(method, method=transferable(method.method))
-    parts = [part.transferable() if isinstance(part, HeadBoost) else part for part in parts_of(method)]
+    parts = [part.transferable() if isinstance(part, FittedMethod) else part for part in parts_of(method)]
     return sum(parts[1:], parts[0])
 
 
