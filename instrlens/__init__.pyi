@@ -3,6 +3,7 @@ from . import judges as judges
 from . import tasks as tasks
 from . import theory as theory
 from .analyses import OnsetResult as OnsetResult
+from .analyses import TaskVectors as TaskVectors
 from .analyses import boost_by_depth as boost_by_depth
 from .analyses import compare_onsets as compare_onsets
 from .analyses import diagnose as diagnose
@@ -20,6 +21,7 @@ from .analyses import plot_heatmap as plot_heatmap
 from .analyses import plot_overlay as plot_overlay
 from .analyses import reader_heads as reader_heads
 from .analyses import screen as screen
+from .analyses import task_vectors as task_vectors
 from .datasets import ContrastPair as ContrastPair
 from .engine import Lens as Lens
 from .engine import encode as encode
@@ -65,6 +67,7 @@ from .steering import PCDiff as PCDiff
 from .steering import Projection as Projection
 from .steering import Random as Random
 from .steering import SpotLight as SpotLight
+from .steering import TaskVector as TaskVector
 from .steering import VSteer as VSteer
 from .steering import attach as attach
 from .steering import attention_mass as attention_mass

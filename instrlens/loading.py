@@ -29,6 +29,7 @@ _FORMATS = {
     "instrlens.sites": "instrlens.analyses:SiteEffects",
     "instrlens.faithfulness": "instrlens.analyses:Faithfulness",
     "instrlens.logit_lens": "instrlens.analyses:LogitLens",
+    "instrlens.task_vectors": "instrlens.analyses:TaskVectors",
     "instrlens.theory": "instrlens.theory:TheoryResult",
     "instrlens.study": "instrlens.studies:Study",
 }
@@ -40,6 +41,7 @@ _SETTINGS = {
     "instrlens.sites": "dataset direction steer seed span metric site method steps receiver",
     "instrlens.faithfulness": "dataset direction steer seed span metric",
     "instrlens.logit_lens": "dataset direction steer seed",
+    "instrlens.task_vectors": "dataset direction steer instruction own_directions",
     "instrlens.tuning": "seed",
     "instrlens.comparison": "seed",
     "instrlens.study": "spans",
@@ -89,6 +91,8 @@ def _conditions(result: Any) -> Iterator[tuple[str, bool]]:
         case "onset_difference":
             yield from _conditions(result.first)
             yield from _conditions(result.second)
+        case "task_vectors":
+            yield from _conditions(result.onset)
         case "study":
             for cell in [*result.onsets, *result.comparisons, *result.sites]:
                 yield from _conditions(cell.result) if cell.result else ()

@@ -25,4 +25,6 @@ from instrlens.analyses.scaling import ScaledEffects, scale_record
 from instrlens.analyses.screen import Screening, screen
 from instrlens.analyses.site_effects import SiteEffects
 from instrlens.analyses.sites import check_site_options, patch_sites
+from instrlens.analyses.task_result import TaskVectors
+from instrlens.analyses.task_vectors import task_vectors
 from instrlens.analyses.token_onsets import TokenOnsets, find_token_onsets

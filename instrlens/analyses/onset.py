@@ -27,6 +27,7 @@ from instrlens.engine import Model, adapter_of, first_true
 from instrlens.errors import ModelError
 from instrlens.experiment import (
     BASE,
+    LAST,
     Align,
     CleanBatch,
     Direction,
@@ -133,10 +134,14 @@ def measure_pairs(
     plan: Plan,
     *,
     screened: bool = False,
+    also: Callable[[CleanBatch], object] = lambda _: None,
     read: Callable[[OnsetRows, Measurements], Any] = lambda measured, _: measured,
     **options: Unpack[Options],
 ) -> Any:
-    """Measure the pairs that pass screening, or all if they are `screened` already. By default it gives `OnsetRows`."""
+    """Measure the pairs that pass screening, or all if they are `screened` already. By default it gives `OnsetRows`.
+
+    `also` gets each batch, to measure more on the same clean runs.
+    """
     adapter = adapter_of(model)
     depth = adapter.n_layers
     rule = None if options.get("check") is None else RuleScreen.of(options)
@@ -151,6 +156,7 @@ def measure_pairs(
     so_far: dict[int, OnsetRow] = {}
 
     def measure(batch: CleanBatch) -> Iterable[OnsetRow]:
+        also(batch)
         rows = [_unmeasured(batch.examples[at], plan, depth) for at in batch.usable]
         if rule:
             return _with_replies(rows, batch, plan, fixed, rule)
@@ -174,7 +180,7 @@ def measure_pairs(
         plan.interventions(range(depth), depth),
         OwnAnswer() if rule else Flips(plan.scoring),
         scoring=rule or (None if screened else plan.scoring),
-        spans=plan.spans,
+        spans={LAST: LAST} | plan.spans,
         aligned=True,
         align=plan.align,
         direction=plan.direction,

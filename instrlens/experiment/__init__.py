@@ -13,9 +13,18 @@ from instrlens.experiment.examples import (
     prepare,
     prepare_all,
 )
-from instrlens.experiment.interventions import BASE, SOURCE, Boost, Knockout, Patch, ReadOut, Transplant
-from instrlens.experiment.judging import ReplyScreen, RuleScreen
-from instrlens.experiment.labels import best_logit
+from instrlens.experiment.interventions import (
+    BASE,
+    SOURCE,
+    Boost,
+    Knockout,
+    Patch,
+    ReadOut,
+    SetResidual,
+    Transplant,
+)
+from instrlens.experiment.judging import OnBothPrompts, ReplyScreen, RuleScreen
+from instrlens.experiment.labels import Label, best_logit
 from instrlens.experiment.measurements import Measurements, explain_drops
 from instrlens.experiment.metrics import (
     Flips,
@@ -25,8 +34,10 @@ from instrlens.experiment.metrics import (
     TopTokens,
     TowardSource,
     UsersMetric,
+    WhichAnswer,
 )
 from instrlens.experiment.options import Options, with_check_of
+from instrlens.experiment.replies import NEITHER
 from instrlens.experiment.run import run
 from instrlens.experiment.screening import SCORINGS, Scoring, describe_wrong
-from instrlens.experiment.spans import LAST, Span, check_span, name_of
+from instrlens.experiment.spans import LAST, Span, check_span, find_span, name_of

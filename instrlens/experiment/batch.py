@@ -154,6 +154,13 @@ class CleanBatch:
             (span, side, site), lambda: Activations.of(self.runs, self.starts(span), side, wanted)
         )
 
+    def last_residuals(self, side: int) -> Float[Tensor, "usable layer d_model"]:
+        """What enters each layer at the last token of one side of each usable pair. It is float32, on the CPU."""
+        lasts = {at: self.runs.groups[at].length - 1 for at in self.usable}
+        wanted: list[tuple[Site, int]] = [("resid_pre", layer) for layer in range(self.engine.model.n_layers)]
+        tables = Activations.of(self.runs, lasts, side, wanted).tables
+        return torch.stack([tables[key][:, 0].float().cpu() for key in wanted], dim=1)
+
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """A value that is made once for the batch. Interventions that share their edits also share a block's call."""
         if key not in self._made:

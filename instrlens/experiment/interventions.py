@@ -1,9 +1,10 @@
 """The changes to a run that analyses are made of."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from instrlens.engine import Constant, Edits, KeyBias, PatchBranch, Place, Rerun, SpanRows, first_true
@@ -70,6 +71,46 @@ class Transplant(Intervention):
             heads = [head for cell in self.cells if cell[0] == layer for head in cell[1:]]
             edits += source.transplant(self.site, layer, spans, heads or None)
         return edits
+
+
+@dataclass(frozen=True)
+class SetResidual(Intervention):
+    """Run each base with a vector in place of the residual on the span, as it enters `layer`.
+
+    Attributes:
+        vectors: One for each example, by its index in the dataset.
+        adds: The vector is added to the residual instead.
+    """
+
+    layer: int
+    vectors: Mapping[int, Float[Tensor, " d_model"]]
+    adds: bool = False
+
+    @property
+    def first_layer(self) -> int:
+        return self.layer
+
+    @staticmethod
+    def first_position(span: SpanMask) -> int:
+        return span.indices[0]
+
+    def branches(self, batch: CleanBatch) -> list[Branch]:
+        masks = batch.masks(self.span)
+        return [Branch(at, BASE, Rerun(at, BASE, self.first_position(masks[at]))) for at in batch.usable]
+
+    def edits(self, batch: CleanBatch) -> Edits:
+        table = torch.zeros(len(batch.examples), batch.engine.model.d_model)
+        for at in batch.usable:
+            table[at] = self.vectors[batch.examples[at].index]
+        vectors = Constant(table)
+        spans = batch.shared((SpanRows, self.span), lambda: SpanRows(batch.masks(self.span)))
+
+        def edit(resid: Tensor, place: Place) -> Tensor:
+            vector = vectors.on(resid.device)[place.rows, None].to(resid.dtype)
+            is_on = spans.at(place.rows, place.queries)[..., None]
+            return torch.where(is_on, resid + vector if self.adds else vector, resid)
+
+        return Edits.at("resid_pre", [self.layer], edit, spans)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from instrlens.experiment.examples import Drop, Prepared
 from instrlens.experiment.screening import Screen
 from instrlens.experiment.spans import LAST
 from instrlens.models import Adapter
-from instrlens.prompts import INSTRUCTION, Encoded, SpanMask, is_thinking, reasoning_length
+from instrlens.prompts import INSTRUCTION, Encoded, SpanMask, Spans, is_thinking, reasoning_length
 from instrlens.scoring import NOT_APPLICABLE, PASSES, Reply, Scorer
 from instrlens.steering import Generation, PatchedFrom, continue_prompts
 
@@ -35,9 +35,13 @@ class OnBothPrompts:
     steer: Steering | None
 
     def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
-        # A mask that is made anew doesn't know its text, which a fitted table would refuse.
-        bare = [{name: SpanMask(span.mask) for name, span in row.items()} for row in rows]
-        return bind(self.steer, model, [{INSTRUCTION: ABSENT, **row} for row in bare])
+        return bind(self.steer, model, list(map(_for_any_instruction, rows)))
+
+
+def _for_any_instruction(row: Mapping[str, SpanMask]) -> Spans:
+    # A mask that is made anew doesn't know its text, which a fitted table would refuse.
+    bare = {name: SpanMask(span.mask) for name, span in row.items()}
+    return Spans({INSTRUCTION: ABSENT, **bare}, last_token=row.last_token if isinstance(row, Spans) else None)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ _ADVICE = {
     "source_cut_off": _UNENDING,
     "both_pass": "The source passes too, so the check doesn't tell the two prompts apart. Choose a stricter check, "
     "or another rule to set against this one.",
+    "no_partner": "Give pairs in which the same instructions recur with other content and other answers.",
     "split_instruction": "Mark the instruction in one piece.",
     "no_counterpart": 'Choose a span after the instruction, such as "answer_bottleneck" or "all".',
     "differ_outside_span": "Mark every difference between the two prompts.",

@@ -115,3 +115,21 @@ class Flips(TowardSource):
     def of_example(self, values: Float[Tensor, "prompt variant 3"]) -> Float[Tensor, "variant 3"]:
         """A pair counts as its worse prompt does."""
         return values.amax(dim=0)
+
+
+@dataclass(frozen=True)
+class WhichAnswer(TowardSource):
+    """The place among its example's labels of the answer that a run's greedy reply gives, or `NEITHER`."""
+
+    scoring: str = "argmax"
+
+    scores_replies = False
+
+    def of_branches(
+        self, batch: CleanBatch, branches: Sequence[Branch], variants: Sequence[Variant]
+    ) -> Sequence[Int[Tensor, " variant"]]:
+        labels = [batch.examples[branch.example].labels for branch in branches]
+        answers, _ = score_branches(
+            batch.runs, [branch.run for branch in branches], variants, labels, self.scoring
+        )
+        return list(answers)

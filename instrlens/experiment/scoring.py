@@ -78,12 +78,12 @@ def warn_of_unspelled(labels: Sequence[Label], warn: Callable[[str], None]) -> N
 
 
 def chosen_token(
-    logits: Float[Tensor, "*run vocab"], mine: Label, other: Label, scoring: str
+    logits: Float[Tensor, "*run vocab"], labels: Sequence[Label], scoring: str
 ) -> Int[Tensor, "*run"]:
-    """The top token of the vocabulary or, for "choice", of the two answers. A tie goes to the other."""
+    """The top token of the vocabulary or, for "choice", of the answers. A tie goes to the later one."""
     if scoring == "argmax":
         return logits.argmax(dim=-1).cpu()
-    tokens = [*other.tokens, *mine.tokens]
+    tokens = [token for label in reversed(labels) for token in label.tokens]
     return torch.tensor(tokens)[logits[..., tokens].argmax(dim=-1).cpu()]
 
 
@@ -91,10 +91,10 @@ def score_branches(
     runs: Runs,
     branches: Sequence[PatchBranch | Rerun],
     variants: Sequence[Variant],
-    labels: Sequence[tuple[Label, Label]],
+    labels: Sequence[Sequence[Label]],
     scoring: str,
 ) -> tuple[Int[Tensor, "branch variant"], Float[Tensor, "branch variant"]]:
-    """Which of its branch's two `labels` each run gives (0, 1 or `NEITHER`), and the first's margin over the second.
+    """Which of its branch's `labels` each run gives, or `NEITHER`, and the first's margin over the second.
 
     Every run is taken to its reply's first token. Only one that may then be giving an answer is fed more: a guess
     at the rest, of which one pass shows how far it holds.
@@ -109,8 +109,8 @@ def score_branches(
         guesses.append(both[1 if changes_nothing else 0].clean_reply[:-1])
     for follower in followers(runs, branches, variants):
         for at, logits in follower.begin(guesses):
-            margins[at, follower.under] = margin(logits[:, 0], *labels[at])
-            firsts = chosen_token(logits[:, 0], *labels[at], scoring).tolist()
+            margins[at, follower.under] = margin(logits[:, 0], *labels[at][:2])
+            firsts = chosen_token(logits[:, 0], labels[at], scoring).tolist()
             tops = logits[:, 1:].argmax(dim=-1).tolist()
             for variant, first, top in zip(follower.under, firsts, tops, strict=True):
                 replies[at][variant].add(first)

@@ -102,7 +102,7 @@ class AnswerScreen(Screen):
         if self.scoring is None:
             return True
         mine = pair.labels[side]
-        first = int(chosen_token(logits, mine, pair.labels[1 - side], self.scoring))
+        first = int(chosen_token(logits, (mine, pair.labels[1 - side]), self.scoring))
         return not mine.unspelled and first in mine.tokens
 
     def _drop(self, pair: Prepared, wrong: Sequence[int], logits: Sequence[Logits], tokenizer: Any) -> Drop:

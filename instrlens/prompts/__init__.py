@@ -28,6 +28,7 @@ from instrlens.prompts.encoded import (
     is_templated,
     own_start,
     pad_batch,
+    without_span,
 )
 from instrlens.prompts.encoder import Encoder, check_fits
 from instrlens.prompts.locating import locate

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -26,11 +27,18 @@ class MissingSpanError(InputError, KeyError):
 
 
 class Spans(Mapping[str, SpanMask]):
-    """Read-only spans by name. A missing name says how to mark it."""
+    """Read-only spans by name. A missing name says how to mark it.
 
-    def __init__(self, spans: Mapping[str, SpanMask], text: str = "") -> None:
+    Attributes:
+        last_token: The last token of their prompt, before any padding. None if they belong to no prompt.
+    """
+
+    def __init__(
+        self, spans: Mapping[str, SpanMask], text: str = "", last_token: SpanMask | None = None
+    ) -> None:
         self._spans = dict(spans)
         self._text = text
+        self.last_token = last_token
 
     def __getitem__(self, name: str) -> SpanMask:
         if name in self._spans:
@@ -84,9 +92,10 @@ class Encoded:
 
     def __post_init__(self) -> None:
         ids = tuple(self.tokens.tolist())
-        object.__setattr__(
-            self, "spans", Spans({name: span._of(ids) for name, span in self.spans.items()}, self.text)
-        )
+        spans = {name: span._of(ids) for name, span in self.spans.items()}
+        last = [at for at, (_, end) in enumerate(self.offsets) if end][-1:]  # Padding has no text.
+        last_token = SpanMask.from_indices(last, len(ids)) if last else None
+        object.__setattr__(self, "spans", Spans(spans, self.text, last_token))
 
     @property
     def pieces(self) -> list[str]:
@@ -230,6 +239,14 @@ def insert_tokens(prompt: Encoded, at: int, ids: Sequence[int], inside: str | No
     }
     offsets = (*prompt.offsets[:at], *[(0, 0)] * len(ids), *prompt.offsets[at:])
     return replace(prompt, tokens=splice(prompt.tokens, torch.tensor(ids)), spans=spans, offsets=offsets)
+
+
+def without_span(prompt: Encoded, name: str) -> Encoded:
+    """A copy without the tokens of one span. Its `text` is still the whole prompt's."""
+    kept = ~prompt.spans[name].mask
+    spans = {other: SpanMask(span.mask[kept]) for other, span in prompt.spans.items() if other != name}
+    offsets = tuple(compress(prompt.offsets, kept.tolist()))
+    return replace(prompt, tokens=prompt.tokens[kept], spans=spans, offsets=offsets)
 
 
 class Batch(NamedTuple):

@@ -49,4 +49,5 @@ from instrlens.steering.reading import (
     token_log_probs,
 )
 from instrlens.steering.saving import METHOD, Recipe, to_recipe
+from instrlens.steering.task_vector import TaskVector
 from instrlens.steering.vsteer import VSteer

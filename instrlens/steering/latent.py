@@ -157,13 +157,16 @@ class LatentMethod(Method):
     def _move(self, resid: Resid, vector: Float[Tensor, " d_model"]) -> Resid:
         return resid + (self.strength * vector).to(resid)
 
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _vector_for(self, model: Adapter) -> Constant:
         if len(self.vector) != model.d_model:
             raise InputError(
                 f"This vector has {len(self.vector)} dimensions and {model.name} has {model.d_model}. "
                 "Fit it on this model."
             )
-        vector = Constant(self.vector)
+        return Constant(self.vector)
+
+    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+        vector = self._vector_for(model)
 
         def edit(resid: Resid, _place: Place) -> Resid:
             return self._move(resid, vector.on(resid.device))

@@ -21,6 +21,7 @@ from instrlens.steering.kv_boost import KVBoost
 from instrlens.steering.latent import LATENT_METHODS, LatentMethod
 from instrlens.steering.method import Method, parts_of
 from instrlens.steering.saving import LATENT, Recipe, read_file
+from instrlens.steering.task_vector import TaskVector
 from instrlens.steering.vsteer import VSteer
 
 # A recipe names a key of this table, so following one can't run other code.
@@ -36,6 +37,7 @@ BUILT_IN: dict[str, Any] = {
         Guidance,
         Gated,
         LatentMethod,
+        TaskVector,
         *LATENT_METHODS,
     )
 }
