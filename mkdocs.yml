@@ -42,6 +42,7 @@ nav:
       - hybrids.md
       - explore.md
       - onset.md
+      - after_onset.md
       - rules.md
       - data.md
       - circuits.md
