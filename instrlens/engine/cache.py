@@ -99,13 +99,23 @@ class Cache:
         """The residual that entered a layer, at these tokens."""
         return self._stored["resid", layer][rows, 0, self._slots(rows, positions)]
 
-    def select(self, rows: Sequence[int], *, up_to: int | None = None) -> None:
-        """Keep these rows in this order, and perhaps only their start. A row may be named twice."""
+    def select(self, rows: Sequence[int], *, up_to: int | None = None, in_place: bool = False) -> None:
+        """Keep these rows in this order, and perhaps only their start.
+
+        A row may be named twice, but not `in_place`, which copies only the rows whose place changes.
+        """
         index = Constant(torch.tensor(rows))
+        moves = [(place, row) for place, row in enumerate(rows) if place != row]
+        moved = Constant(torch.tensor(moves, dtype=torch.long).reshape(-1, 2).T)
         self.lengths = [self.lengths[row] if up_to is None else min(self.lengths[row], up_to) for row in rows]
         self.origins = self.origins and Constant(self.origins.value[index.value])
         for name, stored in self._stored.items():
-            self._stored[name] = stored[:, :, :up_to].index_select(0, index.on(stored.device))
+            if in_place:
+                places, origins = moved.on(stored.device)
+                stored[places] = stored[origins]
+                self._stored[name] = stored[: len(rows), :, :up_to]
+            else:
+                self._stored[name] = stored[:, :, :up_to].index_select(0, index.on(stored.device))
         self._states = {layer: states.of_rows(rows) for layer, states in self._states.items()}
         if up_to is not None:
             self.rewind(self.lengths)

@@ -101,7 +101,7 @@ class CachedSession:
         """Keep these rows, in this order."""
         self.prompts = [self.prompts[row] for row in rows]
         self.switches = self.switches and [self.switches[row] for row in rows]
-        self.cache.select(rows)
+        self.cache.select(rows, in_place=True)
 
     def fork(self, rows: Sequence[int]) -> CachedSession:
         """A copy of these rows."""

@@ -286,6 +286,8 @@ def write(
         if not going:
             return
         if len(going) < len(drafts):
+            # The last rows fill the gaps, so that the cache need not copy the others.
+            going = [place if drafts[place].answer is None else going.pop() for place in range(len(going))]
             drafts = [drafts[place] for place in going]
             decoder.select(going)
         step = decoder.feed([draft.new[-1] for draft in drafts])
