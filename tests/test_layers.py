@@ -1,6 +1,7 @@
 """`layers=`: a subset, and the coarse-to-fine search."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import planted
@@ -152,8 +153,21 @@ def test_a_searched_result_says_what_was_measured(planted_model, planted_pairs, 
     assert list(result.plot().data[1].x) == result.measured_layers
     assert result.to_frame().query("layer == 1").flip_rate.isna().all()
     assert np.isnan(il.plot_heatmap([result]).data[0].z[0][1])
-    with pytest.raises(il.InputError, match="every layer"):
-        il.compare_onsets(planted_result, result)
+    assert il.compare_onsets(planted_result, result).interval == (0, 0)
+
+
+def test_a_difference_of_onsets_allows_for_the_layers_that_were_skipped(planted_result):
+    def falling_after(onset, layers):
+        flips = np.full((planted_result.n_pairs, 20), np.nan)
+        flips[:, layers] = np.array(layers) <= onset
+        curve = replace(planted_result.curves["keyword"], flips=flips, neither=None)
+        return replace(planted_result, curves={"keyword": curve})._fitted()
+
+    coarse = [0, 4, 8, 12, 16, 19]
+    found = il.compare_onsets(falling_after(5, coarse), falling_after(13, coarse))
+    assert (found.difference, found.interval) == (8, (12 - 7, 15 - 4))
+    found = il.compare_onsets(falling_after(5, list(range(20))), falling_after(13, coarse))
+    assert (found.difference, found.interval) == (7, (12 - 5, 15 - 5)) and found.plot().data
 
 
 def test_a_search_without_usable_pairs_has_no_onset(planted_model, planted_pairs):

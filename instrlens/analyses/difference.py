@@ -2,7 +2,7 @@
 
 1. Keep the pairs that both results hold, if those are enough for an onset.
 2. Resample the pairs of both results: those that they share together, and each one's others apart.
-3. Fit both steps to each resample, and take their difference.
+3. Fit both steps to each resample, and take their difference. A step among unmeasured layers may lie at any of them.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ from instrlens.analyses.knockout import KnockoutResult
 from instrlens.analyses.onset_result import OnsetResult
 from instrlens.errors import InputError, check_count
 from instrlens.results import Result, colour, plain
-from instrlens.stats import Estimate, resample, resampled_onsets, whole_interval
+from instrlens.stats import Estimate, resample, resampled_bounds, whole_interval
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -145,7 +145,7 @@ def compare_onsets(
     """Subtract the first onset from the second, with a bootstrap interval that is paired on the pairs they share.
 
     Args:
-        first: A result of `knockout_sweep`, or one of `find_onset` that measured every layer.
+        first: A result of `find_onset` or `knockout_sweep`. If it skips layers, the interval allows for that.
         second: Another such result, from a model with as many layers.
         pairs: "shared" fits both onsets on the pairs that both hold, if there are at least five. "own" leaves
             each on its own pairs.
@@ -156,7 +156,7 @@ def compare_onsets(
         names what differs beside the weights.
 
     Raises:
-        InputError: A result is of another kind or skips layers, the depths differ, or an option is malformed.
+        InputError: A result is of another kind, the depths differ, or an option is malformed.
 
     Examples:
         >>> steered = il.find_onset(model, dataset, steer=il.InstABoost(2.0))
@@ -169,8 +169,6 @@ def compare_onsets(
             f"The models have {first.n_layers} and {second.n_layers} layers, so their layer numbers don't "
             "correspond. Compare each result's relative_depth, or draw both with il.plot_overlay."
         )
-    if any(0 < len(result.measured_layers) < result.n_layers for result in (first, second)):
-        raise InputError("A paired interval needs every layer. Run find_onset without layers=.")
     check_count("seed", seed, minimum=0)
     first, second = on_pairs({"first": first, "second": second}, pairs).values()
     shared = shared_keys([first, second])
@@ -182,7 +180,7 @@ def compare_onsets(
             )
     assert first.layer is not None and second.layer is not None
     # The shared pairs are drawn once for both results, and each result's other pairs on their own.
-    layers = []
+    bounds = []
     for side, result in enumerate((first, second)):
         rows = rows_by_key(result)
         together = [rows[key] for key in shared]
@@ -193,8 +191,9 @@ def compare_onsets(
             for some, s in zip(strata, streams, strict=True)
             if some
         ]
-        layers.append(resampled_onsets(result.by_pair, np.concatenate(draws, axis=1)))
+        bounds.append(resampled_bounds(result.by_pair, np.concatenate(draws, axis=1)))
+    (first_start, first_end), (second_start, second_end) = bounds
     difference = second.layer - first.layer
-    return OnsetDifference(
-        difference, whole_interval(layers[1] - layers[0], difference), None, len(shared), first, second, seed
-    )
+    low, _ = whole_interval(second_start - first_end, difference)
+    _, high = whole_interval(second_end - first_start, difference)
+    return OnsetDifference(difference, (low, high), None, len(shared), first, second, seed)

@@ -129,6 +129,8 @@ def describe_fairness(results: Mapping[str, OnsetCurve], *, brief: bool = False)
         return lines
     for name, values in apart.items():
         lines += [f"  {name} of {', '.join(labels)}: {shortened(value)}" for value, labels in values.items()]
+    if _IN_WORDS["prompt_format"] in apart and len(set(model_labels(list(results.values())))) > 1:
+        lines.append("To give two versions of a model the same tokens, run one with tokens_of= the other.")
     if unknown := [label for label, result in results.items() if "tokenizer" not in result.settings]:
         lines.append(f"The prompt format and the tokenizer are not recorded for {' or '.join(unknown)}.")
     return lines

@@ -33,6 +33,7 @@ from instrlens.experiment import (
     Prepared,
     ReadOut,
     TowardSource,
+    encoder_for,
     prepare_all,
     run,
 )
@@ -160,9 +161,7 @@ def patch_map(
     """
     if options.get("check") is not None:
         raise InputError("patch_map scores a pair's answers. Leave out check, or call patch_sites.")
-    return map_of(
-        model, aligned(adapter_of(model).encoder(options.get("chat")), pair, align), warn, **options
-    )
+    return map_of(model, aligned(encoder_for(adapter_of(model), options), pair, align), warn, **options)
 
 
 def aligned(encoder: Encoder, pair: ContrastPair, align: str | None, *, judged: bool = False) -> Prepared:

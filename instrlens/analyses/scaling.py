@@ -9,6 +9,7 @@ from jaxtyping import Float
 from instrlens.analyses.base import ExperimentResult
 from instrlens.errors import warn
 from instrlens.experiment import Measurements, Metric, PairFunction, Span, TowardSource, UsersMetric, name_of
+from instrlens.results import short_name
 from instrlens.stats import Estimate, Values, estimate, estimate_mean
 
 
@@ -30,6 +31,14 @@ class ScaledEffects(ExperimentResult):
         found = estimate(_scaled, values, self.clean, seed=self.settings["seed"])
         return Estimate.exact(found.value) if doubt(self.clean) else found
 
+    def _describe_source(self) -> str:
+        given = self.settings
+        if "source_model" not in given:
+            return super()._describe_source()
+        donor = short_name(given["source_model"])
+        donor += "" if given["source_dtype"] == self.provenance.dtype else f" in {given['source_dtype']}"
+        return f"From {donor} into {super()._describe_source()}"
+
     def _describe_span(self) -> str:
         span = self.settings["span"]
         return {"answer_bottleneck": "the last token", "all": "all positions"}.get(span, span)
@@ -39,9 +48,11 @@ class ScaledEffects(ExperimentResult):
         if not len(self.clean):
             return []
         given = self.settings
-        names = ("base", "source") if given["direction"] == "source_to_base" else ("source", "base")
+        names = ["the base", "the source"][:: 1 if given["direction"] == "source_to_base" else -1]
+        if "source_model" in given:
+            names = ["the patched model", "the other model"]
         low, high = self.clean.mean(axis=0)
-        line = f"0 is the {names[0]}'s {given['metric']} ({low:.3g}), and 1 the {names[1]}'s ({high:.3g})."
+        line = f"0 is {names[0]}'s {given['metric']} ({low:.3g}), and 1 {names[1]}'s ({high:.3g})."
         return [line, *filter(None, [doubt(self.clean)])]
 
 
@@ -69,7 +80,8 @@ def scale_record(
     """The fields of `ScaledEffects`. It warns if the scale is unsure."""
     if not found.partial and (problem := doubt(found.clean(2))):
         warn(problem)
-    default = "negative log-probability of the reply" if "check" in found.settings else "logit difference"
+    sign = "" if "source_model" in found.settings else "negative "
+    default = f"{sign}log-probability of the reply" if "check" in found.settings else "logit difference"
     metric = default if function is None else name_of(function)
     return {"clean": found.clean(2), **found.record(span=name_of(span), metric=metric, **settings)}
 
@@ -83,6 +95,6 @@ def doubt(clean: Float[np.ndarray, "pair 2"]) -> str | None:
     if low > 0 or high < 0:
         return None
     return (
-        f"From one prompt to the other, the metric rises in {(gaps > 0).sum()} pairs and falls in "
+        f"From one run to the other, the metric rises in {(gaps > 0).sum()} pairs and falls in "
         f"{(gaps < 0).sum()}, so effects have no sure scale. Screen the pairs, or give your metric one sign."
     )

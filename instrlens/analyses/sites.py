@@ -3,7 +3,8 @@
 1. Take one head's or one layer's activations on the span from the source's run, and put them into the base's.
 2. Measure how far the answer moves, on a scale from the base at 0 to the source at 1.
 
-Attribution first estimates every cell from gradients, and takes those steps for the largest alone.
+Attribution first estimates every cell from gradients, and takes those steps for the largest alone. With a second model,
+the source's run is that model's run of the base.
 """
 
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from typing_extensions import Unpack
 
+from instrlens.analyses.across_models import TwoModels
 from instrlens.analyses.attribution import estimate_cells
 from instrlens.analyses.paths import Path, Receiver, first_reader, measure_received
 from instrlens.analyses.scaling import scale_metric, scale_record, scaled
@@ -26,6 +28,7 @@ from instrlens.experiment import (
     Direction,
     Measurements,
     Options,
+    OwnAnswer,
     PairFunction,
     Pairs,
     Patch,
@@ -56,6 +59,7 @@ def patch_sites(
     scoring: Scoring | None = "argmax",
     direction: Direction = "source_to_base",
     align: Align | None = None,
+    source_model: Model | None = None,
     **options: Unpack[Options],
 ) -> SiteEffects:
     """Put each head or layer of the source's run into the base's, one at a time, and see how far the answer moves.
@@ -76,6 +80,9 @@ def patch_sites(
         scoring: Which pairs are usable, as in `find_onset`. None keeps wrongly answered ones too.
         direction: "base_to_source" swaps the two prompts' roles, so 0 is then the source and 1 the base.
         align: "end" or "pad" keeps pairs whose instructions differ in length, as in `find_onset`.
+        source_model: A second model of the same shape, such as a fine-tune. Both then read each base, in this one's
+            tokens, and the patches come from its run: 0 is `model` and 1 is this one. Pairs are screened on it.
+            "base_to_source" then swaps the two models' roles in the patch.
         **options: The keywords that all analyses share, such as `max_pairs`, `steer` and `check`.
 
     Returns:
@@ -83,7 +90,8 @@ def patch_sites(
 
     Raises:
         InputError: An option or a pair is malformed.
-        ModelError: The model is unsupported or has no such site, memory runs out, or its logits are not finite.
+        ModelError: The model is unsupported or has no such site, two models don't match, memory runs out, or logits
+            are not finite.
         Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the result so far. So does any error.
 
     Examples:
@@ -105,7 +113,11 @@ def patch_sites(
     ]
     if not chosen:
         raise InputError(f"No {site} comes before this receiver. Choose a later one.")
-    score = scale_metric(metric)
+    two = None if source_model is None else TwoModels(model, source_model, direction, options)
+    if two and (steps, align) != (None, None):
+        raise InputError("With source_model both runs have the same tokens. Leave out steps and align.")
+    score = OwnAnswer() if two and metric is None else scale_metric(metric)
+    again = two.again if two else partial(run, model, **options)
 
     def read(found: Measurements) -> SiteEffects:
         patched = np.full((len(found.examples), len(cells)), np.nan)
@@ -118,9 +130,7 @@ def patch_sites(
             largest = np.argsort(-abs(scaled(estimated, found.clean())), kind="stable")[
                 : min(confirm or CONFIRMED, len(chosen))
             ]
-            patched[:, largest] = run(
-                model, found.examples, [cells[at] for at in largest], score, **options
-            ).values()
+            patched[:, largest] = again(found.examples, [cells[at] for at in largest], score).values()
         paths = receiver and list(target or [receiver])
         return SiteEffects(
             patched.reshape(len(patched), *shape),
@@ -131,6 +141,8 @@ def patch_sites(
     some = [cells[at] for at in chosen]
     measure = None if target is None else partial(measure_received, some, target)
     measure = partial(estimate_cells, span, site, steps) if method == "attribution" else measure
+    if two:
+        return two.run(dataset, some, score, scoring=scoring, measure=measure, read=read)
     pairing: dict[str, Any] = {"scoring": scoring, "direction": direction, "align": align}
     if adapter.has_side_channel and site == "resid_pre" and measure is None and receiver is None:
         patches = [Patch(span, layer) for layer in layers]  # These take the side channels along.

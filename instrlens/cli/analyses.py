@@ -25,6 +25,9 @@ class AnalysisOptions(data.PairOptions):
     align: data.Align = None
     chat: common.Chat = None
     thinking: common.Thinking = False
+    tokens_of: Annotated[
+        str | None, typer.Option(help="Give the prompts the tokens of this other version of the model.")
+    ] = None
 
     def __post_init__(self) -> None:
         from instrlens.experiment import DIRECTIONS, SCORINGS, check_alignment
@@ -45,7 +48,7 @@ class AnalysisOptions(data.PairOptions):
         models = [loading.model, *common.judge_models(self.check)]
         outputs.check_outputs(self.out, self.html, formats=formats, models=models, labels=[outputs.PARTIAL])
         pairs, judging = self.choose()
-        names = ("max_pairs", "scoring", "direction", "align", "chat", "thinking", "seed")
+        names = ("max_pairs", "scoring", "direction", "align", "chat", "thinking", "tokens_of", "seed")
         shared = {name: getattr(self, name) for name in names}
         model = loading.load()
         with outputs.saving_work(lambda partial: outputs.report_partial(partial, self.out, self.html)):

@@ -41,5 +41,5 @@ from instrlens.engine.scope import Scope
 from instrlens.engine.session import Logits, Prefix
 from instrlens.engine.splicing import Splice
 from instrlens.engine.steered import steered_copy
-from instrlens.engine.sweep import sweep
+from instrlens.engine.sweep import clean_runs, sweep
 from instrlens.engine.walk import Variant, backward_bytes

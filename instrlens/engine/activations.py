@@ -61,7 +61,7 @@ class Activations:
     def at(self, site: Site, layer: int, place: Place, otherwise: Activation) -> Activation:
         """What was kept for these tokens. Before a group's start it gives `otherwise`."""
         rows, columns = self._index(place)
-        kept = self.tables[site, layer].to(otherwise.device)[rows, columns.clamp(min=0)]
+        kept = self.tables[site, layer].to(otherwise.device)[rows, columns.clamp(min=0)].to(otherwise.dtype)
         return torch.where(spread_like(columns >= 0, kept), kept, otherwise)
 
     def transplant(

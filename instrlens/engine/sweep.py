@@ -12,6 +12,19 @@ from instrlens.engine.session import Prefix
 T = TypeVar("T")
 
 
+def clean_runs(
+    engine: Engine,
+    groups: Sequence[Group],
+    edits: Edits,
+    prefix: Prefix | None = None,
+    needs_source: NeedsSource | None = None,
+) -> Runs:
+    """Run one batch of groups on the engine's path."""
+    if engine.walker is None:
+        return PlainRuns(engine.model, groups, edits, edit_rows(groups), needs_source)
+    return FastRuns(engine.walker, groups, edits, prefix, needs_source)
+
+
 def sweep(
     engine: Engine,
     examples: Sequence[Sequence[Group]],
@@ -36,9 +49,7 @@ def sweep(
         batch = [group for at in some for group in examples[at]]
         owners = [at for at in some for _ in examples[at]]
         needed: NeedsSource | None = needs_source and (lambda at, logits: needs_source(owners[at], logits))
-        if engine.walker is None:
-            return measure(PlainRuns(engine.model, batch, edits(some), edit_rows(batch), needed), some)
-        return measure(FastRuns(engine.walker, batch, edits(some), prefix, needed), some)
+        return measure(clean_runs(engine, batch, edits(some), prefix, needed), some)
 
     def cost(group: Group) -> int:
         size = engine.cost(cached=group.longest, recorded=group.longest - group.fork, logits=group.keep)

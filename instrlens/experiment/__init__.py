@@ -41,3 +41,4 @@ from instrlens.experiment.replies import NEITHER
 from instrlens.experiment.run import run
 from instrlens.experiment.screening import SCORINGS, Scoring, describe_wrong
 from instrlens.experiment.spans import LAST, Span, check_span, find_span, name_of
+from instrlens.experiment.two_models import check_match, encoder_for

@@ -105,6 +105,7 @@ class CleanBatch:
 
     Attributes:
         usable: The places in `examples` of those that are to be measured.
+        donated: A second model's runs of the same tokens. Each then stands in for its example's source.
     """
 
     engine: Engine
@@ -112,6 +113,7 @@ class CleanBatch:
     examples: Sequence[Prepared]
     metric: Metric
     usable: Sequence[int] = ()
+    donated: Runs | None = None
     _made: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def run_of(self, example: int, side: int) -> tuple[int, int]:
@@ -127,7 +129,9 @@ class CleanBatch:
 
     def clean(self, example: int) -> Float[Tensor, "prompt ..."]:
         """The metric of each of an example's prompts, with no intervention."""
-        sides = enumerate(self.clean_logits(example))
+        sides = list(enumerate(self.clean_logits(example)))
+        if self.donated is not None:
+            sides.append((0, self.donated.logits[example][0].to(sides[0][1].device)))
         return torch.cat([self.metric(logits[None], self.examples[example], side) for side, logits in sides])
 
     def masks(self, span: Span | SpanMask) -> list[SpanMask]:
@@ -150,8 +154,9 @@ class CleanBatch:
     def activations(self, span: Span | SpanMask, side: int, site: Site) -> Activations:
         """One side's clean activations at a site, in every layer that has it, from the span's `starts` on."""
         wanted = [(site, layer) for layer in self.engine.model.layers_with(site)]
+        runs, own_side = (self.donated, 0) if side and self.donated else (self.runs, side)
         return self.shared(
-            (span, side, site), lambda: Activations.of(self.runs, self.starts(span), side, wanted)
+            (span, side, site), lambda: Activations.of(runs, self.starts(span), own_side, wanted)
         )
 
     def last_residuals(self, side: int) -> Float[Tensor, "usable layer d_model"]:

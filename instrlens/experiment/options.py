@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from instrlens.datasets import Dataset
-from instrlens.engine import EngineOptions, Steering
+from instrlens.engine import EngineOptions, Model, Steering
 from instrlens.scoring import Check, Rule
 
 
@@ -16,6 +16,8 @@ class Options(EngineOptions, total=False):
         chat: Whether to use the chat template. By default it is used if there is one.
         thinking: Let a reasoning model think before it answers. Pairs then need a `check`, which reads the answer
             after the trace.
+        tokens_of: Another model with the same vocabulary, or its name. Prompts get its chat template and its first
+            token, so that two models that are compared read the same tokens.
         seed: For the bootstrap, and for all else that is random. It is 0 by default.
         check: An `il.Rule`, or its check alone. A pair is then usable if the base's reply passes and the source's
             fails, and it is scored by that reply of the base's in place of any answers.
@@ -30,6 +32,7 @@ class Options(EngineOptions, total=False):
     steer: Steering | None
     chat: bool | None
     thinking: Annotated[bool, False]
+    tokens_of: Model | str | None
     seed: Annotated[int, 0]
     check: Rule | Check | None
     max_new_tokens: int | None

@@ -7,43 +7,32 @@
 5. Stop once `max_pairs` are usable. On Ctrl-C or any error, keep those that are done.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from typing import Any
 
-from torch import Tensor
 from typing_extensions import Unpack
 
 from instrlens.engine import (
-    Edits,
-    Engine,
-    Group,
     Model,
-    Runs,
-    Steering,
-    bind,
     running,
-    sweep,
 )
 from instrlens.errors import InputError, check_choice, check_count, check_options, keeping_work, warn
-from instrlens.experiment.batch import CleanBatch, Intervention, Metric
+from instrlens.experiment.batch import Intervention, Metric
 from instrlens.experiment.examples import Drop, Prepared, prepare_all
 from instrlens.experiment.interventions import Patch, ReadOut, Transplant
-from instrlens.experiment.judging import OnBothPrompts, RuleScreen
+from instrlens.experiment.judging import RuleScreen
 from instrlens.experiment.measurements import Measurements
 from instrlens.experiment.options import Options, with_check_of
+from instrlens.experiment.outcomes import Measure, outcomes
 from instrlens.experiment.scoring import warn_of_unspelled
 from instrlens.experiment.screening import SCORINGS, AnswerScreen, Screen, check_some_fit
 from instrlens.experiment.spans import Span, check_span
-from instrlens.prompts import SpanMask, as_prompt_list, is_templated
-from instrlens.results import progress_bar
+from instrlens.experiment.two_models import encoder_for
+from instrlens.prompts import SpanMask, as_prompt_list, is_templated, prints_date
 from instrlens.steering import Continuations
-
-Measure = Callable[[CleanBatch], Iterable[Any]]
-Outcome = tuple[Prepared, Tensor, Any] | Drop  # A usable example has its clean metric and its values.
 
 
 def run(
@@ -58,6 +47,7 @@ def run(
     aligned: bool | None = None,
     align: str | None = None,
     direction: str = "source_to_base",
+    source_model: Model | None = None,
     measure: Measure | None = None,
     read: Callable[[Measurements], Any] = lambda measurements: measurements,
     warn: Callable[[str], None] = warn,
@@ -76,6 +66,7 @@ def run(
         aligned: Keep only pairs that differ in their instruction alone. By default, if anything is patched.
         align: "pad" puts space tokens before the shorter instruction of a pair, and "end" lines up their ends.
         direction: "base_to_source" swaps the roles of a pair's prompts.
+        source_model: A matching model, whose run of each example's one prompt stands in for its source.
         measure: Gives each usable example of a batch a tensor or a record, in place of measuring every intervention.
         read: Makes the analysis's result of the measurements.
         warn: Shows a warning.
@@ -105,9 +96,10 @@ def run(
     screen = scoring if isinstance(scoring, Screen) else AnswerScreen(scoring)
     steer = options.get("steer")
     listed = as_prompt_list(examples)
+    start = partial(running, fast=options.get("fast", True), memory_mb=options.get("memory_mb"))
 
-    with running(model, fast=options.get("fast", True), memory_mb=options.get("memory_mb")) as engine:
-        encoder = engine.model.encoder(options.get("chat"), thinking=options.get("thinking", False))
+    with start(model) as engine, nullcontext() if source_model is None else start(source_model) as donor:
+        encoder = encoder_for(engine.model, options)
         prepared = prepare_all(
             encoder,
             listed,
@@ -150,6 +142,8 @@ def run(
         if encoder.thinking:
             settings["thinking"] = True
         provenance = engine.model.provenance()
+        if prints_date(encoder.tokenizer):
+            provenance = provenance.dated(encoder.now)
         found = Measurements(len(prepared), settings, engine.path, engine.fallback, provenance, encoder)
         measure = measure or (lambda batch: batch.measure(interventions))
 
@@ -158,7 +152,7 @@ def run(
             return read(found)
 
         with keeping_work(found.examples, "usable pairs", partial_result):
-            for outcome in _outcomes(engine, prepared, kinds, metric, screen, measure, options):
+            for outcome in outcomes(engine, donor, prepared, kinds, metric, screen, measure, options):
                 found.add(outcome)
             if metric.reads_answers and not any(
                 isinstance(one, Prepared) and one.has_answer_tokens for one in prepared
@@ -187,91 +181,3 @@ def _unless_obstructed(example: Prepared | Drop, interventions: Sequence[Interve
             ):
                 return Drop(example.index, *obstacle)
     return example
-
-
-def _groups(example: Prepared, interventions: Sequence[Intervention], is_steered: bool) -> list[Group]:
-    """An example's prompts as the engine runs them, kept from the first token that an intervention changes."""
-    groups = []
-    for group, spans in zip(example.groups, example.spans, strict=True):
-        masks = [one.span if isinstance(one.span, SpanMask) else spans[one.span] for one in interventions]
-        starts = [one.first_position(mask) for one, mask in zip(interventions, masks, strict=True)]
-        if (
-            is_steered and group.opening is not None
-        ):  # Each prompt is steered on its own spans, so they share nothing.
-            starts.append(0)
-        groups.append(replace(group, earliest=min((at for at in starts if at is not None), default=None)))
-    return groups
-
-
-def _steering(steer: Steering | None, engine: Engine, examples: Sequence[Prepared]) -> Edits:
-    """A method's edits for some examples, by the engine's `edit_rows`."""
-    rows = [spans for example in examples for spans in example.marked]
-    if examples[0].opening is None:
-        return bind(steer, engine.model, rows)
-    return bind(OnBothPrompts(steer), engine.model, rows + [example.source.spans for example in examples])
-
-
-def _outcomes(
-    engine: Engine,
-    prepared: Sequence[Prepared | Drop],
-    interventions: Sequence[Intervention],
-    metric: Metric,
-    screen: Screen,
-    measure: Measure,
-    options: Options,
-) -> Iterator[Outcome]:
-    """Yield each example's outcome, in order, until `max_pairs` are usable, whatever the sizes of the batches."""
-    steer = options.get("steer")
-    max_pairs = options.get("max_pairs")
-    candidates = [example for example in prepared if isinstance(example, Prepared)]
-    for example in candidates:  # A prompt must suit the method, before any work is done.
-        instructed = example.prompts[example.names.index("base")] if example.opening else None
-        bind(steer, engine.model, example.marked if instructed is None else [instructed.spans])
-    wanted = min(max_pairs or len(candidates), len(candidates))
-    done = 0
-    # Examples that are measured, and yielded, at once.
-    together = screen.together * (1 if engine.model.device.type == "cpu" else 8)
-
-    def limit() -> int:
-        """Most pairs may fail, so more are screened at once than are measured, unless few are missing."""
-        return min(max(wanted - done, 4), 4 * together)
-
-    def measure_batch(ready: Sequence[Prepared], runs: Runs, some: Sequence[int]) -> Iterator[Outcome]:
-        given = [ready[at] for at in some]
-        verdicts = screen.verdicts(CleanBatch(engine, runs, given, metric))
-        examples = [
-            new if isinstance(new, Prepared) else old for old, new in zip(given, verdicts, strict=True)
-        ]
-        # `done` is kept by the loop below, which ends before it reaches a usable example beyond `max_pairs`.
-        usable = [at for at, verdict in enumerate(verdicts) if isinstance(verdict, Prepared)][: wanted - done]
-        for at, verdict in enumerate(verdicts):
-            if isinstance(verdict, Drop):
-                yield verdict
-                continue
-            if at in usable[::together]:
-                batch = CleanBatch(engine, runs, examples, metric, usable[usable.index(at) :][:together])
-                values = iter(measure(batch))
-            yield verdict, batch.clean(at), next(values)
-
-    def measure_part(part: Sequence[Prepared | Drop]) -> Iterator[Outcome]:
-        ready = [example for example in part if isinstance(example, Prepared)]
-        found = sweep(
-            engine,
-            [_groups(example, interventions, steer is not None) for example in ready],
-            partial(measure_batch, ready),
-            edits=lambda some: _steering(steer, engine, [ready[at] for at in some]),
-            needs_source=lambda at, logits: screen.could_pass(ready[at], 0, logits[-1]),
-            limit=limit,
-        )
-        return (next(found) if isinstance(entry, Prepared) else entry for entry in part)
-
-    outcomes = (outcome for part in screen.parts(engine, prepared, limit) for outcome in measure_part(part))
-    with closing(progress_bar(None, wanted, "pair", options.get("progress", True))) as bar:
-        for count, (entry, outcome) in enumerate(zip(prepared, outcomes, strict=True), 1):
-            yield outcome
-            done += not isinstance(outcome, Drop)
-            bar.set_postfix(usable=done, dropped=count - done, refresh=False)
-            if isinstance(entry, Prepared) and (wanted == len(candidates) or not isinstance(outcome, Drop)):
-                bar.update()
-            if done == max_pairs:
-                return

@@ -20,7 +20,7 @@ from instrlens.stats.step import (
     describe_shape,
     fit_step,
     locate_onset,
-    resampled_onsets,
+    resampled_bounds,
     unless_into_neither,
     whole_interval,
 )

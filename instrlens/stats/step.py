@@ -19,6 +19,8 @@ MIN_EXPLAINED = 0.5
 PLATEAU_SHARE = 1 / 8  # Two falls that are closer than this share of the depth are described as one.
 FEWEST_AFTER = 3  # The layers after a fall that tell where it leads.
 
+Layers = Int[np.ndarray, " n"]
+
 
 @dataclass(frozen=True)
 class Step:
@@ -111,21 +113,41 @@ def locate_onset(
         return _locate(flips, flips, flips, seed, allow_few)
     if len(measured) < 2 * MIN_SIDE:
         return Onset(reason=f"a step needs at least {2 * MIN_SIDE} measured layers, not {len(measured)}")
-    # A level layer beyond each end of the window lets the break lie in its outermost gaps too.
-    depth = flips.shape[1]
-    first = max(int(measured[0]) - 1, 0)
-    last = min(int(measured[-1]) + 1, depth - 1)
-    bridged = np.stack([fill_gaps(row) for row in flips[:, first : last + 1]])
+    first, bridged = _bridged(flips, measured)
     found = _locate(flips, bridged, flips[:, measured if tested is None else tested], seed, allow_few)
     if found.layer is None:
         return found
     breaks = first + np.array([found.layer, *(found.interval or (found.layer, found.layer))])
-    layer, low, high = (np.searchsorted(measured, breaks, side="right") - 1).tolist()
+    layer = measured[np.searchsorted(measured, breaks[0], side="right") - 1]
+    starts, ends = _gaps_of(breaks, measured, flips.shape[1])
+    return replace(found, layer=int(layer), interval=found.interval and (int(starts[1]), int(ends[2])))
+
+
+def _bridged(
+    curves: Float[np.ndarray, "pair layer"], measured: Layers
+) -> tuple[int, Float[np.ndarray, "pair window"]]:
+    """The first layer of the window in which a step is fitted, and the curves there with their gaps filled."""
+    # A level layer beyond each end of the window lets the break lie in its outermost gaps too.
+    first = max(int(measured[0]) - 1, 0)
+    return first, np.stack([fill_gaps(row) for row in curves[:, first : measured[-1] + 2]])
+
+
+def _gaps_of(breaks: Layers, measured: Layers, depth: int) -> tuple[Layers, Layers]:
+    """The first and last layers at which each break could lie, had every layer been measured."""
+    below = np.searchsorted(measured, breaks, side="right") - 1
     # In an outermost gap, the curve may be falling beyond the window as well.
-    start = MIN_SIDE - 1 if low == 0 and measured[0] > 0 else measured[low]
-    end = measured[high + 1] - 1
-    end = max(end, depth - MIN_SIDE - 1) if high == len(measured) - 2 else end
-    return replace(found, layer=int(measured[layer]), interval=found.interval and (int(start), int(end)))
+    starts = np.where((below == 0) & (measured[0] > 0), MIN_SIDE - 1, measured[below])
+    ends = measured[below + 1] - 1
+    return starts, np.where(below == len(measured) - 2, np.maximum(ends, depth - MIN_SIDE - 1), ends)
+
+
+def resampled_bounds(
+    curves: Float[np.ndarray, "pair layer"], draws: Int[np.ndarray, "resample pair"]
+) -> tuple[Layers, Layers]:
+    """The earliest and the latest layer of each resample's onset. They differ where it lies in a gap of NaN."""
+    measured = np.flatnonzero(~np.isnan(curves).any(axis=0))
+    first, bridged = _bridged(curves, measured)
+    return _gaps_of(first + resampled_onsets(bridged, draws), measured, curves.shape[1])
 
 
 def unless_into_neither(
