@@ -21,6 +21,7 @@ from instrlens.engine.following import followers
 from instrlens.engine.kv_change import KVChange, NumberedSpans, changed_heads
 from instrlens.engine.lens import Lens, Model, adapter_of, as_lens, encode
 from instrlens.engine.logits import check_finite_logits, not_finite
+from instrlens.engine.prefixes import Prefix, sharing_order
 from instrlens.engine.running import (
     Engine,
     EngineOptions,
@@ -38,7 +39,7 @@ from instrlens.engine.runs import (
     first_true,
 )
 from instrlens.engine.scope import Scope
-from instrlens.engine.session import Logits, Prefix
+from instrlens.engine.session import Logits
 from instrlens.engine.splicing import Splice
 from instrlens.engine.steered import steered_copy
 from instrlens.engine.sweep import clean_runs, sweep

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -17,6 +18,15 @@ from instrlens.models import Heads, Mixer, Resid
 Stored = Float[Tensor, "row kv_head pos width"]
 
 
+class Loan(NamedTuple):
+    """Positions that a row doesn't read, since an earlier row has the same tokens up to their end."""
+
+    row: int
+    lender: int
+    start: int
+    end: int
+
+
 class Cache:
     """Index i along `pos` is position i. What lies beyond a row's length is stale, and hidden by causality.
 
@@ -24,12 +34,14 @@ class Cache:
         lengths: How many tokens each row has read.
         capacity: The length to make room for at once, if it is known that the rows will reach it.
         origins: If set, each layer's incoming residual is kept too, for each row from this position on.
+        loans: What the pass that is under way copies between rows, in each layer.
     """
 
     def __init__(self, rows: int, capacity: int = 0) -> None:
         self.lengths = [0] * rows
         self.capacity = capacity
         self.origins: Constant | None = None
+        self.loans: list[Loan] = []
         self._stored: dict[
             tuple[str, int], Stored
         ] = {}  # By "keys", "values", "inputs" or "resid", and layer.
@@ -51,11 +63,13 @@ class Cache:
         return self.state_bytes + sum(stored[0].nbytes for stored in self._stored.values())
 
     def write(self, layer: int, layout: Layout, key: Heads, value: Heads) -> tuple[Stored, Stored]:
-        """Add the new tokens of a layout that has all of this cache's rows. Return all keys and values."""
+        """Add the new tokens of a layout, whose rows are in this cache's order. Return their keys and values."""
         keys, values = (
             self._put((kind, layer), layout, layout.token_positions, new, layout.end, self.capacity)
             for kind, new in (("keys", key), ("values", value))
         )
+        if len(layout.rows) < len(self.lengths):
+            return keys.index_select(0, layout.cached), values.index_select(0, layout.cached)
         return keys, values
 
     def overlay(self, layer: int, layout: Layout, key: Heads, value: Heads) -> tuple[Stored, Stored]:
@@ -90,7 +104,7 @@ class Cache:
             self._put(
                 ("resid", layer),
                 layout,
-                self._slots(layout.row, layout.token_positions),
+                self._slots(layout.token_cached, layout.token_positions),
                 resid[:, None],
                 size,
             )
@@ -150,14 +164,26 @@ class Cache:
             )
         return made
 
-    def prefix(self, length: int, rows: int = 1, capacity: int = 0) -> Cache:
-        """A new cache, each of whose rows holds the keys and values of this one's first `length` tokens."""
+    def prefix(self, length: int, rows: int = 1, capacity: int = 0, *, row: int = 0) -> Cache:
+        """A new cache, each of whose rows holds the keys and values of the first `length` tokens of `row`."""
         made = Cache(1, capacity)
-        made.lengths = self.lengths[:1]
+        made.lengths = self.lengths
         made._stored = {name: stored for name, stored in self._stored.items() if name[0] != "resid"}
         made._states = self._states
-        made.select([0] * rows, up_to=length)
+        made.select([row] * rows, up_to=length)
         return made
+
+    def take(self, row: int, other: Cache, length: int) -> None:
+        """Let a row go on from the first `length` tokens of a cache of one row."""
+        for name, theirs in other._stored.items():
+            empty = theirs.new_zeros(len(self.lengths), theirs.shape[1], 0, theirs.shape[3])
+            self._stored[name] = _grown(self._stored.get(name, empty), max(length, self.capacity))
+            self._stored[name][row, :, :length] = theirs[0, :, :length]
+        for layer, states in other._states.items():
+            mine = self._states.setdefault(layer, LayerStates([START] * len(self.lengths)))
+            if states.latest[0].position <= length:
+                mine.latest[row] = states.latest[0]
+        self.lengths[row] = length
 
     def rewind_to_states(self) -> None:
         """Forget the tokens of this cache's one row that come after its states."""
@@ -203,7 +229,9 @@ class Cache:
             stored = _grown(stored, max(size, room))
         elif torch.is_grad_enabled():
             stored = stored.clone()  # A backward pass needs what earlier chunks saw.
-        stored[layout.row, :, slots] = new
+        stored[layout.token_cached, :, slots] = new
+        for row, lender, start, end in self.loans if name[0] != "resid" else ():
+            stored[row, :, start:end] = stored[lender, :, start:end]
         self._stored[name] = stored
         return stored[:, :, :size]
 

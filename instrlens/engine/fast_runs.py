@@ -13,6 +13,7 @@ from instrlens.engine.cache import Cache
 from instrlens.engine.edits import Edits
 from instrlens.engine.layout import Segment
 from instrlens.engine.logits import check_finite_logits
+from instrlens.engine.prefixes import Prefix
 from instrlens.engine.runs import (
     Group,
     NeedsSource,
@@ -23,7 +24,7 @@ from instrlens.engine.runs import (
     edit_rows,
     first_true,
 )
-from instrlens.engine.session import CachedSession, Prefix
+from instrlens.engine.session import CachedSession
 from instrlens.engine.trails import Trail
 from instrlens.engine.walk import Variant, Walker
 

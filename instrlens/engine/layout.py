@@ -39,7 +39,8 @@ class Layout:
         cached: Each row's row of the cache.
         prompts: Each row's prompt.
         positions: The position at each row and column. Past a row's end it is 0.
-        row: Each packed token's row. So are `column` and `token_positions` its column and position.
+        row: Each packed token's row. So are `column`, `token_positions` and `token_cached` its column, its position and
+            its row of the cache.
         embedded: Each packed token's place among those that were embedded, where its position's tables are.
         is_as_embedded: The packed tokens are all of those, in order.
         wanted: The packed tokens whose logits are wanted.
@@ -60,8 +61,19 @@ class Layout:
         wanted = (column >= (sizes - keeps)[row]).nonzero()[:, 0]
         self.is_as_embedded = embedded is None
         embedded = torch.arange(len(row)) if embedded is None else embedded
-        parts = [cached, prompts, positions.flatten(), row, column, positions[real], wanted, embedded]
-        *moved, self.embedded = torch.cat(parts).to(device).split([len(part) for part in parts])
+        parts = [
+            cached,
+            prompts,
+            positions.flatten(),
+            row,
+            column,
+            positions[real],
+            wanted,
+            cached[row],
+            embedded,
+        ]
+        sent = torch.cat(parts).to(device)
+        *moved, self.token_cached, self.embedded = sent.split([len(part) for part in parts])
         self.cached, self.prompts, flat, self.row, self.column, self.token_positions, self.wanted = moved
         self.positions = flat.view(real.shape)
         self._dense = bool(real.all())

@@ -13,7 +13,8 @@ from typing_extensions import TypedDict
 from instrlens.engine.cache import Cache
 from instrlens.engine.edits import Edits
 from instrlens.engine.lens import Model, adapter_of
-from instrlens.engine.session import CachedSession, PlainSession, Prefix
+from instrlens.engine.prefixes import Prefix
+from instrlens.engine.session import CachedSession, PlainSession
 from instrlens.engine.splicing import PlainSplicedSession, Splice, SplicedSession
 from instrlens.engine.verify import CacheSize, is_out_of_memory, out_of_memory, verified_stack
 from instrlens.engine.walk import Walker
@@ -84,19 +85,26 @@ class Engine:
         return cache_bytes + recorded * resid_bytes + logits * self.model.n_vocab * 4
 
     def batches(
-        self, costs: Sequence[int], run: RunBatch[T], limit: Callable[[], int] = lambda: MOST_ROWS
+        self,
+        costs: Sequence[int],
+        run: RunBatch[T],
+        limit: Callable[[], int] = lambda: MOST_ROWS,
+        prefix: Prefix | None = None,
     ) -> Iterator[T]:
-        """Yield the result of each item, in order. Out of memory, batches halve down to one item."""
+        """Yield the result of each item, in order. Out of memory, batches halve down to one item.
+
+        A caller's own `prefix` lets them go on from the prompts of its earlier calls.
+        """
         done = 0
         most = len(costs) if self.walker else 1
-        prefix = Prefix()
+        own = Prefix()
         while done < len(costs):
             size = 1
             room = min(most, limit(), len(costs) - done)
             while size < room and (size + 1) * max(costs[done : done + size + 1]) <= self.budget:
                 size += 1
             try:
-                for result in run(range(done, done + size), prefix if size < len(costs) else None):
+                for result in run(range(done, done + size), prefix or (own if size < len(costs) else None)):
                     yield result
                     done += 1
                 continue

@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from instrlens.engine.cache import Cache
+from instrlens.engine.cache import Cache, Loan
 from instrlens.engine.edits import Constant, Edits
 from instrlens.engine.hooks import plain_logits
 from instrlens.engine.layout import Segment, Switch
 from instrlens.engine.logits import check_finite_logits
+from instrlens.engine.prefixes import WORTH_SHARING, Prefix, Signature, common_length, loans_within
 from instrlens.engine.walk import Walker
 from instrlens.models import Adapter, Tokens
 from instrlens.results import stateful
 
 Logits = Float[Tensor, "kept vocab"]
-
-
-@dataclass
-class Prefix:
-    """One batch's first prompt, kept so that the next batch, under the same steering, can reuse its start."""
-
-    signature: Int[Tensor, "pos feature"] | None = None
-    cache: Cache | None = None
 
 
 class CachedSession:
@@ -51,48 +43,77 @@ class CachedSession:
         prefix: Prefix | None = None,
         record_from: Sequence[int] = (),
     ) -> Logits:
-        """Read the prompts, their shared start only once. Return logits at each one's last `keep` positions.
+        """Read the prompts, and only once what they share. Return logits at each one's last `keep` positions.
 
         With `record_from`, the cache keeps each row's residuals from that position on.
         """
         signatures = list(map(self.edits.signature, self.prompts, prompts))
         limits = record_from or [len(tokens) - count for tokens, count in zip(prompts, keep, strict=True)]
-        shared = min(*limits, *(_common_length(signatures[0], other) for other in signatures))
-        head = Cache(1)
-        if prefix is not None and prefix.signature is not None and prefix.cache is not None:
-            head = prefix.cache.prefix(min(shared, _common_length(prefix.signature, signatures[0])))
-            head.rewind_to_states()
+        self._begin(prompts, signatures, limits, prefix or Prefix())
+        self.cache.origins = Constant(torch.tensor(record_from)) if record_from else None
+        # A backward pass would go through a copy of the whole cache for each loan.
+        loans = [] if torch.is_grad_enabled() else loans_within(signatures, self.cache.lengths, limits)
+        for loan in loans:
+            self.cache.lengths[loan.row] = loan.end
+        unread = [tokens[start:] for tokens, start in zip(prompts, self.cache.lengths, strict=True)]
+        logits = self.feed(unread, keep, loans)
+        if prefix is not None:
+            prefix.keep(signatures, self.cache)
+        return check_finite_logits(logits)
+
+    def _begin(
+        self,
+        prompts: Sequence[Tokens],
+        signatures: Sequence[Signature],
+        limits: Sequence[int],
+        prefix: Prefix,
+    ) -> None:
+        """Give each row the start that all have in common, or any longer one that `prefix` has."""
+        shared = min(*limits, *(common_length(signatures[0], other) for other in signatures))
+        found = list(map(prefix.longest, signatures))
+        length, kept = found[0]
+        head = kept.prefix(min(shared, length))
+        head.rewind_to_states()
         # In a hybrid, branches and later batches go on from the states that this leaves.
         if len(prompts) > 1 or stateful(self.walker.model.kinds):
             shared_start = CachedSession(self.walker, self.edits, head, self.prompts[:1])
             shared_start.feed([prompts[0][head.lengths[0] : shared]], [0])
             head.share_states()
         self.cache = head.prefix(shared, len(prompts), self.cache.capacity)
-        self.cache.origins = Constant(torch.tensor(record_from)) if record_from else None
-        logits = self.feed([tokens[head.lengths[0] :] for tokens in prompts], keep)
-        if prefix is not None:
-            prefix.signature = signatures[0]
-            prefix.cache = self.cache.prefix(len(prompts[0]))
-        return check_finite_logits(logits)
+        for row, ((length, kept), limit) in enumerate(zip(found, limits, strict=True)):
+            if min(length, limit) - shared >= WORTH_SHARING:
+                self.cache.take(row, kept, min(length, limit))
 
-    def feed(self, tokens: Sequence[Tokens], keep: Sequence[int]) -> Logits:
+    def feed(self, tokens: Sequence[Tokens], keep: Sequence[int], loans: Sequence[Loan] = ()) -> Logits:
         """Add tokens to each row. Return logits at its last `keep` positions, row after row.
 
         They stay on the device, unread, so whoever reads them checks that they are finite.
         """
         width = max(self.walker.tokens_at_once // len(tokens), 1)
+        unread = {row: new.cpu() for row, new in enumerate(tokens) if len(new)}
+        waiting = {loan.row: loan for loan in loans}
         finals: list[list[Tensor]] = [[] for _ in tokens]
-        for start in range(0, max(map(len, tokens)), width):
-            chunks = [new[start : start + width].cpu() for new in tokens]
+        while unread:
             rows = []
-            for at, (new, chunk, count) in enumerate(zip(tokens, chunks, keep, strict=True)):
-                after = len(new) - start - len(chunk)
-                kept = min(max(count - after, 0), len(chunk))
-                rows.append(Segment(at, self.prompts[at], self.cache.lengths[at], len(chunk), kept))
-            final = self.walker.read(self.cache, rows, torch.cat(chunks), self.edits, switches=self.switches)
-            self.cache.lengths = [row.start + row.size for row in rows]
-            for found, part in zip(finals, final.split([row.keep for row in rows]), strict=True):
-                found.append(part)
+            chunks = []
+            self.cache.loans = []
+            for row, new in list(unread.items()):
+                if loan := waiting.get(row):
+                    # It can begin in the very pass in which its lender reads the last token of the loan.
+                    if loan.lender in waiting or self.cache.lengths[loan.lender] < loan.end:
+                        continue
+                    self.cache.loans.append(waiting.pop(row))
+                chunks.append(new[:width])
+                unread[row] = new[width:]
+                kept = min(max(keep[row] - len(unread[row]), 0), len(chunks[-1]))
+                rows.append(Segment(row, self.prompts[row], self.cache.lengths[row], len(chunks[-1]), kept))
+                self.cache.lengths[row] += len(chunks[-1])
+            unread = {row: new for row, new in unread.items() if len(new)}
+            switches = self.switches and [self.switches[row.cached] for row in rows]
+            final = self.walker.read(self.cache, rows, torch.cat(chunks), self.edits, switches=switches)
+            for segment, part in zip(rows, final.split([one.keep for one in rows]), strict=True):
+                finals[segment.cached].append(part)
+        self.cache.loans = []
         if not any(keep):
             return torch.empty(0, 1)
         return self.walker.stack.unembed(torch.cat([part for found in finals for part in found]))
@@ -136,9 +157,3 @@ class PlainSession:
     def select(self, rows: Sequence[int]) -> None:
         """Keep these rows, in this order."""
         self.rows = [self.rows[row] for row in rows]
-
-
-def _common_length(first: Int[Tensor, "pos feature"], second: Int[Tensor, "other feature"]) -> int:
-    """How many leading positions two signatures share."""
-    length = min(len(first), len(second))
-    return int((first[:length] == second[:length]).all(dim=1).cumprod(dim=0).sum())

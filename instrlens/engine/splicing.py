@@ -15,8 +15,9 @@ from instrlens.engine.cache import Cache
 from instrlens.engine.edits import Edits, Place
 from instrlens.engine.hooks import plain_logits
 from instrlens.engine.layout import Switch
+from instrlens.engine.prefixes import Prefix
 from instrlens.engine.runs import held_layers
-from instrlens.engine.session import CachedSession, Logits, PlainSession, Prefix
+from instrlens.engine.session import CachedSession, Logits, PlainSession
 from instrlens.engine.walk import Walker
 from instrlens.models import Adapter, Tokens
 

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from instrlens.engine.edits import Edits
 from instrlens.engine.fast_runs import FastRuns
+from instrlens.engine.prefixes import Prefix
 from instrlens.engine.running import MOST_ROWS, Engine
 from instrlens.engine.runs import Group, NeedsSource, PlainRuns, Runs, edit_rows
-from instrlens.engine.session import Prefix
 
 T = TypeVar("T")
 

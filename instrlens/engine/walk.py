@@ -99,7 +99,7 @@ class Walker:
     ) -> Resid:
         """Read packed tokens after those of a cache. Return the last residual of the wanted ones.
 
-        To `keep` them in the cache, `rows` must be all of its rows, in order. `switches` has one for each, or none.
+        To `keep` them in the cache, `rows` must be in its order. `switches` has one for each, or none.
         """
         device = self.stack.device
         if switches:

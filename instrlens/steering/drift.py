@@ -37,4 +37,4 @@ def drift(
 
         sizes = [(len(answer.prompt.tokens), len(answer.tokens) + 1) for answer in answers]
         costs = [engine.cost(cached=2 * (old + new), logits=8 * new) for old, new in sizes]
-        return in_batches(engine, costs, run)
+        return in_batches(engine, [answer.prompt.tokens for answer in answers], costs, run)

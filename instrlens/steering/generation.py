@@ -176,8 +176,12 @@ def continue_prompts(
     seed: int = 0,
     progress: bool = False,
     patches: Sequence[PatchedFrom] = (),
+    prefix: Prefix | None = None,
 ) -> list[Generation]:
-    """`generate`, on an engine that is running and on checked arguments. `patches` has one for each prompt, or none."""
+    """`generate`, on an engine that is running and on checked arguments.
+
+    `patches` has one for each prompt, or none. With `prefix`, the prompts may go on from those of earlier calls.
+    """
     patch_of: Sequence[PatchedFrom | None] = patches or [None] * len(prompts)
     lengths = room_for(prompts, patches)
     for length in lengths:
@@ -211,7 +215,9 @@ def continue_prompts(
         }
         limits = {at: room for at, room in rooms.items() if at not in answers or _goes_on(answers[at], room)}
         costs = [decoding.passes * engine.cost(cached=lengths[at] + limits[at], logits=1) for at in limits]
-        found = in_batches(engine, costs, partial(run, list(limits.items())), progress=progress)
+        rows = [prompts[at].tokens for at in limits]
+        batch = partial(run, list(limits.items()))
+        found = in_batches(engine, rows, costs, batch, progress=progress, prefix=prefix)
         answers.update(zip(limits, found, strict=True))
     return list(answers.values())
 

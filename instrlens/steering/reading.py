@@ -19,6 +19,7 @@ from instrlens.engine import (
     Steering,
     bind,
     running,
+    sharing_order,
 )
 from instrlens.errors import InputError, check_not_table
 from instrlens.models import Adapter, Tokens
@@ -52,10 +53,19 @@ def _encode_each(encoder: Encoder, prompts: Any, check: Callable[[Encoded], obje
     return encoded
 
 
-def in_batches(engine: Engine, costs: Sequence[int], run: RunBatch[U], *, progress: bool = False) -> list[U]:
-    """Call `run` on batches of indices of like cost, and return its results in the original order."""
-    order = sorted(range(len(costs)), key=costs.__getitem__)
-    found = engine.batches(sorted(costs), lambda some, prefix: run([order[at] for at in some], prefix))
+def in_batches(
+    engine: Engine,
+    prompts: Sequence[Tokens],
+    costs: Sequence[int],
+    run: RunBatch[U],
+    *,
+    progress: bool = False,
+    prefix: Prefix | None = None,
+) -> list[U]:
+    """Call `run` on the indices of prompts that begin or cost alike, and return its results in the original order."""
+    order = sharing_order(prompts, costs)
+    ordered = [costs[at] for at in order]
+    found = engine.batches(ordered, lambda some, kept: run([order[at] for at in some], kept), prefix=prefix)
     results = dict(zip(order, progress_bar(found, len(order), "prompt", progress), strict=True))
     return [results[index] for index in range(len(costs))]
 
@@ -218,7 +228,7 @@ def log_prob(
 
         sizes = zip((len(prompt.tokens) for prompt in encoded), map(len, targets), strict=True)
         costs = [engine.cost(cached=old + new - 1, logits=new) for old, new in sizes]
-        return in_batches(engine, costs, run)
+        return in_batches(engine, [prompt.tokens for prompt in encoded], costs, run)
 
 
 def last_residuals(
@@ -250,5 +260,5 @@ def last_residuals(
             return list(found)
 
         return torch.stack(
-            in_batches(engine, [engine.cost(cached=len(row), logits=1) for row in rows], run), dim=1
+            in_batches(engine, rows, [engine.cost(cached=len(row), logits=1) for row in rows], run), dim=1
         )
