@@ -52,9 +52,13 @@ from instrlens.prompts.rules import (
     as_source,
     check_roles,
     differ_only_in_instruction,
+    places_of,
     rule_as_held,
+    with_reminder,
     with_rule,
+    with_systems,
     without_history,
+    without_places,
     without_rule,
 )
 from instrlens.prompts.spans import SpanMask, marked_text, prompt_tokens, span_tokens

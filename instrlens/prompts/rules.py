@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from instrlens.errors import check_choice
@@ -31,10 +32,19 @@ def check_roles(chat: Chat) -> None:
 
 def rule_as_held(chat: Chat, rule: str) -> str:
     """A rule as a system turn of the chat spells it, whatever its spacing and accents. It is "" if none holds it."""
-    forms = [unicodedata.normalize(form, rule) for form in ("NFC", "NFD")]
-    pattern = "|".join(r"\s+".join(map(re.escape, form.split())) for form in [rule, *forms])
     systems = [turn.text for turn in to_turns(chat) if turn.role in SYSTEM_ROLES]
-    return next((found[0] for text in systems if (found := re.search(pattern, text))), "")
+    return next((text[slice(*place)] for text in systems for place in places_of(rule, text)), "")
+
+
+def places_of(rule: str, text: str) -> list[tuple[int, int]]:
+    """The characters of each copy of a rule in a text, whatever its spacing and accents."""
+    return [found.span() for found in _spellings(rule).finditer(text)]
+
+
+@lru_cache(maxsize=1024)
+def _spellings(rule: str) -> re.Pattern[str]:
+    forms = [unicodedata.normalize(form, rule) for form in ("NFC", "NFD")]
+    return re.compile("|".join(r"\s+".join(map(re.escape, form.split())) for form in [rule, *forms]))
 
 
 def with_rule(chat: Chat, rule: str) -> Chat:
@@ -66,6 +76,37 @@ def without_rule(chat: Chat) -> Sequence[Mapping[str, Any]]:
         if text := _joined(turn.text[:start], turn.text[end:]):
             messages.append({**message, "content": text})
     return messages
+
+
+def without_places(text: str, places: Sequence[tuple[int, int]]) -> str:
+    """A text with some ranges of characters taken out, as its writer would leave it."""
+    for start, end in reversed(places):
+        text = _joined(text[:start], text[end:])
+    return text
+
+
+def with_systems(chat: Chat, edit: Callable[[str], str]) -> list[Mapping[str, Any]]:
+    """A chat's messages with each system turn edited. One that is left blank is left out."""
+    messages = []
+    for message, turn in zip(chat.messages, to_turns(chat), strict=True):
+        text = edit(turn.text) if turn.role in SYSTEM_ROLES else turn.text
+        if text == turn.text:
+            messages.append(message)
+        elif text.strip():
+            messages.append({**message, "content": text})
+    return messages
+
+
+def with_reminder(chat: Chat, rule: str) -> Chat:
+    """The chat with a rule said again after the last request, in the user's turn. Every template and API takes that."""
+    messages = list(chat.messages)
+    turns = to_turns(chat, keep_tags=True)
+    last = max(at for at, turn in enumerate(turns) if turn.role in ("user", "tool"))
+    if turns[last].role == "tool":
+        messages.append({"role": "user", "content": rule})
+    else:
+        messages[last] = {**messages[last], "content": f"{turns[last].text}{JOIN}{rule}"}
+    return replace(chat, messages=messages)
 
 
 def without_history(prompt: PromptLike) -> PromptLike:

@@ -27,6 +27,7 @@ from instrlens.scoring.questions import (
 from instrlens.scoring.rules import Check, Rule, ask, name_of
 from instrlens.scoring.scorer import Reply, Score, Scorer
 from instrlens.scoring.trials import MEASURES, Answer, ScoredReply, Trial, reply_frame, without_nan
+from instrlens.scoring.turns import Conversation, checked_rules, conversations_in
 from instrlens.scoring.verdicts import (
     BROKEN,
     CUT_OFF,

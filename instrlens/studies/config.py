@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +13,7 @@ from instrlens.errors import InputError, check_choice
 from instrlens.scoring import Check
 from instrlens.studies import inputs
 from instrlens.studies.run import run_study
-from instrlens.tables import SAVE_AS_UTF8, as_path, check_depth, decode
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from instrlens.tables import as_path, check_depth, read_toml
 
 _KEYS = [key for key in inspect.signature(run_study).parameters if key not in ("client", "progress")]
 # Keys that an entry may have too.
@@ -29,12 +23,7 @@ _SHARED = ("name", "seed", "chat", "max_new_tokens", *inputs.LOAD_OPTIONS)
 def read_config(path: Path) -> dict[str, Any]:
     """Its keys are the arguments' names. Paths in it start from the file's folder."""
     path = as_path(path)
-    try:
-        given = tomllib.loads(decode(path, path.read_bytes(), None, advice=SAVE_AS_UTF8))
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror or error}. Check the path.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Mend that place.") from error
+    given = read_toml(path)
     folder = path.parent
     seed = given.get("seed", 0)
     try:

@@ -6,7 +6,17 @@ A fault names its file and line.
 from instrlens.tables.cell_lists import number_items, quoted_items, resembles_list
 from instrlens.tables.chats import ChatColumns, read_chats
 from instrlens.tables.columns import Columns
-from instrlens.tables.files import SAVE_AS_UTF8, Location, as_path, decode, headerless, line_rows, lines, read
+from instrlens.tables.files import (
+    SAVE_AS_UTF8,
+    Location,
+    as_path,
+    decode,
+    headerless,
+    line_rows,
+    lines,
+    read,
+    read_toml,
+)
 from instrlens.tables.limits import check_characters, check_depth
 from instrlens.tables.memory import frame_rows, huggingface_rows, note_numbers
 from instrlens.tables.messages import as_messages

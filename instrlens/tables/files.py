@@ -3,13 +3,20 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from instrlens.errors import InputError
 from instrlens.tables import delimited, json_rows, limits, workbooks
 from instrlens.tables.columns import Columns
 from instrlens.tables.records import Record, select
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 Location = str | os.PathLike[str]
 
@@ -66,6 +73,16 @@ def line_rows(file: Path, name: str, *, encoding: str | None = None) -> Iterator
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.lstrip("\ufeff").strip():  # Files joined end to end keep their byte-order marks.
             yield Record(f"{file}, line {number}", {name: line})
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    """The tables of a TOML file."""
+    try:
+        return tomllib.loads(decode(file, file.read_bytes(), None, advice=SAVE_AS_UTF8))
+    except OSError as error:
+        raise InputError(f"Can't read {file}: {error.strerror or error}. Check the path.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{file} is not valid TOML: {error}. Mend that place.") from error
 
 
 def _bytes(file: Path) -> bytes:

@@ -3,6 +3,8 @@
 from instrlens.scoring import Demonstration, Example
 from instrlens.tasks.catalog import NAMES, get, options
 from instrlens.tasks.catalog import TaskName as TaskName
+from instrlens.tasks.check_specs import import_code as import_code
+from instrlens.tasks.check_specs import is_code as is_code
 from instrlens.tasks.check_specs import parse_check as parse_check
 from instrlens.tasks.constraints import ifeval_check
 from instrlens.tasks.emotions import emotion

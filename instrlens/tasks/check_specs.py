@@ -41,7 +41,7 @@ class _Imported:
         where, _, name = self.__name__.rpartition(":")
         if not where or not name.isidentifier():
             raise InputError(_FORMS)
-        function = getattr(_import(where, self.folder), name, None)
+        function = getattr(import_code(where, self.folder), name, None)
         if not callable(function) or inspect.isclass(function):
             raise InputError(f"{where} has no function {name!r}. Name one that takes a reply's text.")
         return function
@@ -89,6 +89,11 @@ def parse_check(spec: str, *, trait: str | None = None, folder: tables.Location 
     return imported
 
 
+def is_code(check: Callable[..., Any]) -> bool:
+    """Whether a check from `parse_check` is the user's own function."""
+    return isinstance(check, _Imported)
+
+
 def _ifeval(text: str) -> Callable[[str], bool]:
     kind, brace, rest = text.partition("{")
     try:
@@ -103,11 +108,11 @@ def _ifeval(text: str) -> Callable[[str], bool]:
     return ifeval_check(kind.strip(": "), **arguments)
 
 
-def _import(where: str, folder: Path) -> ModuleType:
+def import_code(where: str, folder: Path) -> ModuleType:
     """The module of that name, or the .py file at that path."""
     file = folder / tables.as_path(where)
     if where.endswith(".py") and not file.is_file():
-        raise InputError(f"The check's file {file} doesn't exist. Check the path.")
+        raise InputError(f"The file {file} doesn't exist. Check the path.")
     try:
         return _run(file) if where.endswith(".py") else importlib.import_module(where)
     except Exception as error:  # The user's code can raise anything.

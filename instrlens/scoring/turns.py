@@ -1,0 +1,129 @@
+"""A log of chats as turns, each with a prompt and perhaps a reply, and the rules that they are held to."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from instrlens.errors import InputError, check_not_table
+from instrlens.prompts import JOIN, SYSTEM_ROLES, Chat, as_prompt_list, check_roles, to_turns
+from instrlens.scoring.rules import Messages, Rule
+from instrlens.scoring.scorer import Reply
+
+
+class Exchange(NamedTuple):
+    """One turn: the messages since the last reply, with any tool use among them, and the reply if there is one."""
+
+    asked: Messages
+    reply: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """A chat, cut into turns.
+
+    Attributes:
+        index: Its place in the user's list.
+        chat: It gives each turn's prompt its tools and its instruction.
+    """
+
+    index: int
+    chat: Chat
+    exchanges: list[Exchange]
+
+    def prompt(self, turn: int, without: Iterable[int] = ()) -> Chat:
+        """All that comes before a turn's reply. Of the earlier turns in `without`, only system messages are left."""
+        left_out = set(without)
+        messages: list[Mapping[str, Any]] = []
+        for earlier, (asked, reply) in enumerate(self.exchanges[:turn]):
+            said = [*asked, reply] if reply else asked
+            messages += [one for one in said if earlier not in left_out or one["role"] in SYSTEM_ROLES]
+        return replace(self.chat, messages=[*messages, *self.exchanges[turn].asked])
+
+    def reply(self, turn: int) -> Reply | None:
+        """A turn's reply as a scorer takes it, or None if it has none."""
+        message = self.exchanges[turn].reply
+        if message is None:
+            return None
+        before = [one.message for one in to_turns(self.prompt(turn))]
+        is_cut_off = message.get("finish_reason") == "length"
+        return Reply(message["content"], before, is_unfinished=is_cut_off, is_cut_off=is_cut_off)
+
+
+def conversations_in(chats: Any) -> list[Conversation]:
+    """The conversations of one chat, or of a log. In a log with a row for each call, a conversation counts once."""
+    check_not_table("chats", chats)
+    conversations = []
+    for index, given in enumerate(listed := as_prompt_list(chats)):
+        try:
+            if not isinstance(given, Chat | list | tuple):
+                raise InputError(
+                    f"A chat is an il.Chat or a list of messages, not {given!r:.60}. Read a file with il.read_chats."
+                )
+            chat = given if isinstance(given, Chat) else Chat(given)
+            check_roles(chat)
+        except InputError as error:
+            raise InputError(f"Chat {index}: {error}" if len(listed) > 1 else str(error)) from error
+        conversations.append(Conversation(index, chat, _exchanges(chat)))
+    if not any(one.exchanges for one in conversations):
+        raise InputError("There is no turn to answer. Give a chat with a user's message.")
+    return _without_repeated_starts(conversations)
+
+
+def _exchanges(chat: Chat) -> list[Exchange]:
+    """A reply is due after each user's message, or after the last of some tool results.
+
+    A message that calls a tool is no reply. Several messages of the assistant's in a row are one.
+    """
+    turns = to_turns(chat)
+    roles = ["call" if turn.extra.get("tool_calls") else turn.role for turn in turns] + ["end"]
+    speakers = [at for at, role in enumerate(roles) if role not in SYSTEM_ROLES]
+    exchanges = []
+    done = 0
+    for at, following in pairwise(speakers):
+        end = next(after for after in range(following, len(roles)) if roles[after] != "assistant")
+        if roles[at] not in ("user", "tool") or roles[end] in ("call", "tool"):
+            continue
+        start = at + 1 if roles[following] == "user" else following
+        text = JOIN.join(turn.text for turn in turns[following:end])
+        reply = {**chat.messages[end - 1], "content": text} if end > following else None
+        exchanges.append(Exchange(chat.messages[done:start], reply))
+        done = end if reply else start
+    return exchanges
+
+
+def _without_repeated_starts(conversations: Sequence[Conversation]) -> list[Conversation]:
+    """A server logs each call with all its history. Such a log is known by its rows: most go on from another."""
+
+    def key(exchanges: Sequence[Exchange]) -> str:
+        said = [one for asked, reply in exchanges for one in (*asked, reply) if one]
+        return json.dumps([(one["role"], one.get("content")) for one in said], default=repr)
+
+    rows = defaultdict(list)
+    for one in conversations:
+        rows[key(one.exchanges)].append(one.index)
+    continued = set()
+    longer = [one for one in conversations if len(one.exchanges) > 1]
+    for one in longer:
+        *earlier, last = one.exchanges[:-1]
+        # A row may hold only the request, and the next one its reply.
+        if starts := rows[key([*earlier, last])] or rows[key([*earlier, last._replace(reply=None)])]:
+            continued.add(starts.pop())
+    is_by_call = 2 * len(continued) > len(longer)
+    return [one for one in conversations if not (is_by_call and one.index in continued)]
+
+
+def checked_rules(rules: Any) -> list[Rule]:
+    """One rule, several, or a mapping from texts to checks, as a list."""
+    if isinstance(rules, Mapping):
+        rules = [Rule(text, check) for text, check in rules.items()]
+    listed = list(rules) if isinstance(rules, list | tuple) else [rules]
+    if not listed or not all(isinstance(rule, Rule) for rule in listed):
+        raise InputError("rules is a list of rules, as in [il.Rule('Answer in French.', is_french)].")
+    if len({rule.text for rule in listed}) < len(listed):
+        raise InputError("Two of the rules have the same text. Give it once, with one check.")
+    return listed
