@@ -9,7 +9,9 @@ from instrlens.tables import as_path, read_toml
 from instrlens.tasks import import_code, is_code, parse_check
 
 _KEYS = ("text", "check", "trait", "when", "when_trait")
-_EXAMPLE = 'Write each rule as [[rules]], with lines such as text = "Be brief." and check = "checks.py:is_brief".'
+_EXAMPLE = (
+    'Write each rule as [[rules]], with lines such as text = "Be brief." and check = "checks.py:is_brief".'
+)
 
 
 def read_rules(path: Path) -> list[Rule]:
