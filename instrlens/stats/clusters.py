@@ -14,7 +14,7 @@ Interval = tuple[float, float, float]  # A value, and the ends of its 95% interv
 
 
 def rate_over_chats(counts: Counts) -> Interval:
-    """The share of turns that pass, with Clopper and Pearson's interval for as many independent turns as they are worth.
+    """The share that passes, with Clopper and Pearson's interval for the independent turns that they are worth.
 
     A small log may lack the rare chat that goes wholly the other way, so their worth is reckoned with one such chat.
     """
