@@ -3,6 +3,7 @@ from . import judges as judges
 from . import tasks as tasks
 from . import theory as theory
 from .analyses import OnsetResult as OnsetResult
+from .analyses import ReplyKnockout as ReplyKnockout
 from .analyses import TaskVectors as TaskVectors
 from .analyses import boost_by_depth as boost_by_depth
 from .analyses import compare_onsets as compare_onsets
@@ -10,6 +11,7 @@ from .analyses import diagnose as diagnose
 from .analyses import faithfulness as faithfulness
 from .analyses import find_onset as find_onset
 from .analyses import find_token_onsets as find_token_onsets
+from .analyses import knockout_over_reply as knockout_over_reply
 from .analyses import knockout_sweep as knockout_sweep
 from .analyses import logit_lens as logit_lens
 from .analyses import patch_map as patch_map

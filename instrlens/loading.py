@@ -30,6 +30,7 @@ _FORMATS = {
     "instrlens.faithfulness": "instrlens.analyses:Faithfulness",
     "instrlens.logit_lens": "instrlens.analyses:LogitLens",
     "instrlens.task_vectors": "instrlens.analyses:TaskVectors",
+    "instrlens.reply_knockout": "instrlens.analyses:ReplyKnockout",
     "instrlens.theory": "instrlens.theory:TheoryResult",
     "instrlens.study": "instrlens.studies:Study",
 }
@@ -42,6 +43,7 @@ _SETTINGS = {
     "instrlens.faithfulness": "dataset direction steer seed span metric",
     "instrlens.logit_lens": "dataset direction steer seed",
     "instrlens.task_vectors": "dataset direction steer instruction own_directions",
+    "instrlens.reply_knockout": "dataset direction steer seed span check",
     "instrlens.tuning": "seed",
     "instrlens.comparison": "seed",
     "instrlens.study": "spans",
@@ -93,6 +95,8 @@ def _conditions(result: Any) -> Iterator[tuple[str, bool]]:
             yield from _conditions(result.second)
         case "task_vectors":
             yield from _conditions(result.onset)
+        case "reply_knockout":
+            yield "replies", bool(result.replies)
         case "study":
             for cell in [*result.onsets, *result.comparisons, *result.sites]:
                 yield from _conditions(cell.result) if cell.result else ()

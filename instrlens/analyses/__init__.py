@@ -20,6 +20,8 @@ from instrlens.analyses.onset_rows import OnsetRow, OnsetRows
 from instrlens.analyses.patch_map import PatchMap, aligned, cell_logits, map_of, patch_map
 from instrlens.analyses.patch_sweep import patch_sweep
 from instrlens.analyses.reader_heads import ReaderHeads, reader_heads
+from instrlens.analyses.reply_knockout import knockout_over_reply
+from instrlens.analyses.reply_result import ReplyKnockout
 from instrlens.analyses.rule_result import RuleOnset
 from instrlens.analyses.scaling import ScaledEffects, scale_record
 from instrlens.analyses.screen import Screening, screen

@@ -99,18 +99,18 @@ class KeyBias:
 
     Attributes:
         amounts: What each head adds, or one amount for all.
-        spares_span: The span's own queries get no bias.
+        spared: Queries that get no bias.
     """
 
     keys: SpanRows
     amounts: Constant
-    spares_span: bool = False
+    spared: SpanRows | None = None
 
     def bias(self, place: Place) -> Float[Tensor, "batch #head #query key"]:
         """What is added."""
         biased = self.keys.at(place.rows, place.keys)[:, None, None, :]
-        if self.spares_span:
-            biased = biased & ~self.keys.at(place.rows, place.queries)[:, None, :, None]
+        if self.spared is not None:
+            biased = biased & ~self.spared.at(place.rows, place.queries)[:, None, :, None]
         return torch.where(biased, self.amounts.on(biased.device)[:, None, None], 0)
 
     def __call__(self, scores: Scores, place: Place) -> Scores:

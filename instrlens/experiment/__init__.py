@@ -23,7 +23,7 @@ from instrlens.experiment.interventions import (
     SetResidual,
     Transplant,
 )
-from instrlens.experiment.judging import OnBothPrompts, ReplyScreen, RuleScreen
+from instrlens.experiment.judging import OnBothPrompts, ReplyScreen, RuleScreen, trace_length
 from instrlens.experiment.labels import Label, best_logit
 from instrlens.experiment.measurements import Measurements, explain_drops
 from instrlens.experiment.metrics import (

@@ -26,7 +26,7 @@ from instrlens.experiment.alignment import (
 from instrlens.experiment.labels import Label, read_labels, shared_token
 from instrlens.experiment.spans import Span, find_span, name_of
 from instrlens.prompts import Encoded, Encoder, PromptLike, SpanMask, as_prompt_list
-from instrlens.steering import Continuations, pair_up
+from instrlens.steering import Continuations, encode_each, pair_up
 
 Pairs = ContrastPair | Iterable[ContrastPair]
 Examples = Pairs | PromptLike | Sequence[PromptLike]
@@ -124,10 +124,10 @@ class Prepared:
         return self.pair is not None and not self.labels
 
     @property
-    def steered(self) -> tuple[Encoded, Encoded]:
-        """A pair's prompts, each with the spans that a method acts on. At the same places, those are the base's."""
+    def steered(self) -> tuple[Encoded, ...]:
+        """Its prompts, each with the spans that a method acts on. At the same places, those are the base's."""
         shares_spans = self.is_aligned and self.opening is None and not self.is_judged
-        return self.base, self.source.with_spans(**self.base.spans) if shares_spans else self.source
+        return (self.base, self.source.with_spans(**self.base.spans)) if shares_spans else self.prompts
 
     @property
     def marked(self) -> list[Mapping[str, SpanMask]]:
@@ -169,11 +169,12 @@ def prepare_all(
     direction: str = "source_to_base",
     whole_answers: bool = False,
     judged: bool = False,
+    unanswered: bool = False,
 ) -> list[Prepared | Drop]:
     """Prepare every example first, so that a malformed one is reported before any work is done.
 
     The arguments are those of `run`. `indices` are the pairs' places, when they are part of a larger dataset.
-    Pairs that are `judged` by their replies have their answers set aside.
+    Pairs that are `judged` by their replies have their answers set aside. `unanswered` prompts get no continuation.
     """
     check_alignment(align, direction)
     listed: list[Any] = as_prompt_list(examples)
@@ -184,11 +185,11 @@ def prepare_all(
     has_pairs = any(isinstance(example, ContrastPair) for example in listed)
     if aligned and not has_pairs:
         raise _not_a_pair(0, listed[0])
-    if has_pairs == (continuations is not None):
+    if has_pairs == (continuations is not None) and not unanswered:
         raise InputError(
             "Give prompts with a continuation for each, or contrast pairs, which hold their own answers."
         )
-    if judged and not has_pairs:
+    if judged and not has_pairs and not unanswered:
         raise InputError(
             "check= judges the replies to pairs, such as il.datasets.from_rule makes. Leave it out."
         )
@@ -196,6 +197,8 @@ def prepare_all(
         places = zip(indices or count(), listed, strict=False)
         found = [prepare(encoder, pair, index, spans, aligned, align, judged) for index, pair in places]
         found = found if whole_answers else [_unless_same_start(encoder, example) for example in found]
+    elif unanswered:
+        found = [_prepare_prompt(one, None, at, spans) for at, one in enumerate(encode_each(encoder, listed))]
     else:
         # Each prompt must fit the context. One whose continuation doesn't is dropped later.
         paired = pair_up(replace(encoder, n_ctx=sys.maxsize), listed, continuations, check=encoder)
@@ -260,10 +263,11 @@ def _not_a_pair(index: int, item: Any) -> InputError:
 
 
 def _prepare_prompt(
-    prompt: Encoded, continuation: Int[Tensor, " new"], index: int, spans: Mapping[Any, Span]
+    prompt: Encoded, continuation: Int[Tensor, " new"] | None, index: int, spans: Mapping[Any, Span]
 ) -> Prepared | Drop:
     masks = _find_spans(spans, prompt)
-    key = _key([([prompt.text, continuation.tolist(), *masks.values()], prompt)])
+    new = None if continuation is None else continuation.tolist()
+    key = _key([([prompt.text, new, *masks.values()], prompt)])
     return _unless_empty(Prepared(index, key, (prompt,), (masks,), continuation=continuation))
 
 

@@ -132,15 +132,23 @@ class _Bias(Intervention):
         prompts = [(at, side) for at in batch.usable for side in range(len(batch.examples[at].prompts))]
         runs = [batch.run_of(*prompt) for prompt in prompts]
         return [
-            Branch(*prompt, Rerun(group, side, self.first_position(masks[group]) or 0))
+            Branch(*prompt, Rerun(group, side, self._first_biased(masks[group])))
             for prompt, (group, side) in zip(prompts, runs, strict=True)
         ]
 
-    def _adding(self, batch: CleanBatch, amounts: list[float], *, spares_span: bool) -> Edits:
-        def make() -> KeyBias:
-            return KeyBias(SpanRows(batch.masks(self.span)), Constant(torch.tensor(amounts)), spares_span)
+    def _first_biased(self, span: SpanMask) -> int:
+        return self.first_position(span) or 0
 
-        bias = batch.shared((type(self), self.span, *amounts), make)
+    def _spared(self, spans: Sequence[SpanMask]) -> SpanRows | None:
+        """The queries that get no bias."""
+        return None
+
+    def _adding(self, batch: CleanBatch, amounts: list[float]) -> Edits:
+        def make() -> KeyBias:
+            masks = batch.masks(self.span)
+            return KeyBias(SpanRows(masks), Constant(torch.tensor(amounts)), self._spared(masks))
+
+        bias = batch.shared((self.kind, *amounts), make)
         return Edits.at("scores", batch.engine.model.checked_attention_layers(self.layers), bias, bias.keys)
 
 
@@ -149,9 +157,17 @@ class Knockout(_Bias):
     """Block attention to the span from every token outside it, in some `layers`, and in one `head` or all.
 
     That cuts the span off, unless the model is a hybrid, whose states still carry it.
+
+    Attributes:
+        start: Tokens before this position still read the span.
     """
 
     head: int | None = None
+    start: int = 0
+
+    @property
+    def kind(self) -> Hashable:
+        return type(self), self.span, self.start
 
     def obstacle(self, example: Prepared, span: SpanMask) -> tuple[str, str] | None:
         if span.mask[-1]:  # The answer is read there.
@@ -164,9 +180,19 @@ class Knockout(_Bias):
 
     def edits(self, batch: CleanBatch) -> Edits:
         heads = [None] if self.head is None else range(batch.engine.model.n_heads)
-        return self._adding(
-            batch, [-torch.inf if head == self.head else 0.0 for head in heads], spares_span=True
-        )
+        return self._adding(batch, [-torch.inf if head == self.head else 0.0 for head in heads])
+
+    @staticmethod
+    def readers(span: SpanMask, start: int) -> SpanMask:
+        """The tokens that still read a span: its own, and all before `start`, which may lie in the reply."""
+        own = span.pad(right=max(start - span.length, 0)).mask
+        return SpanMask(own | (torch.arange(len(own)) < start))
+
+    def _first_biased(self, span: SpanMask) -> int:
+        return max(self.first_position(span), self.start)
+
+    def _spared(self, spans: Sequence[SpanMask]) -> SpanRows:
+        return SpanRows([self.readers(span, self.start) for span in spans])
 
 
 @dataclass(frozen=True)
@@ -180,7 +206,7 @@ class Boost(_Bias):
         return span.indices[0]
 
     def edits(self, batch: CleanBatch) -> Edits:
-        return self._adding(batch, [float(self.bias)], spares_span=False)
+        return self._adding(batch, [float(self.bias)])
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from instrlens.engine import ABSENT, Edits, Engine, Splice, Steering, bind
 from instrlens.errors import CheckError, check_count
@@ -81,7 +82,7 @@ class ReplyScreen(Screen, ABC):
             try:
                 for one in some:
                     if isinstance(one, Prepared) and one.continuation is None:
-                        one = self.judge(one, list(islice(replies[self.limit(one)], 2)))
+                        one = self.judge(one, list(islice(replies[self.limit(one)], len(one.prompts))))
                         one = self.unless_too_long(one, engine.model.n_ctx)
                     judged.append(one)
             except CheckError:
@@ -103,7 +104,7 @@ class RuleScreen(ReplyScreen):
     together = 2
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "RuleScreen":
+    def of(cls, options: Mapping[str, Any]) -> Self:
         """The screen that an analysis's shared keywords ask for."""
         check = options.get("check")
         limit = options.get("max_new_tokens")

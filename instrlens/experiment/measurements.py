@@ -24,6 +24,8 @@ _ADVICE = {
     "sees only their start. To make the model keep the rule, pass steer=.",
     "base_cut_off": _UNENDING,
     "source_cut_off": _UNENDING,
+    "reply_cut_off": "These replies don't end, or never leave their trace. Set max_new_tokens.",
+    "reply_fails": "The model doesn't pass the check even when it reads the instruction. To make it, pass steer=.",
     "both_pass": "The source passes too, so the check doesn't tell the two prompts apart. Choose a stricter check, "
     "or another rule to set against this one.",
     "no_partner": "Give pairs in which the same instructions recur with other content and other answers.",

@@ -110,10 +110,13 @@ def run(
             direction=direction,
             whole_answers=screen.reads_whole_answers,
             judged=options.get("check") is not None,
+            unanswered=screen.answers_prompts,
         )
         kinds = list({one.kind: one for one in interventions}.values())
         prepared = [_unless_obstructed(example, kinds) for example in prepared]
-        are_judged = {one.is_judged for one in prepared if isinstance(one, Prepared)}
+        are_judged = {
+            one.is_judged or screen.answers_prompts for one in prepared if isinstance(one, Prepared)
+        }
         if True in are_judged or options.get("check") is not None:
             _check_judged(are_judged, metric)
             screen = screen if isinstance(screen, RuleScreen) else RuleScreen.of(options)

@@ -25,6 +25,7 @@ class Screen:
     """What decides whether an example is usable: before its clean runs, or from them. This one keeps all."""
 
     reads_whole_answers: ClassVar[bool] = False  # It can tell apart two answers that begin alike.
+    answers_prompts: ClassVar[bool] = False  # It writes the continuations of bare prompts.
     together: ClassVar[int] = 8  # Examples to measure at once on a CPU. Ctrl-C or an error loses no more.
 
     @property

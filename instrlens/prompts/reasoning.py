@@ -1,12 +1,12 @@
 """Tell a reply's reasoning from the answer that follows it."""
 
 import re
-from bisect import bisect_right
 from collections.abc import Sequence
 
 from instrlens.prompts.chat import THOUGHT
 from instrlens.prompts.continuations import decode_after
 from instrlens.prompts.encoded import Encoded
+from instrlens.prompts.sentences import tokens_before
 
 _OPENING = re.compile(rf"{THOUGHT.pattern}|<\|channel\|>analysis<\|message\|>", re.IGNORECASE)
 _CLOSING = re.compile(
@@ -51,6 +51,4 @@ def answer_in(prompt: Encoded, reply: str) -> str:
 def reasoning_length(prompt: Encoded, tokens: Sequence[int]) -> int:
     """How many tokens of a prompt's reply come before its answer."""
     text = decode_after(prompt, tokens)
-    start = len(text) - len(answer_in(prompt, text))
-    counts = range(1, len(tokens) + 1)
-    return bisect_right(counts, start, key=lambda count: len(decode_after(prompt, tokens[:count])))
+    return tokens_before(prompt, tokens, len(text) - len(answer_in(prompt, text)))

@@ -16,7 +16,8 @@ from instrlens.steering.drift import drift
 from instrlens.steering.fit_report import FitReport, ScaleResult
 from instrlens.steering.fitted import FittedMethod
 from instrlens.steering.gate import Gated, ungated
-from instrlens.steering.generation import LONGEST_REPLY, Draft, Generation, continue_prompts, generate, write
+from instrlens.steering.generated import Generation
+from instrlens.steering.generation import LONGEST_REPLY, Draft, continue_prompts, generate, write
 from instrlens.steering.guidance import Guidance
 from instrlens.steering.head_boost import HeadBoost
 from instrlens.steering.kv_boost import KVBoost
@@ -42,6 +43,7 @@ from instrlens.steering.reading import (
     continuation_tokens,
     divergence,
     encode_all,
+    encode_each,
     last_residuals,
     log_prob,
     pair_up,

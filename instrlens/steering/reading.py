@@ -37,10 +37,13 @@ def encode_all(
 ) -> list[Encoded]:
     """Encode and check every prompt first, so that a bad one is reported before any work is done."""
     encoder = model.encoder(chat, thinking=thinking)
-    return _encode_each(encoder, prompts, lambda prompt: bind(steer, model, [prompt.spans]))
+    return encode_each(encoder, prompts, lambda prompt: bind(steer, model, [prompt.spans]))
 
 
-def _encode_each(encoder: Encoder, prompts: Any, check: Callable[[Encoded], object]) -> list[Encoded]:
+def encode_each(
+    encoder: Encoder, prompts: Any, check: Callable[[Encoded], object] = lambda _: None
+) -> list[Encoded]:
+    """Encode and check each prompt. An error says which one it is about."""
     encoded = []
     for index, prompt in enumerate(items := as_prompt_list(prompts)):
         try:
@@ -125,7 +128,7 @@ def pair_up(
     Texts that `are_replies` are parted from a prompt that has no template.
     """
     check_paired("continuations", prompts, continuations)
-    encoded = _encode_each(encoder, prompts, check)
+    encoded = encode_each(encoder, prompts, check)
     single = isinstance(continuations, str | Tensor) or not isinstance(continuations, Iterable)
     given = [continuations] if single else list(continuations)
     if given and all(isinstance(token, int) for token in given):

@@ -1,0 +1,225 @@
+"""What `knockout_over_reply` returns."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from plotly.subplots import make_subplots
+
+from instrlens.analyses.base import ExperimentResult, table_text, tidy_table
+from instrlens.analyses.curves import OnsetCurve
+from instrlens.analyses.figures import RATE_RANGE, Line, add_falls, add_lines
+from instrlens.errors import InputError
+from instrlens.results import map_figure, stateful, styled, text_table, wrapped
+from instrlens.scoring import PASSES
+from instrlens.stats import Estimate, estimate_mean, estimate_rate
+
+SHOWN_PLACES = 12
+PROMPT = "(the rest of the prompt)"
+CHANGE = "change in nats"
+
+
+@dataclass(frozen=True, eq=False)
+class HiddenReply:
+    """One prompt's reply, with the span hidden from each place on. Place 0 is in the prompt, and k is sentence k.
+
+    Attributes:
+        sentences: The reply, parted at its places.
+        starts: How many of its tokens come before each sentence.
+        answer_place: The place at which the final answer begins.
+        clean: That answer's log-probability with nothing hidden.
+        change: Its change with the span hidden from a place on, and from one of the result's `layers` upward.
+        rewritten: Under a check, the whole reply as it is written with the span hidden from each place on.
+        verdicts: The verdict on each of those.
+    """
+
+    sentences: list[str]
+    starts: list[int]
+    answer_place: int
+    clean: float
+    change: Float[np.ndarray, "place layer"]
+    rewritten: list[str]
+    verdicts: list[str]
+
+    @property
+    def needed_until(self) -> int | None:
+        """The last place from which hiding the span makes the reply no pass. None if there is none, or no check."""
+        return max((place for place, verdict in enumerate(self.verdicts) if verdict != PASSES), default=None)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ReplyKnockout(ExperimentResult):
+    """What a reply's final answer loses when the span is hidden from each of its sentences onward.
+
+    Means over prompts have the places of the longest reply. A shorter one is stretched, so that its first and last
+    sentences are at the first and last places.
+
+    Attributes:
+        replies: Each usable prompt's `sentences`, `change`, `verdicts` and `needed_until`.
+        layers: The layers from which upward the span was hidden. The first hides it in all.
+        n_layers: The model's depth.
+
+    Examples:
+        >>> result = il.knockout_over_reply(model, prompts, check=is_french)
+        >>> result.change.value[:, 0], result.passes.value, result.replies[0].needed_until
+    """
+
+    format = "instrlens.reply_knockout"
+    format_version = 1
+    _unit: ClassVar[str] = "prompts"
+
+    replies: list[HiddenReply]
+    layers: list[int]
+    n_layers: int
+
+    def _own_places(self, reply: HiddenReply) -> list[int]:
+        """A reply's place that stands at each place of the longest."""
+        longest = max(len(one.sentences) for one in self.replies)
+        return [0, *np.linspace(1, len(reply.sentences), longest).round().astype(int)]
+
+    @property
+    def change(self) -> Estimate:
+        """The mean change in the final answer's log-probability by place and layer, with its 95% interval."""
+        rows = [reply.change[self._own_places(reply)] for reply in self.replies]
+        return estimate_mean(rows, seed=self.settings["seed"])
+
+    @property
+    def passes(self) -> Estimate | None:
+        """The share of rewritten replies that pass by place, with Wilson's 95% interval. None without a check."""
+        if not self.replies[0].verdicts:
+            return None
+        verdicts = [np.array(reply.verdicts)[self._own_places(reply)] for reply in self.replies]
+        return estimate_rate(np.array(verdicts) == PASSES)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each place and layer: the mean change and its interval, and for all layers any rate of passes."""
+        change, low, high = self.change
+        axes: dict[str, Any] = {"place": range(len(change)), "layer": self.layers}
+        columns = {"change": change, "low": low, "high": high}
+        if (passes := self.passes) is not None:
+            is_all = np.arange(len(self.layers)) == 0
+            for name, values in zip(("passes", "passes_low", "passes_high"), passes, strict=True):
+                columns[name] = np.where(is_all, values[:, None], np.nan)
+        return tidy_table(axes, **columns, n_prompts=self.n_pairs)
+
+    def sentences(self) -> pd.DataFrame:
+        """A row for each prompt and place, with the span hidden in all layers: the change, and any rewritten reply."""
+        rows = []
+        for index, reply in zip(self.pair_indices, self.replies, strict=True):
+            for place, sentence in enumerate([PROMPT, *reply.sentences]):
+                row = {
+                    "prompt": index,
+                    "place": place,
+                    "sentence": sentence,
+                    "in_answer": place >= reply.answer_place,
+                }
+                row["change"] = reply.change[place, 0]
+                if reply.verdicts:
+                    row |= {"verdict": reply.verdicts[place], "rewritten": reply.rewritten[place]}
+                rows.append(row)
+        return pd.DataFrame(rows)
+
+    def _describe_source(self) -> str:
+        return super()._describe_source().replace(" pair", " prompt")
+
+    @property
+    def _title(self) -> str:
+        what = "Knockout of attention alone" if stateful(self.provenance.layer_kinds) else "Knockout"
+        return f"{what}: {self.settings['span']} hidden from each sentence on"
+
+    def _finding(self) -> str:
+        clean = np.mean([reply.clean for reply in self.replies])
+        lines = [self._title, self._describe_source()]
+        lines.append(f"With nothing hidden, the final answer's mean log-probability is {clean:.2f}")
+        lines.append(
+            "Place 0 hides it from the rest of the prompt too, and place k from sentence k on. In all layers:"
+        )
+        frame = self.to_frame().query(f"layer == {self.layers[0]}").drop(columns=["layer", "n_prompts"])
+        shown = np.unique([0, *np.linspace(1, len(frame) - 1, SHOWN_PLACES).round().astype(int)])
+        lines.append(table_text(frame.iloc[shown].dropna(axis=1, how="all")))
+        if self.passes is not None:
+            lines.append(self._describe_need())
+        if stateful(self.provenance.layer_kinds):
+            lines.append(
+                "This model's states still carry the span, so a small change doesn't show that it isn't needed."
+            )
+        return "\n".join(lines + self._describe_unscreened())
+
+    def _describe_need(self) -> str:
+        stages = [
+            "never",
+            "only in the prompt",
+            "into the reply, but not in the final answer",
+            "in the final answer",
+        ]
+        counts = dict.fromkeys(stages, 0)
+        for reply in self.replies:
+            last = reply.needed_until
+            counts[stages[0 if last is None else 1 + (last > 0) + (last >= reply.answer_place)]] += 1
+        parts = [f"{stage} ({count})" for stage, count in counts.items() if count]
+        return f"To pass {self.settings['check']}, the replies need it: {'; '.join(parts)}"
+
+    def _details_html(self) -> str:
+        frame = self.sentences().query(f"prompt == {self.pair_indices[0]}").drop(columns="in_answer")
+        return text_table(list(frame), list(frame.round(2).itertuples(index=False)))
+
+    @property
+    def _place_title(self) -> str:
+        are_alike = len({len(reply.sentences) for reply in self.replies}) == 1
+        return "first sentence written without it<br>(0: the prompt" + (
+            ")" if are_alike else "; short replies stretched)"
+        )
+
+    def plot(self) -> Figure:
+        """The change by place with the span hidden in all layers, over any rate of passes. Hover to read a reply."""
+        passes = self.passes
+        rows = 1 if passes is None else 2
+        figure = make_subplots(rows, 1, shared_xaxes=True, vertical_spacing=0.06)
+        first = self.replies[0]
+        notes = [
+            f"The first reply:<br>{wrapped([PROMPT, *first.sentences][at])}" for at in self._own_places(first)
+        ]
+        change = Estimate(*np.array(self.change)[..., 0])
+        lines = [Line("final answer's log-probability", change, {"axes": ("place", CHANGE), "notes": notes})]
+        if passes is not None:
+            lines.append(Line("rewritten replies that pass", passes, {"axes": ("place", "share"), "row": 2}))
+            figure.update_yaxes(title="share that pass", range=RATE_RANGE, row=2)
+        add_lines(figure, lines, count=self._count, row=1, col=1)
+        figure.update_yaxes(title=CHANGE, row=1)
+        figure.update_xaxes(title=self._place_title, row=rows)
+        figure.update_xaxes(dtick=1 if len(notes) < 20 else None)
+        return styled(
+            figure, self._title, self._describe_source(), height=340 + 140 * rows, hoverlabel_align="left"
+        )
+
+    def plot_map(self, onset: OnsetCurve | None = None) -> Figure:
+        """Draw the change for each place, with the span hidden from each layer upward.
+
+        Args:
+            onset: A result of `find_onset` or `knockout_sweep` on this model, whose onset is marked.
+
+        Returns:
+            A map of layers against places.
+
+        Raises:
+            InputError: `onset` is of another kind, or from a model of another depth.
+
+        Examples:
+            >>> result.plot_map(il.find_onset(model, pairs, check=is_french))
+        """
+        if onset is not None and (not isinstance(onset, OnsetCurve) or onset.n_layers != self.n_layers):
+            raise InputError(f"onset must be a result of find_onset on a model of {self.n_layers} layers.")
+        change, low, high = (values.T for values in self.change)
+        about: dict[str, Any] = {
+            "subtitle": self._describe_source(),
+            "band": (low, high),
+            "count": self._count,
+        }
+        figure = map_figure(change, self._title, (), rows="place", measure=CHANGE, signed=True, **about)
+        figure.update_traces(x=self.layers)
+        figure.update_xaxes(title="hidden from this layer upward", tickvals=self.layers)
+        add_falls(figure, [] if onset is None else onset._falls())
+        return figure
