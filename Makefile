@@ -110,3 +110,4 @@ demo: .venv/ready
 
 bench: .venv/ready
 	for name in sweep rule_onset sites scaling generation alternatives attach prefill long_prompt sweep_memory transfers hybrid; do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(BIN)/python benchmarks/attach.py --method kvboost

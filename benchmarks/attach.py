@@ -1,4 +1,7 @@
-"""transformers' own generate on the model from il.steered and under il.attach, against the same call unsteered."""
+"""transformers' own generate on the model from il.steered and under il.attach, against the same call unsteered.
+
+--method is headboost or kvboost.
+"""
 
 import statistics
 from contextlib import nullcontext
@@ -8,17 +11,21 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import instrlens as il
+from instrlens.engine import adapter_of
 
 RULE = "Answer at length, in plain words that a child would understand."
 TOPICS = "the sea, how bread rises, the first railways, bees, the blue sky, chess, old maps, glaciers".split(
     ", "
 )
 
-args = common.arguments(__doc__, tokens=32, repeats=5)
+args = common.arguments(__doc__, method="headboost", tokens=32, repeats=5)
 lens = il.Lens(common.load(args))
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=lens.dtype).to(lens.device)
 tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
-boost = il.HeadBoost(torch.randn(lens.n_layers, lens.n_heads, generator=torch.Generator().manual_seed(0)))
+kind = {"headboost": il.HeadBoost, "kvboost": il.KVBoost}[args.method]
+marked = il.encode(lens, il.Prompt(instruction=RULE, context="Hello.", system=True))
+blank = kind._blank(adapter_of(lens), [marked.spans], "instruction")
+boost = blank._with(torch.randn(blank._values.shape, generator=torch.Generator().manual_seed(0)))
 served = il.steered(model, tokenizer, boost, instruction=RULE)
 
 

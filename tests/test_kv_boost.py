@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from contextlib import ExitStack
+from pathlib import Path
 
 import families
 import pytest
@@ -11,7 +12,7 @@ import torch
 import transformers as hf
 
 import instrlens as il
-from instrlens.engine import adapter_of, running
+from instrlens.engine import KVChange, adapter_of, running
 from instrlens.steering import reply_logits
 
 RULE = "pick the first color"
@@ -200,3 +201,126 @@ def test_latent_attention_and_an_unknown_order_of_columns_are_refused(family, ll
     network = families.plain(families.save(family, tmp_path))
     with pytest.raises(il.ModelError, match="no projection gives those of each head"):
         il.attach(network, TOKENIZER, random_boost(llama))
+
+
+@pytest.mark.parametrize(
+    ("fitted", "entries"),
+    [
+        (["p", "ick", " the", " first", " color"], [1, 2, 3, 4]),
+        ([" pick", " the", " first", " col", "or", ".\n"], [0, 1, 2, 5]),
+        (["pick", " first", " color"], [0, None, 1, 2]),
+    ],
+)
+def test_a_rule_that_is_split_otherwise_is_lined_up_with_the_fitted_tokens(plain, fitted, entries):
+    network = plain("llama")
+    boost = il.KVBoost(torch.randn(tiny.LAYERS, 2, len(fitted), 2, 8), fitted, instruction=RULE)
+    change = torch.stack(
+        [0 * boost.change[:, :, 0] if at is None else boost.change[:, :, at] for at in entries], 2
+    )
+    lens = il.Lens(network, tokenizer=TOKENIZER)
+    tokens, logits = loop(network, _apart, change, il.encode(lens, CHATS[0]), new=1)
+    close(il.log_prob(lens, CHATS[0], [tokens], steer=boost)[0].per_token, logits.log_softmax(-1)[0, tokens])
+    with il.attach(network, TOKENIZER, boost), torch.no_grad():
+        close(network(**batch_of(CHATS[:1])).logits[:, -1], logits)
+
+
+def test_rows_share_their_start_only_while_its_tokens_stand_for_the_same(llama):
+    boost = il.KVBoost(torch.randn(tiny.LAYERS, 2, 4, 2, 8), ["red", " red", " red", " owl"])
+    texts = ["[INSTR]red red red owl[/INSTR] say", "[INSTR]red red owl[/INSTR] say"]
+    together = il.log_prob(llama, texts, " cat", steer=boost, chat=False)
+    for text, found in zip(texts, together, strict=True):
+        close(found.per_token, il.log_prob(llama, text, " cat", steer=boost, chat=False)[0].per_token)
+
+
+def test_a_decoding_step_changes_nothing_and_any_kernel_will_do(folder, plain, monkeypatch):
+    hf.AttentionInterface.register("own", hf.AttentionInterface()["sdpa"])
+    hf.AttentionMaskInterface.register("own", hf.AttentionMaskInterface()["sdpa"])
+    network = hf.AutoModelForCausalLM.from_pretrained(folder("llama"), attn_implementation="own")
+    lens = il.Lens(plain("llama"), tokenizer=TOKENIZER)
+    boost = random_boost(lens)
+    widths = []
+    edit = KVChange.__call__
+    monkeypatch.setattr(KVChange, "__call__", lambda *args: widths.append(args[1].shape[1]) or edit(*args))
+    found = il.steered(network, TOKENIZER, boost).generate(**batch_of(CHATS[:1]), **GREEDY)
+    il.generate(lens, CHATS[0], steer=boost, max_new_tokens=NEW)
+    prompt = il.encode(lens, CHATS[0])
+    close(torch.cat(found.logits), loop(plain("llama"), _apart, boost.change, prompt)[1])
+    assert widths == [len(prompt.tokens)] * (2 * 2 * tiny.LAYERS)
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_its_hooks_are_gone_after_the_prompt_even_if_that_pass_fails(plain, error):
+    network = plain("llama")
+    served = il.steered(network, TOKENIZER, random_boost(il.Lens(network, tokenizer=TOKENIZER)))
+    expected = served.generate(**batch_of(CHATS[:1]), **GREEDY).logits
+
+    def fail(*_):
+        raise error
+
+    with served.model.layers[2].mlp.register_forward_hook(fail), pytest.raises(error):
+        served.generate(**batch_of(CHATS[:1]), **GREEDY)
+    for block in served.model.layers[1:-1]:
+        assert not any(module._forward_hooks or module._forward_pre_hooks for module in block.modules())
+    assert torch.equal(
+        torch.cat(served.generate(**batch_of(CHATS[:1]), **GREEDY).logits), torch.cat(expected)
+    )
+
+
+def test_a_row_without_the_rule_is_left_alone_and_layers_can_be_chosen(plain):
+    network = plain("llama")
+    lens = il.Lens(network, tokenizer=TOKENIZER)
+    boost = random_boost(lens, layers=[1, 3])
+    batch = batch_of([CHATS[0], il.Chat([{"role": "user", "content": "owl"}])])
+    with torch.no_grad():
+        found = il.steered(network, TOKENIZER, boost, allow_missing=True)(**batch).logits[:, -1]
+        close(found[1], network(**batch).logits[1, -1])
+    change = boost.change * torch.tensor([0, 1, 0, 1]).view(-1, 1, 1, 1, 1)
+    close(found[:1], loop(network, _apart, change, il.encode(lens, CHATS[0]), new=1)[1])
+
+
+def test_its_file_steers_in_the_command_and_in_the_widget(llama, folder, command, tmp_path):
+    boost = random_boost(llama)
+    path = tmp_path / "kv.safetensors"
+    boost.save(path)
+    opened = il.load_method(path)
+    assert torch.equal(opened.change, boost.change) and (opened.tokens, opened.instruction) == (
+        boost.tokens,
+        RULE,
+    )
+    prompt = f"[INSTR]{RULE}[/INSTR] red cat"
+    steered, unsteered = (
+        il.generate(llama, prompt, steer=one, max_new_tokens=NEW)[0].text for one in (boost, None)
+    )
+    status, shown, _ = command(
+        "generate", "--model", folder("llama"), "--prompt", prompt, "--method", path, "--max-new-tokens", NEW
+    )
+    assert status == 0 and steered.strip() in shown and steered != unsteered
+    view = il.explore(llama, prompt, steer=path, max_new_tokens=NEW)
+    view.wait()
+    view.close()
+    assert "".join(view._replies["steered"]["pieces"]) == steered
+
+
+def test_a_saved_one_opens():
+    boost = il.load_method(Path(__file__).parent / "saved" / "method-4-kv.safetensors")
+    assert (boost.tokens, boost.instruction) == (("Be", " brief"), "Be brief")
+    assert torch.equal(boost.change, torch.arange(24.0).view(1, 2, 2, 2, 3))
+    assert boost.plot().data[0].z[1] == pytest.approx([float(boost.change[0, :, 1].square().mean().sqrt())])
+
+
+def test_misuse_is_refused(llama, shared):
+    boost = random_boost(llama)
+    with pytest.raises(il.InputError, match="was fitted for 'pick the first color'"):
+        il.generate(llama, "[INSTR]say red[/INSTR] owl", steer=boost)
+    with pytest.raises(il.InputError, match=r"4 layers of 2 key-value heads, 8 wide, and .* has 4 of 4"):
+        il.generate(shared("gpt2"), CHATS[0], steer=boost)
+    with pytest.raises(il.InputError, match="is for 4 tokens, and the span has 2"):
+        boost.apply(llama, il.SpanMask.from_indices([1, 2], 9))
+    for fields, message in [
+        ({"heads": [0]}, "takes no heads="),
+        ({"tokens": ["one"]}, "a text for each"),
+        ({"change": boost.change[:, 0]}, "finite tensor"),
+        ({"change": boost.change / 0}, "finite tensor"),
+    ]:
+        with pytest.raises(il.InputError, match=message):
+            dataclasses.replace(boost, **fields)

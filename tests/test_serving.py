@@ -16,10 +16,10 @@ import instrlens as il
 from instrlens import serving
 from instrlens.models import Shape
 from instrlens.prompts import Passage
-from instrlens.serving.limits import check_backend, check_config, check_layer
+from instrlens.serving.limits import check_backend, check_config, check_family, check_layer
 from instrlens.serving.tables import Steered, cache_salt, check_messages, read_tables, steered_by
 from instrlens.serving.widening import EXTRA, Marks, Widening
-from instrlens.steering import bias_table
+from instrlens.steering import bias_table, change_table
 
 RULE = "please be brief"
 TOKENIZER = tiny.tokenizer()
@@ -90,7 +90,7 @@ def test_a_bad_registration_says_what_to_change(files, registered, message):
 @pytest.mark.parametrize("user", ["owl", f"you said {RULE}"])
 def test_the_span_is_the_system_turns_copy(tables, user):
     ids = ids_of(f"sun moon {RULE} red", user)
-    name, start, stop = steered_by(tables, ASKED, TOKENIZER, ids)
+    name, start, stop, _ = steered_by(tables, ASKED, TOKENIZER, ids)
     assert name == "table" and TOKENIZER.decode(ids[start:stop]) == f" {RULE}"
     assert TOKENIZER.decode(ids[:start]).endswith("sun moon")
     assert steered_by(tables, None, TOKENIZER, ids) is None is steered_by(tables, {"x": 1}, TOKENIZER, ids)
@@ -99,8 +99,8 @@ def test_the_span_is_the_system_turns_copy(tables, user):
 def test_a_prompt_that_is_no_chat_has_no_system_turn_unless_the_model_has_no_chats(tables):
     ids = TOKENIZER.encode(f"the cat {RULE} owl")
     anywhere = read_tables('{"table": {"file": "table", "turn": "any"}}')
-    assert steered_by(tables, ASKED, tiny.tokenizer(None), ids) == ("table", 2, 5)
-    assert steered_by(anywhere, ASKED, TOKENIZER, ids) == ("table", 2, 5)
+    assert steered_by(tables, ASKED, tiny.tokenizer(None), ids) == Steered("table", 2, 5)
+    assert steered_by(anywhere, ASKED, TOKENIZER, ids) == Steered("table", 2, 5)
     with pytest.raises(il.InputError, match="system turn doesn't hold"):
         steered_by(tables, ASKED, TOKENIZER, ids)
 
@@ -120,7 +120,7 @@ def test_turns_are_read_by_the_servers_template_and_not_the_tokenizers(tables):
     served = tiny.tokenizer(template)
     for tokenizer in (TOKENIZER, tiny.tokenizer(None)):
         ids = ids_of(RULE, RULE, served)
-        _, start, stop = steered_by(tables, ASKED, tokenizer, ids, template)
+        _, start, stop, _ = steered_by(tables, ASKED, tokenizer, ids, template)
         assert served.decode(ids[:start]) == "### system\n" and served.decode(ids[start:stop]) == RULE
         with pytest.raises(il.InputError, match="system turn doesn't hold"):
             steered_by(tables, ASKED, tokenizer, ids_of("say red", RULE, served), template)
@@ -130,7 +130,7 @@ def test_a_table_of_the_users_turn_is_served_there(files):
     il.load_method("table").in_turn("user").save("asked")
     tables = read_tables('{"table": "asked"}')
     ids = ids_of("say red", RULE)
-    _, start, stop = steered_by(tables, ASKED, TOKENIZER, ids)
+    _, start, stop, _ = steered_by(tables, ASKED, TOKENIZER, ids)
     assert TOKENIZER.decode(ids[start:stop]) == RULE
     check_messages(tables, ASKED, [{"role": "user", "content": RULE}])
 
@@ -152,7 +152,7 @@ def test_a_template_that_puts_the_system_message_in_the_users_turn(tables):
         "{{ m.content }}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
     )
     ids = ids_of(RULE, tokenizer=tokenizer)
-    _, start, stop = steered_by(tables, ASKED, tokenizer, ids)
+    _, start, stop, _ = steered_by(tables, ASKED, tokenizer, ids)
     assert tokenizer.decode(ids[start:stop]) == RULE
     with pytest.raises(il.InputError, match="system turn"):
         steered_by(tables, ASKED, tokenizer, ids_of("say red", RULE, tokenizer))
@@ -184,10 +184,27 @@ def test_requests_share_a_salt_only_with_their_table_span_and_own_salt(tables):
         Steered("table", 1, 5),
         Steered("table", 2, 4),
         Steered("other", 1, 4),
+        Steered("other", 1, 4, (1, 2)),
+        Steered("other", 1, 4, (1, 3)),
     ]
     steered = cache_salt(tables, requests[1], None)
     salts = [cache_salt(tables, request, own) for request in requests for own in (None, "mine", steered)]
     assert len(set(salts)) == len(salts) and salts[0] is None and salts[3] == steered
+
+
+def test_a_kv_boost_is_served_on_the_tokens_that_it_stands_for(files):
+    tokens = ["sun", *(TOKENIZER.decode([token]) for token in TOKENIZER.encode(RULE))]
+    boost = il.KVBoost(torch.randn(2, 2, len(tokens), 3, 4), tokens, instruction=RULE, layers=[1])
+    boost.save("kv")
+    steered = steered_by(read_tables('{"table": "kv"}'), ASKED, TOKENIZER, ids_of(f"owl {RULE}"))
+    assert steered.places == (-1, *range(steered.start, steered.stop))
+    shape = Shape("served", ("attention",) * 2, 6)
+    table = change_table(boost, shape, 3, 4)
+    assert not table[0].any() and torch.equal(table[1], boost.change[1])
+    with pytest.raises(il.InputError, match="served has 2 of 3, 8 wide"):
+        change_table(boost, shape, 3, 8)
+    with pytest.raises(il.ModelError, match="a KVBoost in a llama4_text model"):
+        check_family("llama4_text")
 
 
 def test_a_method_becomes_a_table_of_the_served_shape(tables):

@@ -3,8 +3,9 @@
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from instrlens.engine.edits import ABSENT, Edits, Steering, bind
 from instrlens.engine.hooks import Passes, Seen, following
 from instrlens.engine.scope import Scope
 from instrlens.errors import InputError, ModelError
-from instrlens.models import INSIDE_ATTENTION, Adapter, generate_prompts
+from instrlens.models import INSIDE_ATTENTION, PROJECTIONS, Adapter, ScopedHook, generate_prompts
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,14 @@ class AttachedScope(Scope):
         passes = _AttachedPasses(self.model, self._edits, self._seen, self)
         return following(self.model, passes, self, fused=True)
 
+    def _follow_passes(self, hooks: ExitStack) -> None:
+        """A transformers model runs all of its blocks, so only the two ends of its decoder need hooks."""
+        begin = ScopedHook(self._begin_pass, partial(self._may_begin, 0))
+        end = ScopedHook(lambda *_: self._end_pass(), self.is_passing)
+        hooks.enter_context(self.model.blocks[0].register_forward_pre_hook(begin, prepend=True))
+        for module in (self.model.blocks[-1], self.network.get_decoder()):  # The second is for an error.
+            hooks.enter_context(module.register_forward_hook(end, always_call=True))
+
     def _check_ended(self, reached: int) -> None:
         if not reached:
             warnings.warn(
@@ -69,6 +78,7 @@ class _AttachedPasses(Passes):
 
     def __init__(self, model: Adapter, edits: Edits, seen: Seen, scope: AttachedScope) -> None:
         super().__init__(model, edits, None, seen, scope.key)
+        self.scope = scope
         self.attachment = scope.attachment
         self.last: Read | None = None
         self.last_call: Tensor | None = None  # The prompts of `generate`, if that made the last pass.
@@ -89,6 +99,18 @@ class _AttachedPasses(Passes):
         read = self._read(tokens, cache) if self.attachment.names else None
         if cache is not None:
             keep_read(cache, self.key, read)
+        if self.start < self.edits.spans_end:
+            self._hook_projections()
+
+    def standing_edits(self) -> Edits:
+        return self.edits.after_spans
+
+    def _hook_projections(self) -> None:
+        """Only a pass that reads a span has these hooks, so that decoding runs without them."""
+        for site, layer in self.edits.table:
+            if site in PROJECTIONS:
+                hook = self.model.hook(site, layer, partial(self.edit, site, layer), ScopedHook)
+                self.scope.keep_for_pass(hook)
 
     def _read(self, tokens: Int[Tensor, "batch new"] | None, cache: Any) -> Read:
         if tokens is None:

@@ -161,14 +161,9 @@ class Edits:
         """One layer's edits, by site."""
         return {site: edits for (site, at), edits in self.table.items() if at == layer}
 
-    def from_position(self, start: int) -> Edits:
-        """Only the edits that can change a pass which begins at that position."""
-        if start < self.spans_end:
-            return self
-        return self._after_spans
-
     @cached_property
-    def _after_spans(self) -> Edits:
+    def after_spans(self) -> Edits:
+        """Only the edits that can change a pass which begins at `spans_end` or later."""
         return replace(
             self, table={key: edits for key, edits in self.table.items() if key[0] not in PROJECTIONS}
         )

@@ -20,7 +20,6 @@ from instrlens.errors import InputError, ModelError
 from instrlens.models import (
     ATTENTION_INPUTS,
     INSIDE_ATTENTION,
-    PROJECTIONS,
     Adapter,
     Block,
     Keys,
@@ -70,8 +69,7 @@ def following(
     TransformerLens's `reset_hooks`, which `run_with_cache` calls, leaves them on.
     """
     wrap = partial(ScopedHook, applies=None if block is None else block.is_passing)
-    # `Passes` is each thread's own, and a thread whose pass isn't followed reads no span.
-    in_span = partial(ScopedHook, applies=lambda: passes.reads_span and (block is None or block.is_passing()))
+    standing = passes.standing_edits().table
     inside = {"scores": passes.edit_scores, "pattern": passes.edit_pattern}
 
     def hook(site: Site, layer: int) -> AbstractContextManager[object]:
@@ -79,17 +77,17 @@ def following(
         are_biases = all(isinstance(edit, KeyBias) for edit in passes.edits.table[site, layer])
         if fused and are_biases and (module := attention_module(model.blocks[layer])) is not None:
             return intercept(module, site, model.n_heads, change, wrap, terms=partial(passes.terms, layer))
-        return model.hook(site, layer, change, in_span if site in PROJECTIONS else wrap)
+        return model.hook(site, layer, change, wrap)
 
     with ExitStack() as stack:
         if passes.row is None:
             note = ScopedHook(passes.note_tokens, None if block is None else block.is_wanted)
             stack.enter_context(model.embedding.register_forward_pre_hook(note))
-        for layer in sorted({0, *(layer for _, layer in passes.edits.table)}):
+        for layer in sorted({0, *(layer for _, layer in standing)}):
             begin = wrap(partial(passes.begin_block, layer))
             stack.enter_context(model.blocks[layer].register_forward_pre_hook(begin, with_kwargs=True))
             for site in get_args(Site):
-                if (site, layer) in passes.edits.table:
+                if (site, layer) in standing:
                     stack.enter_context(hook(site, layer))
         yield
 
@@ -162,12 +160,15 @@ class Passes(threading.local):
         self.n_heads = model.n_heads
         self.sinks = {layer: model.sinks(layer) for site, layer in edits.table if site == "scores"}
         self.batch = self.start = self.end = 0  # The rows and positions of the pass that is under way.
-        self.reads_span = False  # Whether that pass may hold tokens of a span.
         self.layer = model.n_layers
         self.may_backpropagate = True  # Through the pass that is under way.
         # What the embedding saw of the pass that is about to begin: its tokens, and whether gradients were on.
         self.embedded: tuple[Tensor | None, bool] = None, True
         self.marked: dict[object, Bool[Tensor, "batch key"]] = {}  # The pass's masks, which its layers share.
+
+    def standing_edits(self) -> Edits:
+        """The edits whose hooks are on for every pass."""
+        return self.edits
 
     def note_tokens(self, _module: nn.Module, args: tuple[Any, ...]) -> None:
         self.embedded = args[0] if args else None, torch.is_grad_enabled() or _is_checkpointed()
@@ -192,7 +193,6 @@ class Passes(threading.local):
             if self.row is None:
                 are_ours = tokens is not None and tokens.shape == (self.batch, queries)
                 self.begin_pass(tokens if are_ours else None, cache)
-            self.reads_span = self.start < self.edits.spans_end
         # Later layers may keep no cache of their own, and may take only the pass's last tokens.
         self.layer = layer
         self.start = self.end - queries

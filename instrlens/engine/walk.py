@@ -111,7 +111,8 @@ class Walker:
         else:
             layouts = self._layouts(rows)
             resid, tables = self.stack.embed(tokens.to(device), layouts(0, ONE).token_positions.to(device))
-        variant = Variant(0, edits.from_position(min(row.start for row in rows if row.size)))
+        reads_span = any(row.size and row.start < edits.spans_end for row in rows)
+        variant = Variant(0, edits if reads_span else edits.after_spans)
         [final] = self._walk(layouts, tables, [variant], lambda *_: resid, cache, keep, 1)
         return final
 

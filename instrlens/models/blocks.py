@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from threading import RLock, Thread, current_thread
+from typing import Any
 
 from torch import nn
 
@@ -32,7 +33,7 @@ class Entry:
 
 _LOCK = RLock()  # Guards the two records below, and each block's hooks.
 _OPEN: list[Entry] = []
-_PASSES: set[tuple["Block", Thread]] = set()  # Those that are under way.
+_PASSES: dict[tuple["Block", Thread], ExitStack] = {}  # Those that are under way, each with its own hooks.
 _INSIDE: ContextVar[tuple[Entry, ...]] = ContextVar("inside", default=())
 
 
@@ -71,7 +72,7 @@ class Block(AbstractContextManager[None]):
 
     def __init__(self, model: Adapter) -> None:
         self.model = model
-        self.network = model.network
+        self.network: Any = model.network
         self.openings = 0
         self._hooks: ExitStack | None = None
 
@@ -123,12 +124,20 @@ class Block(AbstractContextManager[None]):
         with ExitStack() as hooks:
             hooks.enter_context(meanwhile)
             hooks.enter_context(self._hooked())
-            for layer, module in enumerate(self.model.blocks):
-                begin = ScopedHook(self._begin_pass, partial(self._may_begin, layer))
-                end = ScopedHook(partial(self._after_layer, layer), self.is_passing)
-                hooks.enter_context(module.register_forward_pre_hook(begin, prepend=True))
-                hooks.enter_context(module.register_forward_hook(end, always_call=True))
+            self._follow_passes(hooks)
             return hooks.pop_all()
+
+    def keep_for_pass(self, hook: AbstractContextManager[object]) -> None:
+        """Keep a hook on until the pass that is under way in this thread ends."""
+        _PASSES[self, current_thread()].enter_context(hook)
+
+    def _follow_passes(self, hooks: ExitStack) -> None:
+        """Add the hooks that tell where each pass begins and ends."""
+        for layer, module in enumerate(self.model.blocks):
+            begin = ScopedHook(self._begin_pass, partial(self._may_begin, layer))
+            end = ScopedHook(partial(self._after_layer, layer), self.is_passing)
+            hooks.enter_context(module.register_forward_pre_hook(begin, prepend=True))
+            hooks.enter_context(module.register_forward_hook(end, always_call=True))
 
     def _may_begin(self, layer: int) -> bool:
         if layer == 0:
@@ -140,7 +149,7 @@ class Block(AbstractContextManager[None]):
         with _LOCK:
             self.abandon_pass()
             if self.is_wanted():
-                _PASSES.add((self, current_thread()))
+                _PASSES[self, current_thread()] = ExitStack()
 
     def _after_layer(self, layer: int, _module: nn.Module, _args: object, output: object) -> None:
         if output is None or layer == self.model.n_layers - 1:  # None follows an error.
@@ -149,7 +158,8 @@ class Block(AbstractContextManager[None]):
     def _end_pass(self) -> None:
         """The hooks come off once no one is inside the block, and its last pass has ended."""
         with _LOCK:
-            _PASSES.discard((self, current_thread()))
+            if own_hooks := _PASSES.pop((self, current_thread()), None):
+                own_hooks.close()
             if self._hooks and not self.is_open() and all(block is not self for block, _ in _PASSES):
                 self._hooks.close()
                 self._hooks = None

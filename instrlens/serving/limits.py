@@ -8,6 +8,8 @@ from instrlens.errors import ModelError
 _PLAIN_CACHES = ("auto", "float16", "bfloat16")
 # vLLM says that FlashAttention takes heads up to 512 wide, but the kernel takes none between this and that.
 _WIDEST_IN_FLASH = 256
+# vLLM may reorder a projection's columns as it loads them. In these it is tested to keep the order of transformers.
+_KV_FAMILIES = ("gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3")
 
 
 def check_config(config: Any, *, tokenizer_mode: str, may_use_rust: bool) -> None:
@@ -41,6 +43,12 @@ def check_config(config: Any, *, tokenizer_mode: str, may_use_rust: bool) -> Non
             or parallel.distributed_executor_backend not in ("uni", "mp"),
         }
     )
+
+
+def check_family(model_type: str) -> None:
+    """Refuse a model that a `KVBoost` is not tested in."""
+    if model_type not in _KV_FAMILIES:
+        raise refusal(f"a KVBoost in a {model_type} model (it is tested in {', '.join(_KV_FAMILIES)})")
 
 
 def check_layer(settings: Mapping[str, Any]) -> None:

@@ -26,7 +26,9 @@ def install(registered: str) -> None:
         check_config(
             config, tokenizer_mode=tokenizer_mode, may_use_rust=envs.VLLM_USE_RUST_FRONTEND is not False
         )
-        worker.biases_of(tables, config)  # A table of another shape is refused before any weight is read.
+        # A table of another shape is refused before any weight is read.
+        worker.biases_of(tables, config)
+        worker.changes_of(tables, config)
         _warn_of_other_models(tables, config.model_config.model)
         # This is a part of the compile cache's key, and each worker checks its own tables against it.
         config.additional_config = {**config.additional_config, worker.STATE: worker.state_of(tables)}

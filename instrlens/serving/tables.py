@@ -20,9 +20,18 @@ from instrlens.prompts import (
     text_of,
 )
 from instrlens.results import digest
-from instrlens.steering import HeadBoost, InstABoost, load_method, to_recipe
+from instrlens.steering import (
+    FittedMethod,
+    HeadBoost,
+    InstABoost,
+    KVBoost,
+    load_method,
+    to_recipe,
+    token_places,
+)
 from instrlens.tables import without_repeats
 
+Served = InstABoost | HeadBoost | KVBoost
 ARGUMENT = "instrlens_table"  # By which a request names its table.
 _NAME = re.compile(r"[\w.-]+", re.ASCII)  # It goes into a header.
 _FORM = (
@@ -35,7 +44,7 @@ _FORM = (
 class Table:
     """A method that is served, and the instruction that it steers toward, as one passage for each wording."""
 
-    method: InstABoost | HeadBoost
+    method: Served
     passages: tuple[Passage, ...]
 
     @cached_property
@@ -50,11 +59,16 @@ class Table:
 
 
 class Steered(NamedTuple):
-    """A request's table, and the positions from `start` up to `stop` that hold its instruction."""
+    """A request's table, and the positions from `start` up to `stop` that hold its instruction.
+
+    Attributes:
+        places: For a `KVBoost`, the position of each of its tokens, or -1.
+    """
 
     name: str
     start: int
     stop: int
+    places: Sequence[int] = ()
 
 
 def read_tables(registered: str) -> dict[str, Table]:
@@ -76,9 +90,9 @@ def _table(name: str, entry: Any) -> Table:
     if not are_texts or given.keys() - {"instruction", "turn"} != {"file"}:
         raise InputError(f"{_FORM}; {name!r} is {json.dumps(entry):.80}.")
     method = load_method(given["file"])
-    if not isinstance(method, InstABoost | HeadBoost):
+    if not isinstance(method, Served):
         raise InputError(
-            f"{name!r} is {method!r}. vLLM serves one InstABoost or one HeadBoost under each name."
+            f"{name!r} is {method!r}. vLLM serves one InstABoost, HeadBoost or KVBoost under each name."
         )
     passages = _passages(name, method, given.get("instruction"))
     if "turn" in given:
@@ -86,9 +100,9 @@ def _table(name: str, entry: Any) -> Table:
     return Table(method, tuple(passages))
 
 
-def _passages(name: str, method: InstABoost | HeadBoost, instruction: str | None) -> list[Passage]:
+def _passages(name: str, method: Served, instruction: str | None) -> list[Passage]:
     """A table's own wordings, or else the `instruction` that it is registered with."""
-    own = method.wordings if isinstance(method, HeadBoost) else []
+    own = method.wordings if isinstance(method, FittedMethod) else []
     if not own and instruction is None:
         raise InputError(
             f'{name!r} records no instruction. Register it as {{"file": ..., "instruction": ...}}.'
@@ -146,7 +160,9 @@ def steered_by(
         ) from error
     if span is None:
         raise _lacking(name, wordings)
-    return Steered(name, span.indices[0], span.indices[-1] + 1)
+    method = tables[name].method
+    places = token_places(method, span, tokenizer) if isinstance(method, KVBoost) else ()
+    return Steered(name, span.indices[0], span.indices[-1] + 1, places)
 
 
 def check_messages(
@@ -184,4 +200,4 @@ def cache_salt(tables: Mapping[str, Table], steered: Steered | None, own: str | 
     """
     if steered is None:
         return own and digest([own])
-    return digest([own, tables[steered.name].digest, steered.start, steered.stop])
+    return digest([own, tables[steered.name].digest, steered.start, steered.stop, steered.places])

@@ -20,7 +20,7 @@ from instrlens.steering.generated import Generation
 from instrlens.steering.generation import LONGEST_REPLY, Draft, continue_prompts, generate, write
 from instrlens.steering.guidance import Guidance
 from instrlens.steering.head_boost import HeadBoost
-from instrlens.steering.kv_boost import KVBoost
+from instrlens.steering.kv_boost import KVBoost, change_table, token_places
 from instrlens.steering.latent import (
     LATENT_METHODS,
     DiffMean,

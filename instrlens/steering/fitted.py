@@ -89,7 +89,8 @@ class FittedMethod(HeadMethod):
 
     def _with(self, values: Values, **fields: Any) -> Self:
         """A copy with another tensor."""
-        return replace(self, **fields | {self._tensor_field: values})
+        fields[self._tensor_field] = values
+        return replace(self, **fields)
 
     @property
     def attention_layers(self) -> list[int]:

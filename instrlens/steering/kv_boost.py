@@ -26,7 +26,7 @@ from typing_extensions import Self
 
 from instrlens.engine import ABSENT, Constant, Edit, Edits, KVChange, NumberedSpans
 from instrlens.errors import InputError
-from instrlens.models import PROJECTIONS, Adapter, Site
+from instrlens.models import PROJECTIONS, Adapter, Shape, Site
 from instrlens.prompts import SpanMask, span_tokens
 from instrlens.results import map_figure
 from instrlens.steering.attention_method import span_masks
@@ -83,8 +83,7 @@ class KVBoost(FittedMethod):
         return cls(change, _texts(model.tokenizer, ids), layer_kinds=model.hybrid_kinds, span=span)
 
     def _edits_with(self, values: Change, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
-        self._check_sizes(model.name, len(model.attention_layers), *_largest_heads(model))
-        self._check_layers(model)
+        self._check_sizes(model, *_largest_heads(model))
         masks = span_masks(rows, self.span)
         spans = NumberedSpans(masks, [self._numbers(mask, model.tokenizer) for mask in masks])
         steered = model.checked_attention_layers(self.layers)
@@ -98,14 +97,16 @@ class KVBoost(FittedMethod):
             raise InputError(f"The layers {steered} of {model.name} read lower layers' keys. Widen layers=.")
         return Edits(table, (spans,))
 
-    def _check_sizes(self, name: str, layers: int, heads: int, width: int) -> None:
-        """Refuse a model with other numbers of attention layers or key-value heads, or with wider or narrower ones."""
+    def _check_sizes(self, model: Shape, heads: int, width: int) -> None:
+        """Refuse a model with other attention layers, or with other key-value heads."""
+        layers = len(model.attention_layers)
         own_layers, _, _, own_heads, own_width = self.change.shape
         if (own_layers, own_heads, own_width) != (layers, heads, width):
             raise InputError(
-                f"This KVBoost has {own_layers} layers of {own_heads} key-value heads, {own_width} wide, and {name} "
-                f"has {layers} of {heads}, {width} wide. Fit one on this model."
+                f"This KVBoost has {own_layers} layers of {own_heads} key-value heads, {own_width} wide, and "
+                f"{model.name} has {layers} of {heads}, {width} wide. Fit one on this model."
             )
+        self._check_layers(model)
 
     def _numbers(self, span: SpanMask, tokenizer: Any) -> Sequence[int]:
         """For each of a span's tokens, which of `tokens` it stands for, from 1. It is 0 if there is none."""
@@ -135,6 +136,21 @@ class KVBoost(FittedMethod):
         size = self.change.square().mean().sqrt()
         where = f", layers={self.layers!r}" if self.layers else ""
         return f"{type(self).__name__}({tokens} tokens in {layers}×{heads} heads, size {size:.2f}{where})"
+
+
+def change_table(boost: KVBoost, model: Shape, heads: int, width: int) -> Change:
+    """What is added in each layer of a model that has so many key-value heads of such a width."""
+    boost._check_sizes(model, heads, width)
+    table = torch.zeros(model.n_layers, *boost.change.shape[1:])
+    for layer in model.checked_attention_layers(boost.layers):
+        table[layer] = boost.change[boost.attention_layers.index(layer)]
+    return table
+
+
+def token_places(boost: KVBoost, span: SpanMask, tokenizer: Any) -> tuple[int, ...]:
+    """The position at which each of its tokens stands in a span, or -1."""
+    places = dict(zip(boost._numbers(span, tokenizer), span.indices, strict=True))
+    return tuple(places.get(number, -1) for number in range(1, len(boost.tokens) + 1))
 
 
 def _largest_heads(model: Adapter) -> tuple[int, int]:

@@ -37,6 +37,8 @@ if __name__ == "__main__":
     batches = [answer(engine, batch) for batch in job["batches"]]
     metrics = {metric.name: getattr(metric, "value", None) for metric in engine.get_metrics()}
     state = engine.llm_engine.vllm_config.compile_factors().get("additional")
-    path.write_text(
-        json.dumps({"batches": batches, "preempted": metrics["vllm:num_preemptions"], "compile_key": state})
-    )
+    layers = (
+        engine.llm_engine.vllm_config.compilation_config.static_forward_context
+    )  # Empty with several workers.
+    found = {"batches": batches, "preempted": metrics["vllm:num_preemptions"], "compile_key": state}
+    path.write_text(json.dumps(found | {"widths": sorted({layer.head_size for layer in layers.values()})}))

@@ -50,7 +50,7 @@ def environment(tmp_path_factory):
         "[vllm.general_plugins]\nwithout_gpu = without_gpu:register\n"
     )
     common = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(folder), str(HERE)]),
+        "PYTHONPATH": os.pathsep.join([str(folder), str(HERE), str(HERE.parents[1])]),
         "VLLM_TARGET_DEVICE": "cpu",
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
@@ -136,6 +136,12 @@ def assert_equals_attach(reply, model, messages, method):
 
 LONG = chat("the cat and the dog " * 5)
 MIXED = [(LONG, "table"), (LONG, None), (chat("owl", f"sun moon {RULE}"), "table"), (LONG, "constant")]
+STRAINED = {
+    "tensor_parallel_size": 2,
+    "enforce_eager": False,
+    "num_gpu_blocks_override": 18,
+    "max_model_len": 80,
+}
 
 
 def test_mixed_batches_the_prefix_cache_and_bad_requests(environment, windowed, tmp_path):
@@ -173,14 +179,49 @@ def test_mixed_batches_the_prefix_cache_and_bad_requests(environment, windowed, 
 
 def test_preemption_two_workers_and_compilation(environment, windowed, tmp_path):
     model, methods, tables = windowed
-    options = {
-        "tensor_parallel_size": 2,
-        "enforce_eager": False,
-        "num_gpu_blocks_override": 18,
-        "max_model_len": 80,
-    }
     env = environment(tables) | {"VLLM_CPU_CI_ENV": "1"}  # The model is traced, and no C++ is compiled.
-    found = offline(env, tmp_path, model, [[request(*one, count=20) for one in MIXED]], **options)
+    found = offline(env, tmp_path, model, [[request(*one, count=20) for one in MIXED]], **STRAINED)
+    for reply, (messages, name) in zip(found["batches"][0], MIXED, strict=True):
+        assert_equals_attach(reply, model, messages, methods.get(name))
+    assert found["preempted"]
+
+
+def kv_boost(model, seed=0):
+    """A random change for a tiny model with heads 32 wide. It is for another split of the rule's first word."""
+    tokens = ["ple", "ase", *RULE.replace(" ", ", ").split(",")[1:]]
+    shape = tiny.LAYERS, 2, len(tokens), hf.AutoConfig.from_pretrained(model).num_key_value_heads, 32
+    return il.KVBoost(
+        torch.randn(shape, generator=torch.Generator().manual_seed(seed)), tokens, instruction=RULE
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "phi3", "qwen2", "qwen3"])
+def test_a_kv_boost_equals_attach_with_heads_of_their_own_width(environment, tmp_path, family):
+    model = tiny.save(family, tmp_path / "model", head_dim=32, hidden_size=128)
+    methods = {"kv": kv_boost(model), "other": kv_boost(model, seed=1)}
+    # The second rule lies across two chunks.
+    asked = [(chat("the cat and the dog"), name) for name in ("kv", None, "other", "kv")]
+    asked.insert(1, (chat("owl", f"{'sun moon ' * 8}{RULE}"), "kv"))
+    batches = [[request(*one, count=2)] for one in asked]
+    found = offline(environment(registered(methods, tmp_path)), tmp_path, model, batches)
+    replies = [reply for [reply] in found["batches"]]
+    for reply, (messages, name) in zip(replies, asked, strict=True):
+        assert_equals_attach(reply, model, messages, methods.get(name))
+    assert len({reply["log_probs"][0] for reply in replies[:4]}) == 4
+    assert [bool(reply["cached"]) for reply in replies] == [False, False, False, False, True]
+    assert found["widths"] == [32]
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2], ids=["shared", "split"])
+def test_a_kv_boost_beside_a_table_with_preemption_two_workers_and_compilation(
+    environment, windowed, tmp_path, kv_heads
+):
+    model = tiny.save(
+        "gemma3", tmp_path / "model", head_dim=32, sliding_window=20, num_key_value_heads=kv_heads
+    )
+    methods = {"table": kv_boost(model), "constant": windowed[1]["constant"]}
+    env = environment(registered(methods, tmp_path)) | {"VLLM_CPU_CI_ENV": "1"}
+    found = offline(env, tmp_path, model, [[request(*one, count=20) for one in MIXED]], **STRAINED)
     for reply, (messages, name) in zip(found["batches"][0], MIXED, strict=True):
         assert_equals_attach(reply, model, messages, methods.get(name))
     assert found["preempted"]
