@@ -185,6 +185,15 @@ class Cache:
                 mine.latest[row] = states.latest[0]
         self.lengths[row] = length
 
+    def copy_below(self, layer: int, row: int, lender: int) -> None:
+        """Give a row all that another holds in the layers below `layer`."""
+        for (_, at), stored in self._stored.items():
+            if at < layer:
+                stored[row] = stored[lender]
+        for at, states in self._states.items():
+            if at < layer:
+                states.latest[row] = states.latest[lender]
+
     def rewind_to_states(self) -> None:
         """Forget the tokens of this cache's one row that come after its states."""
         self.rewind(

@@ -20,18 +20,6 @@ class Segment(NamedTuple):
     keep: int  # Logits are wanted for this many last ones.
 
 
-class Switch(NamedTuple):
-    """From `layer` upward, a row's tokens follow another opening: that of `prompt`, which is `shift` tokens longer."""
-
-    layer: int
-    prompt: int
-    shift: int
-
-    def moved(self, row: Segment) -> Segment:
-        """Where a row's tokens lie in those layers."""
-        return row._replace(prompt=self.prompt, start=row.start + self.shift)
-
-
 class Layout:
     """The indices of some rows. They are worked out on the host, and reach the device in one copy.
 

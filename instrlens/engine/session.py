@@ -11,11 +11,11 @@ from torch import Tensor
 from instrlens.engine.cache import Cache, Loan
 from instrlens.engine.edits import Constant, Edits
 from instrlens.engine.hooks import plain_logits
-from instrlens.engine.layout import Segment, Switch
+from instrlens.engine.layout import Segment
 from instrlens.engine.logits import check_finite_logits
 from instrlens.engine.prefixes import WORTH_SHARING, Prefix, Signature, common_length, loans_within
 from instrlens.engine.walk import Walker
-from instrlens.models import Adapter, Tokens
+from instrlens.models import Adapter, Resid, Tokens
 from instrlens.results import stateful
 
 Logits = Float[Tensor, "kept vocab"]
@@ -26,7 +26,6 @@ class CachedSession:
 
     Attributes:
         prompts: Each row's prompt, as the edits know it.
-        switches: Where each row goes over to another opening, if the rows do.
     """
 
     def __init__(self, walker: Walker, edits: Edits, cache: Cache, prompts: Sequence[int] = ()) -> None:
@@ -34,7 +33,6 @@ class CachedSession:
         self.edits = edits
         self.cache = cache
         self.prompts = list(prompts or range(len(cache.lengths)))
-        self.switches: list[Switch] = []
 
     def start(
         self,
@@ -109,8 +107,7 @@ class CachedSession:
                 rows.append(Segment(row, self.prompts[row], self.cache.lengths[row], len(chunks[-1]), kept))
                 self.cache.lengths[row] += len(chunks[-1])
             unread = {row: new for row, new in unread.items() if len(new)}
-            switches = self.switches and [self.switches[row.cached] for row in rows]
-            final = self.walker.read(self.cache, rows, torch.cat(chunks), self.edits, switches=switches)
+            final = self._read(rows, torch.cat(chunks))
             for segment, part in zip(rows, final.split([one.keep for one in rows]), strict=True):
                 finals[segment.cached].append(part)
         self.cache.loans = []
@@ -118,10 +115,12 @@ class CachedSession:
             return torch.empty(0, 1)
         return self.walker.stack.unembed(torch.cat([part for found in finals for part in found]))
 
+    def _read(self, rows: Sequence[Segment], tokens: Tokens) -> Resid:
+        return self.walker.read(self.cache, rows, tokens, self.edits)
+
     def select(self, rows: Sequence[int]) -> None:
         """Keep these rows, in this order."""
         self.prompts = [self.prompts[row] for row in rows]
-        self.switches = self.switches and [self.switches[row] for row in rows]
         self.cache.select(rows, in_place=True)
 
     def fork(self, rows: Sequence[int]) -> CachedSession:

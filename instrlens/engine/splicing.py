@@ -2,9 +2,14 @@
 
 A base and its source share an ending: all after the instruction, and the reply so far. Below the patched layer that
 ending reads the base's opening, and from there upward the source's. With n rows, edits know row i's source as n + i.
+
+So below their patches, rows of one base that have written the same tokens compute the same. The one with the highest
+patch leads, and each of the others starts from the leader's residual at its own layer.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -12,14 +17,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from instrlens.engine.cache import Cache
+from instrlens.engine.cancelling import stop_if_cancelled
 from instrlens.engine.edits import Edits, Place
 from instrlens.engine.hooks import plain_logits
-from instrlens.engine.layout import Switch
-from instrlens.engine.prefixes import Prefix
+from instrlens.engine.layout import Layout, Segment
+from instrlens.engine.prefixes import Loan, Prefix
 from instrlens.engine.runs import held_layers
 from instrlens.engine.session import CachedSession, Logits, PlainSession
 from instrlens.engine.walk import Walker
-from instrlens.models import Adapter, Tokens
+from instrlens.models import Adapter, Resid, Tokens
 
 
 class Splice(NamedTuple):
@@ -30,12 +36,33 @@ class Splice(NamedTuple):
     source_opening: Tokens
 
 
+class Switch(NamedTuple):
+    """From `layer` upward, a row's tokens follow another opening: that of `prompt`, which is `shift` tokens longer."""
+
+    layer: int
+    prompt: int
+    shift: int
+
+    def moved(self, row: Segment) -> Segment:
+        """Where a row's tokens lie in those layers."""
+        return row._replace(prompt=self.prompt, start=row.start + self.shift)
+
+
 class SplicedSession(CachedSession):
-    """One cache whose lower layers are the base's and whose upper ones are the source's. A token costs one pass."""
+    """One cache whose lower layers are the base's and whose upper ones are the source's.
+
+    Attributes:
+        leaders: For each row, the one whose lower layers stand for its own. Only a leader's are up to date.
+    """
 
     def __init__(self, walker: Walker, edits: Edits, cache: Cache, splices: Sequence[Splice]) -> None:
         super().__init__(walker, edits, cache)
         self.splices = splices
+        self.switches = [
+            Switch(splice.layer, len(splices) + row, len(splice.source_opening) - splice.opening)
+            for row, splice in enumerate(splices)
+        ]
+        self.leaders = list(range(len(splices)))
 
     def start(
         self,
@@ -56,13 +83,75 @@ class SplicedSession(CachedSession):
 
         cached = list(map(distinct.index, signatures))
         self.cache = clean.cache.spliced(cached[:count], cached[count:], [one.layer for one in self.splices])
-        self.switches = [
-            Switch(splice.layer, count + row, len(splice.source_opening) - splice.opening)
-            for row, splice in enumerate(self.splices)
-        ]
+        self.leaders = self._leaders_of(
+            {
+                row: (cached[row], self.edits.signature(row, prompts[row]).numpy().tobytes())
+                for row in range(count)
+            }
+        )
         return self.feed(
             [tokens[start:] for tokens, start in zip(prompts, self.cache.lengths, strict=True)], keep
         )
+
+    def feed(self, tokens: Sequence[Tokens], keep: Sequence[int], loans: Sequence[Loan] = ()) -> Logits:
+        """As `CachedSession.feed`. A row leaves its leader once their tokens differ."""
+        self._part({row: tuple(new.tolist()) for row, new in enumerate(tokens)})
+        return super().feed(tokens, keep, loans)
+
+    def select(self, rows: Sequence[int]) -> None:
+        """Keep these rows, in this order."""
+        self._part({row: row in rows for row in range(len(self.leaders))})
+        self.leaders = [rows.index(self.leaders[row]) for row in rows]
+        self.switches = [self.switches[row] for row in rows]
+        super().select(rows)
+
+    def _leaders_of(self, marks: Mapping[int, Hashable]) -> list[int]:
+        """For each row, the one with the highest patch among those that have its mark."""
+        alike = defaultdict(list)
+        for row, mark in marks.items():
+            alike[mark].append(row)
+        highest = {mark: max(rows, key=lambda row: self.switches[row].layer) for mark, rows in alike.items()}
+        return [highest[mark] for mark in marks.values()]
+
+    def _part(self, marks: Mapping[int, Hashable]) -> None:
+        """Part each leader's rows by their marks. A new leader takes over the old one's lower layers."""
+        leaders = self._leaders_of({row: (self.leaders[row], mark) for row, mark in marks.items()})
+        for row in set(leaders) - set(self.leaders):
+            self.cache.copy_below(self.switches[row].layer, row, self.leaders[row])
+        self.leaders = leaders
+
+    def _read(self, rows: Sequence[Segment], tokens: Tokens) -> Resid:
+        stack = self.walker.stack
+        switches = [self.switches[row.cached] for row in rows]
+        # Each token is embedded at both of its positions. The first gives its residual.
+        both = Layout([*rows, *map(Switch.moved, switches, rows)], stack.device)
+        resid, tables = stack.embed(tokens.repeat(2).to(stack.device), both.token_positions)
+        resid = resid[: len(tokens)]
+
+        sizes = torch.tensor([row.size for row in rows])
+        switch_layers = torch.tensor([one.layer for one in switches]).repeat_interleave(sizes)
+        starts = dict(zip((row.cached for row in rows), accumulate(sizes.tolist(), initial=0), strict=False))
+        own = torch.arange(len(tokens))
+        leaders = torch.cat([starts[self.leaders[row.cached]] + torch.arange(row.size) for row in rows])
+        places = own  # Where each token's residual is, in `resid`.
+        for layer, device in enumerate(stack.devices):
+            stop_if_cancelled()
+            here = [self._in_layer(row, layer) for row in rows]
+            is_patched = layer >= switch_layers
+            computed = is_patched | (leaders == own)
+            layout = Layout(here, device, (own + len(tokens) * is_patched)[computed])
+            resid = resid.to(device)[places[computed]]
+            edits = self.edits.of_layer(layer)
+            resid = self.walker.run_block(layer, layout, tables, edits, self.cache, (), True, resid)
+            places = (computed.cumsum(dim=0) - 1)[torch.where(computed, own, leaders)]
+        return resid
+
+    def _in_layer(self, row: Segment, layer: int) -> Segment:
+        """What a row computes in a layer. Below its patch that is nothing, unless it leads."""
+        switch = self.switches[row.cached]
+        if layer >= switch.layer:
+            return switch.moved(row)
+        return row if self.leaders[row.cached] == row.cached else row._replace(size=0, keep=0)
 
 
 class PlainSplicedSession(PlainSession):

@@ -2,8 +2,7 @@
 
 To read new tokens, one copy of them walks every layer and leaves its keys in the cache. In a sweep, a further
 copy joins at each layer, starting from a recorded residual, and leaves the cache as it was. Tokens that follow
-those copies walk in the same way, as `Sequel`s. A row with a `Switch` has other positions in its upper layers than in
-its lower ones.
+those copies walk in the same way, as `Sequel`s.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +21,7 @@ from instrlens.engine.attention import attend
 from instrlens.engine.cache import Cache
 from instrlens.engine.cancelling import stop_if_cancelled
 from instrlens.engine.edits import Constant, Edit, Edits, run_edits
-from instrlens.engine.layout import Layout, Segment, Switch
+from instrlens.engine.layout import Layout, Segment
 from instrlens.engine.trails import Trail, TrailedCache
 from instrlens.models import (
     ATTENTION_INPUTS,
@@ -95,22 +94,14 @@ class Walker:
         edits: Edits,
         *,
         keep: bool = True,
-        switches: Sequence[Switch] = (),
     ) -> Resid:
         """Read packed tokens after those of a cache. Return the last residual of the wanted ones.
 
-        To `keep` them in the cache, `rows` must be in its order. `switches` has one for each, or none.
+        To `keep` them in the cache, `rows` must be in its order.
         """
         device = self.stack.device
-        if switches:
-            # Each token is embedded at both of its positions. The first gives its residual.
-            layouts = self._switching_layouts(rows, switches)
-            both = Layout([*rows, *map(Switch.moved, switches, rows)], device)
-            resid, tables = self.stack.embed(tokens.repeat(2).to(device), both.token_positions)
-            resid = resid[: len(tokens)]
-        else:
-            layouts = self._layouts(rows)
-            resid, tables = self.stack.embed(tokens.to(device), layouts(0, ONE).token_positions.to(device))
+        layouts = self._layouts(rows)
+        resid, tables = self.stack.embed(tokens.to(device), layouts(0, ONE).token_positions.to(device))
         reads_span = any(row.size and row.start < edits.spans_end for row in rows)
         variant = Variant(0, edits if reads_span else edits.after_spans)
         [final] = self._walk(layouts, tables, [variant], lambda *_: resid, cache, keep, 1)
@@ -178,24 +169,6 @@ class Walker:
 
         return lambda layer, some: layout(len(some), self.stack.devices[layer])
 
-    def _switching_layouts(self, rows: Sequence[Segment], switches: Sequence[Switch]) -> Layouts:
-        """The layouts of one copy of rows whose tokens were embedded twice: before their switch, and after it."""
-        switch_layers = torch.tensor(
-            [one.layer for one, row in zip(switches, rows, strict=True) for _ in range(row.size)]
-        )
-        total = len(switch_layers)
-
-        @lru_cache(maxsize=1)
-        def layout(layer: int, _some: range) -> Layout:
-            here = [
-                one.moved(row) if layer >= one.layer else row for one, row in zip(switches, rows, strict=True)
-            ]
-            return Layout(
-                here, self.stack.devices[layer], torch.arange(total) + total * (layer >= switch_layers)
-            )
-
-        return layout
-
     def _walk(
         self,
         layouts: Layouts,
@@ -226,7 +199,7 @@ class Walker:
                     some = range(len(done), len(done) + count)
                     layout = layouts(layer, some)
                     own = [trail for one in trails[some.start : some.stop] for trail in one]
-                    run = partial(self._run_block, layer, layout, tables, edits, cache, own, keep)
+                    run = partial(self.run_block, layer, layout, tables, edits, cache, own, keep)
                     resid = (
                         checkpoint(run, resid, use_reentrant=False) if self._too_long(layout) else run(resid)
                     )
@@ -241,7 +214,7 @@ class Walker:
             and len(layout.rows) * backward_bytes(self.model, layout.end) > self.budget
         )
 
-    def _run_block(
+    def run_block(
         self,
         layer: int,
         layout: Layout,
