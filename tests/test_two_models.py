@@ -159,3 +159,14 @@ def test_tokens_of_gives_a_model_anothers_first_token_and_template(chat, folder)
         found = il.knockout_sweep(base, PAIRS, chat=chat, tokens_of=other)
         np.testing.assert_allclose(found.change, expected.change, atol=1e-4)
         assert found.settings == expected.settings
+
+
+def test_a_study_gives_its_models_the_same_tokens(folder, tmp_path):
+    tuned = both("llama")[0]
+    base = il.Lens(copy.deepcopy(tuned.model), tokenizer=tiny.tokenizer(template=None))
+    pairs = [il.ContrastPair("say [INSTR]red[/INSTR] now", "say [INSTR]blue[/INSTR] now", 50, 60)]
+    formats = []
+    for other in (None, folder("llama")):  # The second run must not take the first one's shards.
+        study = il.run_study({"base": base}, {"d": pairs}, out=tmp_path, tokens_of=other, progress=False)
+        formats.append(study.onsets[0].result.settings["prompt_format"])
+    assert formats == ["<bos>...", il.encode(tuned, "...").text]

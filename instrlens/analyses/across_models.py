@@ -69,7 +69,7 @@ class TwoModels:
             own = adapter_of(self.patched).provenance()
             return read(replace(screened, examples=[], provenance=own))
 
-        spans = {one.span: one.span for one in interventions}
+        spans: dict[Any, Any] = {one.span: one.span for one in interventions}
         screened = run(
             self.screener, pairs, [], metric, scoring=scoring, spans=spans, read=read_screened, **self.options
         )

@@ -85,7 +85,7 @@ def outcomes(
 
     def measure_batch(ready: Sequence[Prepared], runs: Runs, some: Sequence[int]) -> Iterator[Outcome]:
         given = [ready[at] for at in some]
-        donated = donor and clean_runs(donor, runs.groups, _steering(steer, donor, given))
+        donated = None if donor is None else clean_runs(donor, runs.groups, _steering(steer, donor, given))
         verdicts = screen.verdicts(CleanBatch(engine, runs, given, metric))
         examples = [
             new if isinstance(new, Prepared) else old for old, new in zip(given, verdicts, strict=True)

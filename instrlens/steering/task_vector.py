@@ -30,6 +30,7 @@ class TaskVector(LatentMethod):
         check_count("layer", self.layer, minimum=0)
 
     def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+        assert self.layer is not None
         vector = self._vector_for(model)
         ends = SpanRows([_last_token(row) for row in rows])
 

@@ -12,6 +12,7 @@ from instrlens.analyses import SEARCH, OnsetResult, OnsetRow, OnsetRows, Plan, S
 from instrlens.datasets import Dataset
 from instrlens.experiment import Drop, Options
 from instrlens.results import digest
+from instrlens.studies.inputs import TokenOptions
 from instrlens.studies.jobs import TEMPLATE_DATE, Source, run_shard, run_sites
 from instrlens.studies.judged import Judged, first_value
 from instrlens.studies.schedule import Job
@@ -31,6 +32,7 @@ class Sharding:
     shard_size: int
     seed: int
     memory_mb: float | None
+    tokens: TokenOptions
 
 
 def onset_cell(
@@ -42,7 +44,8 @@ def onset_cell(
         pairs = {index: dataset[index] for index in indices}
         inputs = [repr(pairs), repr(asdict(plan)), screened, TEMPLATE_DATE.isoformat()]
         call = partial(run_shard, source, identity, pairs, plan, screened, memory_mb=options.memory_mb)
-        return _job(["shard", identity, inputs], call, judged)
+        call = partial(call, **options.tokens.keywords)
+        return _job(["shard", identity, inputs, *options.tokens.identity], call, judged)
 
     size = options.shard_size
     plan = options.plan
@@ -119,10 +122,10 @@ def sites_cell(
 ) -> Generator[list[Job], Any, SiteEffects]:
     """One job, under the study's own options but for those `given`."""
     options = {name: getattr(shared.plan, name) for name in ("scoring", "direction", "align", "chat")}
-    options |= {"max_pairs": shared.max_pairs, "seed": shared.seed, **given}
+    options |= {"max_pairs": shared.max_pairs, "seed": shared.seed, **shared.tokens.keywords, **given}
     inputs = [dataset.name, repr(list(dataset)), repr(sorted(options.items())), TEMPLATE_DATE.isoformat()]
     call = partial(run_sites, source, identity, dataset, memory_mb=shared.memory_mb, **options)
-    job = _job(["sites", identity, inputs], call, judged)
+    job = _job(["sites", identity, inputs, *shared.tokens.identity], call, judged)
     return _read(SiteEffects, (yield from first_value([job], judged)))
 
 

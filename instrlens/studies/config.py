@@ -32,6 +32,8 @@ def read_config(path: Path) -> dict[str, Any]:
             check_choice("A key", key, _KEYS)
         out = given.get("out", f"{path.stem}-results")
         checks = {"check": _checks(given["check"], folder)} if "check" in given else {}
+        if isinstance(given.get("tokens_of"), str):
+            given["tokens_of"] = _model({"name": given["tokens_of"]}, folder)["name"]
         return (
             given
             | checks

@@ -1,10 +1,11 @@
 """A study's models, datasets and tasks by label, checked before any work is done."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from inspect import signature
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pandas as pd
 from torch import nn
@@ -15,9 +16,9 @@ from instrlens.datasets import BUILT_IN, ContrastPair, Dataset
 from instrlens.engine import Lens, as_lens
 from instrlens.errors import InputError, check_choice, check_count
 from instrlens.evaluation import METHODS, TuningOptions, by_label
-from instrlens.models import DTYPES, parse_device
+from instrlens.models import DTYPES, load_encoder, parse_device
 from instrlens.prompts import Encoded, to_turns
-from instrlens.results import short_name
+from instrlens.results import digest, short_name
 from instrlens.scoring import Scorer, chosen_questions
 from instrlens.studies.jobs import Source
 from instrlens.studies.judged import Judged
@@ -207,3 +208,23 @@ def _check_pairs(label: str, dataset: Dataset) -> None:
                 to_turns(prompt)
         except InputError as error:
             raise InputError(f"Pair {index} of {label!r}: {error}") from error
+
+
+class TokenOptions(NamedTuple):
+    """A study's `tokens_of` as keywords for its analyses, and all of that model that decides a prompt's tokens."""
+
+    keywords: dict[str, Any]
+    identity: list[Any]
+
+
+def token_options(name: Any) -> TokenOptions:
+    """Both are empty if each model reads its own tokens."""
+    if name is None:
+        return TokenOptions({}, [])
+    if not isinstance(name, str):
+        raise InputError(f"tokens_of must be a hub id or a folder, not {name!r:.80}.")
+    encoder = load_encoder(name)
+    tokenizer = encoder.tokenizer
+    rules = digest(json.loads(tokenizer.backend_tokenizer.to_str()))
+    identity = [rules, repr(tokenizer.chat_template), repr(tokenizer.special_tokens_map), encoder.prepend_bos]
+    return TokenOptions({"tokens_of": name}, identity)

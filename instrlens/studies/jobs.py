@@ -15,7 +15,7 @@ from instrlens.datasets import ContrastPair, Dataset
 from instrlens.engine import Lens, adapter_of
 from instrlens.errors import ModelError
 from instrlens.evaluation import Comparison, compare
-from instrlens.experiment import prepare_all
+from instrlens.experiment import encoder_for, prepare_all
 from instrlens.models import coarse_arithmetic, load, of_buffers, of_loaded, of_source, of_tokenizer
 from instrlens.prompts import template_date, using_date
 from instrlens.tasks import Task
@@ -85,7 +85,7 @@ def run_shard(
     """Measure some of a dataset's pairs, given by index."""
     is_judged = "check" in options
     with _model(source, identity) as lens:
-        encoder = adapter_of(lens).encoder(plan.chat)
+        encoder = encoder_for(adapter_of(lens), {"chat": plan.chat, "tokens_of": options.get("tokens_of")})
         pairing: dict[str, Any] = {"align": plan.align, "direction": plan.direction, "judged": is_judged}
         prepared = prepare_all(encoder, pairs.values(), plan.spans, indices=pairs, **pairing)
         return asdict(measure_pairs(lens, prepared, plan, screened=screened, progress=False, **options))

@@ -41,6 +41,7 @@ def run_study(
     method: OnsetMethod = "patching",
     align: Align | None = None,
     chat: bool | None = None,
+    tokens_of: str | None = None,
     check: Check | Mapping[str, Check] | None = None,
     max_new_tokens: int | None = None,
     sites: Mapping[str, Any] | None = None,
@@ -74,6 +75,7 @@ def run_study(
         method: "knockout" blocks attention to the span from each layer upward, in place of patching.
         align: "end" or "pad" keeps pairs whose instructions differ in length, as in `find_onset`. None drops them.
         chat: Whether the datasets use the chat template. None uses it if there is one. A task has its own setting.
+        tokens_of: A hub id or folder. Every model reads the datasets in that model's tokens, as in `find_onset`.
         check: A function from a reply's text to whether it keeps the rule, as in `find_onset`. A mapping gives one
             for each of some datasets, by label. On those, the instruction is the only span.
         max_new_tokens: Judge only so many tokens of each reply. None reads replies to their end.
@@ -140,12 +142,13 @@ def run_study(
         )
     if client is not None and any(source.lens is not None for source in sources.values()):
         raise InputError("Workers load their own models. Give hub ids or folders in place of loaded models.")
-    sharding = Sharding(plan, max_pairs, shard_size, seed, memory_mb)
+    sharding = Sharding(plan, max_pairs, shard_size, seed, memory_mb, inputs.token_options(tokens_of))
     settings = asdict(plan) | {"spans": list(plan.spans), "max_pairs": max_pairs, "seed": seed}
     settings |= {
         "shard_size": shard_size,
         "onset_template_date": template_date(jobs.TEMPLATE_DATE).isoformat(),
     }
+    settings |= {"tokens_of": tokens_of} if tokens_of else {}
     patched = {} if sites is None else data
     to_load = [source.name for source in sources.values() if source.lens is None]
     with connect(client) as workers, folder.claim(out, has_sites=bool(patched), models=to_load) as home:
