@@ -7,7 +7,6 @@ from .analyses import ReplyKnockout as ReplyKnockout
 from .analyses import TaskVectors as TaskVectors
 from .analyses import boost_by_depth as boost_by_depth
 from .analyses import compare_onsets as compare_onsets
-from .analyses import diagnose as diagnose
 from .analyses import faithfulness as faithfulness
 from .analyses import find_onset as find_onset
 from .analyses import find_token_onsets as find_token_onsets
@@ -24,6 +23,8 @@ from .analyses import plot_overlay as plot_overlay
 from .analyses import reader_heads as reader_heads
 from .analyses import screen as screen
 from .analyses import task_vectors as task_vectors
+from .auditing import audit as audit
+from .auditing import diagnose as diagnose
 from .datasets import ContrastPair as ContrastPair
 from .engine import Lens as Lens
 from .engine import encode as encode

@@ -13,7 +13,8 @@ from instrlens.results import from_saved, read_json
 _FORMATS = {
     "instrlens.onset": "instrlens.analyses:OnsetResult",
     "instrlens.rule_onset": "instrlens.analyses:RuleOnset",
-    "instrlens.diagnosis": "instrlens.analyses:Diagnosis",
+    "instrlens.audit": "instrlens.auditing:Audit",
+    "instrlens.diagnosis": "instrlens.auditing:Diagnosis",
     "instrlens.attention_mass": "instrlens.steering:AttentionMass",
     "instrlens.head_profile": "instrlens.steering:HeadProfile",
     "instrlens.fit_report": "instrlens.steering:FitReport",
@@ -100,7 +101,7 @@ def _conditions(result: Any) -> Iterator[tuple[str, bool]]:
         case "study":
             for cell in [*result.onsets, *result.comparisons, *result.sites]:
                 yield from _conditions(cell.result) if cell.result else ()
-        case "diagnosis":
+        case "audit" | "diagnosis":
             yield "turns", all(turn.rules.keys() >= set(result.rules) for turn in result.turns)
         case "head_profile":
             yield "scores", bool(result.scores)

@@ -3,8 +3,6 @@
 from instrlens.analyses.base import AnswerScores, ExperimentResult, score_record, tidy_table
 from instrlens.analyses.curves import OnsetCurve, own_count, panel_of
 from instrlens.analyses.depth import DepthResult, boost_by_depth
-from instrlens.analyses.diagnose import diagnose
-from instrlens.analyses.diagnosis import Diagnosis
 from instrlens.analyses.difference import OnsetDifference, compare_onsets
 from instrlens.analyses.fairness import WhichPairs, describe_fairness, name_differences, on_pairs
 from instrlens.analyses.faithfulness import Faithfulness, faithfulness

@@ -48,7 +48,7 @@ def _rule(entry: Any, path: Path, number: int) -> Rule:
         check = parse_check(entry["check"], trait=entry.get("trait"), folder=path.parent)
         if not entry.keys() & {"when", "when_trait"}:
             return Rule(entry["text"], check)
-        when = parse_check(entry.get("when"), trait=entry.get("when_trait"), folder=path.parent)
+        when = parse_check(entry.get("when", ""), trait=entry.get("when_trait"), folder=path.parent)
         return Rule(entry["text"], check, when if is_code(when) else _of_last_request(when))
     except InputError as error:
         raise InputError(f"{path}, rule {number}: {error}") from error

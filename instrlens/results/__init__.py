@@ -1,7 +1,18 @@
 """What every result shares: provenance, versioned JSON, a notebook display, intervals and figure style."""
 
 from instrlens.results.base import Result, from_saved, model_notes, to_saved
-from instrlens.results.display import Html, as_text, folded, preview, shortened, text_table, tinted
+from instrlens.results.display import (
+    Html,
+    as_text,
+    counted,
+    folded,
+    preformatted,
+    preview,
+    shortened,
+    text_table,
+    tinted,
+    visible,
+)
 from instrlens.results.files import PAGE, cache_folder, check_writable, format_of, read_json, write_atomic
 from instrlens.results.images import ImageFormat, check_images, save_figure, write_images
 from instrlens.results.layer_kinds import LayerKind, attending, mark_kinds, stateful

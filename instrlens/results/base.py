@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import pydantic
 
 from instrlens.errors import InputError
-from instrlens.results.display import as_text, folded
+from instrlens.results.display import as_text, folded, preformatted
 from instrlens.results.files import write_atomic, write_json
 from instrlens.results.layer_kinds import describe_kinds
 from instrlens.results.page import figure_html, page_head
@@ -116,7 +116,7 @@ class Result(ABC):
         return self.to_frame()
 
     def _summary_html(self) -> str:
-        return f'<pre style="white-space:pre-wrap">{html.escape(self.summary())}</pre>'
+        return preformatted(html.escape(self.summary()))
 
     def _details_html(self) -> str:
         """What a page shows after the summary, if this kind of result has more to show."""

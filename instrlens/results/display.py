@@ -23,6 +23,23 @@ def shortened(text: str) -> str:
     return f"{text[:half]} […{len(text) - 2 * half} characters…] {text[-half:]}"
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """A count with its noun, as in "1 chat" and "20 chats"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def visible(reply: str) -> str:
+    """A reply, or words for one that would show as nothing."""
+    return reply if reply.strip() else "(a blank reply)"
+
+
+def preformatted(markup: str, style: str = "") -> Html:
+    """Text that keeps its line breaks. JupyterLab's own style would break its lines inside words and numbers."""
+    return Html(
+        f'<pre style="white-space:pre-wrap;word-break:normal;overflow-wrap:break-word;{style}">{markup}</pre>'
+    )
+
+
 def tinted(text: str, colour: str) -> Html:
     """Text on a translucent colour, which suits light and dark themes."""
     return Html(f'<span style="background-color:{colour}55">{escape(text)}</span>')
@@ -36,7 +53,7 @@ def text_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Html:
         texts = [cell if isinstance(cell, Html) else escape(str(cell)) for cell in cells]
         return "<tr>" + "".join(f'<{tag} style="{style}">{text}</{tag}>' for text in texts) + "</tr>"
 
-    lines = line("th", heads) + "".join(line("td", cells) for cells in rows)
+    lines = (line("th", heads) if heads else "") + "".join(line("td", cells) for cells in rows)
     return Html(f'<div style="overflow-x:auto"><table style="margin-left:0">{lines}</table></div>')
 
 
@@ -48,4 +65,4 @@ def folded(title: str, markup: str) -> Html:
 def preview(title: str, heads: Sequence[str], rows: Sequence[Sequence[object]], total: int) -> str:
     """A line that says what something is, over the first of its `total` rows."""
     rest = f"<small>and {total - len(rows)} more</small>" if total > len(rows) else ""
-    return as_text(f"<pre>{escape(title)}</pre>{text_table(heads, rows) if rows else ''}{rest}")
+    return as_text(f"{preformatted(escape(title))}{text_table(heads, rows) if rows else ''}{rest}")

@@ -35,6 +35,21 @@ class Conversation:
     chat: Chat
     exchanges: list[Exchange]
 
+    @classmethod
+    def of(cls, index: int, chat: Chat) -> Conversation:
+        """The turns of a chat."""
+        return cls(index, chat, _exchanges(chat))
+
+    @property
+    def unanswered(self) -> list[int]:
+        """The turns that have no reply."""
+        return [turn for turn, exchange in enumerate(self.exchanges) if exchange.reply is None]
+
+    def answer(self, turn: int, text: str | None) -> None:
+        """Give a turn a reply, or take its reply away."""
+        reply = None if text is None else {"role": "assistant", "content": text}
+        self.exchanges[turn] = self.exchanges[turn]._replace(reply=reply)
+
     def prompt(self, turn: int, without: Iterable[int] = ()) -> Chat:
         """All that comes before a turn's reply. Of the earlier turns in `without`, only system messages are left."""
         left_out = set(without)
@@ -44,14 +59,17 @@ class Conversation:
             messages += [one for one in said if earlier not in left_out or one["role"] in SYSTEM_ROLES]
         return replace(self.chat, messages=[*messages, *self.exchanges[turn].asked])
 
+    def messages(self, turn: int) -> Messages:
+        """A turn's prompt as a check gets it, with each message's content as one text."""
+        return [one.message for one in to_turns(self.prompt(turn))]
+
     def reply(self, turn: int) -> Reply | None:
         """A turn's reply as a scorer takes it, or None if it has none."""
         message = self.exchanges[turn].reply
         if message is None:
             return None
-        before = [one.message for one in to_turns(self.prompt(turn))]
         is_cut_off = message.get("finish_reason") == "length"
-        return Reply(message["content"], before, is_unfinished=is_cut_off, is_cut_off=is_cut_off)
+        return Reply(message["content"], self.messages(turn), is_unfinished=is_cut_off, is_cut_off=is_cut_off)
 
 
 def conversations_in(chats: Any) -> list[Conversation]:
@@ -68,7 +86,7 @@ def conversations_in(chats: Any) -> list[Conversation]:
             check_roles(chat)
         except InputError as error:
             raise InputError(f"Chat {index}: {error}" if len(listed) > 1 else str(error)) from error
-        conversations.append(Conversation(index, chat, _exchanges(chat)))
+        conversations.append(Conversation.of(index, chat))
     if not any(one.exchanges for one in conversations):
         raise InputError("There is no turn to answer. Give a chat with a user's message.")
     return _without_repeated_starts(conversations)

@@ -10,7 +10,7 @@ from instrlens.engine import Model, adapter_of
 from instrlens.errors import InputError
 from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import PromptLike, as_prompt_list, describe
-from instrlens.results import as_text, text_table
+from instrlens.results import as_text, text_table, visible
 from instrlens.steering.decoding import Decoding
 from instrlens.steering.generated import Generation
 from instrlens.steering.generation import generate
@@ -75,7 +75,7 @@ class SideBySide:
 
 def _shown(answer: Generation) -> str:
     cut = "…" if answer.stop_reason == "length" else ""
-    return answer.text + cut + "".join(f" ⚠ {flag}" for flag in answer.flags)
+    return visible(answer.text) + cut + "".join(f" ⚠ {flag}" for flag in answer.flags)
 
 
 @takes_keywords_of(generate)

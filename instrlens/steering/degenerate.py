@@ -5,7 +5,8 @@ A check of the user's is overruled by these, so each errs on the side of letting
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -123,10 +124,12 @@ def _times_for_a_loop(before: str, run: str) -> float:
     return LISTED_TIMES if is_listed else LOOP_TIMES
 
 
-def _repeats(text: str) -> Iterator[tuple[int, int, int, bool]]:
+@lru_cache(maxsize=8)  # One reply is often judged under several rules in a row.
+def _repeats(text: str) -> list[tuple[int, int, int, bool]]:
     """Each stretch that repeats its words and marks: its characters, how often, and whether it ends the text."""
     found = list(_PIECE.finditer(text))
     pieces = [piece[0].casefold() for piece in found]
+    repeats = []
     for period in range(1, min(len(pieces) // LOOP_TIMES, LONGEST_UNIT) + 1):
         at = 0
         for repeated, run in groupby(a == b for a, b in zip(pieces, pieces[period:], strict=False)):
@@ -134,8 +137,10 @@ def _repeats(text: str) -> Iterator[tuple[int, int, int, bool]]:
             end = at + size + period
             if repeated and end - at >= max(LOOP_TIMES * period, LOOP_PIECES):
                 # The limit may have cut the last word short.
-                yield found[at].start(), found[end - 1].end(), (end - at) // period, end >= len(pieces) - 1
+                is_last = end >= len(pieces) - 1
+                repeats.append((found[at].start(), found[end - 1].end(), (end - at) // period, is_last))
             at += size
+    return repeats
 
 
 def is_broken(text: str, instruction: str) -> bool:

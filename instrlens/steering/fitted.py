@@ -18,7 +18,7 @@ from instrlens.engine import Edits
 from instrlens.errors import InputError, check_choice
 from instrlens.models import Adapter, Shape, adapters_differ, are_alike, fingerprint
 from instrlens.prompts import SpanMask, TurnName, Wording, checked_turn
-from instrlens.results import LayerKind, as_text, attending, digest
+from instrlens.results import LayerKind, as_text, attending, digest, preformatted
 from instrlens.steering.attention_method import HeadMethod
 from instrlens.steering.fit_report import FitReport
 from instrlens.steering.instructions import check_spans, own_wordings
@@ -149,4 +149,4 @@ class FittedMethod(HeadMethod):
 
     def _repr_html_(self) -> str:
         report = "" if self.report is None else self.report._repr_html_()
-        return as_text(f"<pre>{html.escape(repr(self))}</pre>") + report
+        return as_text(preformatted(html.escape(repr(self)))) + report

@@ -11,7 +11,17 @@ from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from instrlens.engine import Edits, Model, Place, Steering, adapter_of, attention_pattern, bind, running
+from instrlens.engine import (
+    Edits,
+    Model,
+    Place,
+    Prefix,
+    Steering,
+    adapter_of,
+    attention_pattern,
+    bind,
+    running,
+)
 from instrlens.errors import InputError, check_choice
 from instrlens.prompts import INSTRUCTION, Encoded, PromptLike, SpanMask, reply_pieces
 from instrlens.results import Provenance, Result, attention_figure, map_figure, token_labels
@@ -89,6 +99,7 @@ def read_attention(
     new: Int[Tensor, " new"],
     steer: Steering | None,
     spans: Sequence[SpanMask] = (),
+    prefix: Prefix | None = None,
 ) -> Float[Tensor, "layer head query key"]:
     """Attention of the prompt's last token and `new` ones: summed over each of `spans`, or on each prompt token.
 
@@ -110,7 +121,11 @@ def read_attention(
             return scores
 
         edits = bind(steer, adapter, [prompt.spans]) + Edits.at("scores", adapter.attention_layers, record)
-        engine.session(edits, 1, length + len(new)).start([torch.cat([prompt.tokens.cpu(), new])], [1])
+        # The tokens whose logits are kept are read anew, even if `prefix` has them.
+        keep = 1 if prefix is None else len(new) + 1
+        engine.session(edits, 1, length + len(new)).start(
+            [torch.cat([prompt.tokens.cpu(), new])], [keep], prefix
+        )
         return found
 
 

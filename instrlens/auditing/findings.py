@@ -1,0 +1,173 @@
+"""What an audit says of one rule, in plain words: how often it is kept, why not, and what to do next."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from instrlens.auditing.causes import Mending, leading, mendings
+from instrlens.auditing.records import (
+    FAILURES,
+    NO_BROKEN_REPLIES,
+    NO_HISTORY,
+    REMINDER,
+    WITHOUT,
+    AuditedTurn,
+    failures_of,
+    passes_by_chat,
+)
+from instrlens.results import counted
+from instrlens.scoring import CUT_OFF, NOT_APPLICABLE, PASSES, UNSOUND
+from instrlens.stats import rate_over_chats
+
+# For each change: what is done, and what it shows if it mends the failures.
+_MEANINGS = {
+    NO_BROKEN_REPLIES: (
+        "the earlier replies that broke it taken out",
+        "The model copies its earlier replies",
+    ),
+    NO_HISTORY: ("no history", "The history outweighs the rule"),
+    REMINDER: ("the rule said again before the reply", "The rule doesn't carry from the system prompt"),
+}
+
+
+class Rate(NamedTuple):
+    """A row of `Audit.rates`."""
+
+    passes: int
+    fails: int
+    cut_off: int
+    not_applicable: int
+    rate: float
+    low: float
+    high: float
+
+
+class Step(NamedTuple):
+    """What to do next, in a sentence and as code."""
+
+    advice: str
+    code: str
+
+
+_FIX = Step("Compare the repairs on your chats.", "il.fix(model, chats, rules)")
+_ADD_MODEL = Step("Ask a model why.", "il.audit(chats, rules, model=model)")
+_REGENERATE = Step(
+    "Use the model that wrote the log, or audit this one's own replies.",
+    "il.audit(chats, rules, model=model, regenerate=True)",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """All that is said of one rule.
+
+    Attributes:
+        n_lacking: Turns whose system prompt lacks the rule.
+        failures: The turns that break it. Those that the leading change mends come first.
+        mendings: The control, and each change that was tried.
+        lead: The cause or, if none is shown, the change that mends most.
+    """
+
+    rule: str
+    rate: Rate
+    n_lacking: int
+    failures: list[AuditedTurn]
+    mendings: list[Mending]
+    lead: Mending | None
+    has_model: bool
+
+    @property
+    def n_applicable(self) -> int:
+        """To how many turns the rule applies."""
+        return self.rate.passes + self.rate.fails + self.rate.cut_off
+
+    @property
+    def how_often(self) -> str:
+        """The rate, and the turns that are counted apart."""
+        passes, _, cut_off, not_applicable, rate, low, high = self.rate
+        if self.n_lacking and self.n_lacking == self.n_applicable + not_applicable:
+            return "It is in no chat's system prompt. Copy its text from there exactly."
+        kept = f"Kept in {passes:,} of {counted(self.n_applicable, 'turn')}: {rate:.0%} ({low:.0%} to {high:.0%})."
+        unsound = sum(turn.rules[self.rule].verdict in UNSOUND for turn in self.failures)
+        apart = {
+            "Replies that loop, recite or are broken": unsound,
+            "Replies that were cut off": cut_off,
+            "Turns where it doesn't apply": not_applicable - self.n_lacking,
+            "Turns whose system prompt lacks it": self.n_lacking,
+        }
+        counts = [f"{words}: {count:,}." for words, count in apart.items() if count]
+        return " ".join([kept if self.n_applicable else "It applies to no turn.", *counts])
+
+    @property
+    def why(self) -> str:
+        """The cause and the evidence for it, or why none is known."""
+        if not self.mendings:
+            return (
+                "Not known, as no failure was tried again."
+                if self.has_model
+                else "Not known without a model."
+            )
+        control = self.mendings[0]
+        n_reproduced = control.sampled - control.not_reproduced
+        if not n_reproduced:
+            return (
+                f"Not known, as this model reproduces none of {counted(control.sampled, 'logged failure')}."
+            )
+        failures = counted(n_reproduced, "failure")
+        apart = (
+            f" This model doesn't reproduce {control.not_reproduced} more." if control.not_reproduced else ""
+        )
+        if self.lead is None:
+            return f"Not known, as no change mends any of {failures}.{apart}"
+        evidence = (
+            f"with {describe_change(self.lead.change)}, it is kept in {self.lead.mended} of {failures} "
+            f"({self.lead.low:.0%} to {self.lead.high:.0%}), and with a change that means nothing in {control.mended}"
+        )
+        if not self.lead.is_cause:
+            return f"Not known. At best, {evidence}, which is too little to rule out chance.{apart}"
+        _, meaning = _MEANINGS.get(self.lead.change, ("", "Another rule gets in its way"))
+        return f"{meaning}: {evidence}.{apart}"
+
+    @property
+    def next_step(self) -> Step:
+        """What to do about the failures."""
+        if not self.has_model:
+            return _ADD_MODEL
+        if self.mendings and self.mendings[0].sampled == self.mendings[0].not_reproduced:
+            return _REGENERATE
+        if self.lead and self.lead.is_cause and self.lead.change.startswith(WITHOUT):
+            other = self.lead.change.removeprefix(WITHOUT)
+            code = f"il.audit(chats, rules, model=model, system=lambda text: text.replace({other!r}, ''))"
+            return Step("Reword the other rule or drop it, and audit the edited prompt.", code)
+        return _FIX
+
+
+def finding_of(turns: Sequence[AuditedTurn], rule: str, rules: Sequence[str], *, has_model: bool) -> Finding:
+    """One rule's finding, from the records of all turns."""
+    found = mendings(turns, rule, rules)
+    lead = leading(found)
+    failures = failures_of(turns, rule)
+    if lead is not None:
+        failures.sort(key=lambda turn: not turn.rules[rule].is_mended_by(lead.change))
+    n_lacking = sum(not turn.rules[rule].is_in_prompt for turn in turns)
+    return Finding(rule, rate_row(turns, rule), n_lacking, failures, found, lead, has_model)
+
+
+def rate_row(turns: Sequence[AuditedTurn], rule: str) -> Rate:
+    """A rule's counts and its rate on some turns."""
+    verdicts = Counter(turn.rules[rule].verdict for turn in turns)
+    counts = (
+        verdicts[PASSES],
+        sum(verdicts[one] for one in FAILURES),
+        verdicts[CUT_OFF],
+        verdicts[NOT_APPLICABLE],
+    )
+    return Rate(*counts, *rate_over_chats(passes_by_chat(turns, rule)))
+
+
+def describe_change(change: str) -> str:
+    """What a change does, as words that can follow "with"."""
+    if change.startswith(WITHOUT):
+        return f"{change.removeprefix(WITHOUT)!r} taken out"
+    return _MEANINGS.get(change, ("a change that means nothing",))[0]

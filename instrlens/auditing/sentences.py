@@ -1,0 +1,96 @@
+"""What does each sentence of a system prompt do? Take it out, and see how far the replies' log-probability moves."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from difflib import get_close_matches
+from functools import lru_cache, partial
+
+import regex
+
+from instrlens.auditing.log import Log
+from instrlens.auditing.records import UNTRIED, AuditedTurn
+from instrlens.auditing.replying import Replier
+from instrlens.prompts import SYSTEM_ROLES, Chat, Encoded, places_of, to_turns, with_systems, without_places
+from instrlens.results import progress_bar
+
+Places = list[tuple[int, int]]
+
+_BULLET = r"(?:[-*+•]|\d+[.)])[ \t]+"
+_BREAK = regex.compile(
+    rf"""
+      (?: ```.*?``` | "[^"\n]*" | “[^”\n]*” ) (*SKIP)(*FAIL)       # Code and quotations stay whole,
+    | (?<=[^\n]{{60}}[\w,]) [ \t]*\r?\n[ \t]* (?=\p{{Ll}}) (*SKIP)(*FAIL)   # and so does a sentence in wrapped lines.
+    | (?:\A|\s*\n)\s* (?:{_BULLET})?
+    | (?<=[.!?…]['"”’)]?) (?<!\b(?:\p{{Ll}}|Mr|Mrs|Ms|Dr|St|vs)\.) [ \t]+ (?!\s)
+    | (?<=[。！？]) (?!\s*\n) [ \t]*
+    """,
+    regex.VERBOSE | regex.DOTALL,
+)
+ALIKE = 0.6  # Sentences that share this much of their characters are one, with a date or a name filled in.
+
+
+@lru_cache(maxsize=256)
+def sentences_in(text: str) -> dict[str, Places]:
+    """Each sentence or list item of a text, with the characters of each copy of it."""
+    breaks = [found.span() for found in _BREAK.finditer(text)]
+    starts = [0, *(end for _, end in breaks)]
+    ends = [*(start for start, _ in breaks), len(text.rstrip())]
+    found = defaultdict(list)
+    for start, end in zip(starts, ends, strict=True):
+        if any(map(str.isalnum, text[start:end])):
+            found[text[start:end]].append((start, end))
+    return dict(found)
+
+
+def wordings_in(chats: Iterable[Chat]) -> dict[str, set[str]]:
+    """Each sentence of the chats' system turns as it is first met, with the wordings that other chats have for it."""
+    wordings: dict[str, set[str]] = {}
+    for chat in chats:
+        systems = [turn.text for turn in to_turns(chat) if turn.role in SYSTEM_ROLES]
+        own = [sentence for text in systems for sentence in sentences_in(text)]
+        lacking = [first for first, known in wordings.items() if known.isdisjoint(own)]
+        for sentence in own:
+            if not any(sentence in known for known in wordings.values()):
+                [first] = get_close_matches(sentence, lacking, 1, ALIKE) or [sentence]
+                wordings.setdefault(first, set()).add(sentence)
+                lacking = [other for other in lacking if other != first]
+    return wordings
+
+
+def weigh(log: Log, replier: Replier, turns: Sequence[AuditedTurn], wordings: dict[str, set[str]]) -> None:
+    """Record each sentence's effect on some turns, and each rule's pull."""
+    rows = []
+    for turn in turns:
+        chat = log.prompt(turn)
+        reply = replier.tokens_of(replier.encoder(chat), turn)
+        turn.n_tokens = len(reply)
+        if prompt := replier.encode(chat, len(reply)):
+            rows.append((turn, chat, prompt, reply))
+    log.left_out[UNTRIED] += len(turns) - len(rows)
+    whole = replier.log_probs([row[2] for row in rows], [row[3] for row in rows])
+    known: dict[tuple[int, str], float] = {}  # A rule that is one sentence is read once.
+
+    def effects(places: Callable[[str], Places]) -> list[tuple[AuditedTurn, float]]:
+        changed: dict[tuple[int, str], Encoded] = {}
+        for at, (_, chat, _, reply) in enumerate(rows):
+            messages = with_systems(chat, lambda text: without_places(text, places(text)))
+            if messages != chat.messages:
+                prompt = replier.encode_changed(chat, messages, len(reply))
+                changed |= {(at, prompt.text): prompt} if prompt else {}
+                log.left_out[UNTRIED] += prompt is None
+        new = [key for key in changed if key not in known]
+        found = replier.log_probs([changed[key] for key in new], [rows[at][3] for at, _ in new])
+        known.update(zip(new, found, strict=True))
+        return [(rows[at][0], whole[at] - known[at, text]) for at, text in changed]
+
+    for sentence in progress_bar(wordings, len(wordings), "sentence", replier.progress):
+        for turn, effect in effects(partial(_places_of_any, wordings[sentence])):
+            turn.effects[sentence] = effect
+        log.wordings[sentence] = len(wordings[sentence])
+    for rule in log.scorers:
+        for turn, effect in effects(partial(places_of, rule)):
+            turn.rules[rule].pull = effect
+
+
+def _places_of_any(sentences: set[str], text: str) -> Places:
+    return sorted(place for sentence in sentences for place in sentences_in(text).get(sentence, []))
