@@ -6,7 +6,6 @@ import torch
 from test_rule_onset import NEW, text_of, total, written
 
 import instrlens as il
-from instrlens.analyses.diagnosis import DiagnosedTurn, Diagnosis, RuleAtTurn
 from instrlens.prompts import without_rule
 
 RULES = ["be brief", "say the animal name now"]
@@ -59,7 +58,9 @@ def test_replies_attention_and_pull_equal_a_hook_loop(shared, family, fast):
     ):
         prompt = tokens_of(model, SYSTEM, history)
         reply = written(model, lambda new, prompt=prompt: reference.logits(model, torch.cat([prompt, new])))
-        assert turn.reply == text_of(model, reply)
+        assert turn.reply == (turn.given or text_of(model, reply))
+        ending = "" if turn.is_cut_off else "<|end|>"
+        reply = torch.tensor(model.tokenizer(turn.reply + ending, add_special_tokens=False)["input_ids"])
         patterns = []
         hooks = [
             (f"blocks.{layer}.attn.hook_pattern", lambda values, hook, kept=patterns: kept.append(values[0]))
@@ -78,11 +79,9 @@ def test_replies_attention_and_pull_equal_a_hook_loop(shared, family, fast):
 def test_a_reminder_after_a_request_is_read_before_its_reply(llama):
     reminder = message("system", "say the last word")
     chat = [*CHAT[:2], reminder, *CHAT[2:4], reminder]
-    found = diagnose(llama, chat=chat)
-    assert [(turn.request, turn.given) for turn in found.turns] == [
-        ("red cat", "gold fox"),
-        ("blue dog", None),
-    ]
+    found = diagnose(llama, chat=chat, regenerate=True)
+    assert [turn.request for turn in found.turns] == ["red cat", "blue dog"]
+    chat[3] = message("assistant", found.turns[0].reply)
     for turn, history in zip(found.turns, [chat[1:3], chat[1:]], strict=True):
         prompt = tokens_of(llama, SYSTEM, history)
         reply = written(llama, lambda new, prompt=prompt: reference.logits(llama, torch.cat([prompt, new])))
@@ -93,9 +92,8 @@ def test_it_names_the_rule_that_is_dropped_and_the_turn(planted_model, tmp_path)
     second = diagnose(planted_model).turns[1].reply
     found = diagnose(planted_model, {RULES[0]: always, RULES[1]: lambda reply: reply != second})
     assert found.dropped == {RULES[1]: 2}
-    assert f"{RULES[0]!r} is kept at every turn" in found.summary()
-    assert f"{RULES[1]!r} is dropped at turn 2" in found.summary()
-    assert found.summary().splitlines()[-1].startswith("Next step: With no history the model keeps")
+    assert "Not known. At best, with no history, it is kept in 1 of 1 failure" in found.next_step
+    assert found.next_step.endswith("\nil.fix(model, chats, rules)")
     [alone] = il.generate(planted_model, [CHAT[0], CHAT[3]], max_new_tokens=NEW)
     assert [turn.alone for turn in found.turns] == [None, alone.text, None]
     assert found.to_frame().kept.tolist() == [True, True, True, True, False, True]
@@ -103,28 +101,12 @@ def test_it_names_the_rule_that_is_dropped_and_the_turn(planted_model, tmp_path)
     assert il.load_result(tmp_path / "diagnosis.json").turns == found.turns
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "advice"),
-    [
-        ({}, {"verdict": "passes"}, "No rule is dropped"),
-        ({"given_passes": False}, {"verdict": "passes"}, "lower its temperature"),
-        ({}, {"verdict": "loops"}, "is not sound"),
-        ({"given_passes": False}, {}, "models copy their history"),
-        (
-            {},
-            {"passes_alone": True},
-            "outweighs the rule. Run il.HeadBoost.fit(model, chats, check=il.Rule(",
-        ),
-        ({}, {"passes_alone": None}, "the cause is not known"),
-        ({}, {}, "though the rule does move"),
-        ({"pull": 0.2}, {"pull": 0.1}, "Reword it"),
-    ],
-)
-def test_the_next_step_follows_from_the_cause(planted_result, first, second, advice):
-    usual = {"attention": 0.1, "pull": 5.0, "given_passes": True, "passes_alone": False}
-    both = [usual | {"verdict": "passes"} | first, usual | {"verdict": "fails"} | second]
-    turns = [DiagnosedTurn("a", "b", 1, False, "c", None, {"rule": RuleAtTurn(**one)}) for one in both]
-    assert advice in Diagnosis(["rule"], turns, 8, planted_result.provenance).next_step
+def test_the_chats_own_reply_is_judged_and_shown_with_what_the_terms_mean(llama):
+    found = diagnose(llama, {RULES[0]: lambda reply: reply != "gold fox"})
+    assert found.dropped == {RULES[0]: 1}
+    assert found.to_frame().given_passes.tolist() == [False, None, None]
+    for view in (found.summary(), found._repr_html_()):
+        assert all(words in view for words in ("gold fox", "pull is", "nats. Below 1", "attention is"))
 
 
 @pytest.mark.parametrize(
@@ -135,7 +117,6 @@ def test_the_next_step_follows_from_the_cause(planted_result, first, second, adv
         (CHAT[1:], {"be brief": always}, "system turn"),
         ([message("system", "be brief, be brief"), CHAT[1]], {"be brief": always}, "once|2 times|twice"),
         ([*CHAT[:3], message("User", "blue dog")], {"be brief": always}, "role .* not 'User'"),
-        ([*CHAT[:3], message("system", "say red"), CHAT[3]], {"say red": always}, "after the first reply"),
         (CHAT[:1], {"be brief": always}, "no turn to answer"),
         (CHAT, ["be brief"], "a list of rules"),
         (CHAT, {"be brief": "French"}, "A check is a function"),
@@ -158,7 +139,12 @@ def test_an_error_or_ctrl_c_keeps_the_finished_turns(planted_model, error):
     with pytest.raises((il.CheckError, il.Interrupted)) as stopped:
         diagnose(planted_model, dict.fromkeys(RULES, check))
     assert stopped.value.result.partial
-    assert stopped.value.result.turns == whole.turns[:2]
+    assert stopped.value.result.to_frame().reply.tolist() == [turn.reply for turn in whole.turns[:2]] * 2
+
+
+def test_a_rule_applies_from_the_system_message_that_has_it(llama):
+    found = diagnose(llama, {"say red": always}, [*CHAT[:3], message("system", "say red"), CHAT[3]])
+    assert found.to_frame().kept.tolist() == [None, True]
 
 
 def test_a_users_text_stays_text(llama):

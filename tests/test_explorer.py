@@ -14,6 +14,7 @@ from IPython.core.events import EventManager, available_events
 import instrlens as il
 from instrlens.engine.cancelling import stop_if_cancelled
 from instrlens.explorer import work
+from instrlens.explorer.layer_panel import finding_of
 from instrlens.prompts import reply_pieces
 
 pytestmark = pytest.mark.model
@@ -320,3 +321,27 @@ def test_a_check_gives_the_replies_of_find_onset_at_each_layer(llama, opened, pr
     assert run_code(view, model=llama, check=check)["by_layer"].equals(expected)
     with pytest.raises(il.InputError, match="in its system turn"):
         il.explore(llama, TEXT, check=check)
+    assert "“be brief” taken out" in view._still_html and "Without the rule" in view._still_html
+    assert "incomplete" not in view._still_html
+    view._status = view._status | {"is_done": False}
+    view._draw_still()
+    assert "incomplete" in view._still_html
+
+
+@pytest.mark.parametrize(
+    ("base", "source", "layers", "words"),
+    [
+        (
+            "passes",
+            "fails",
+            "fails fails passes passes",
+            "at layers 0 to 1. By layer 2 the model has read the rule",
+        ),
+        ("passes", "fails", "fails passes fails loops", "at layers 0, 2. This is one prompt"),
+        ("passes", "fails", "passes passes", "At no layer"),
+        ("loops", "fails", "fails", "to begin with (loops)"),
+        ("passes", "passes", "passes", "doesn't fail (passes)"),
+    ],
+)
+def test_the_panel_of_layers_says_what_it_finds(base, source, layers, words):
+    assert words in finding_of(base, source, layers.split(), "taken out")

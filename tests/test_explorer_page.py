@@ -223,8 +223,10 @@ def test_a_rule_is_slid_through_the_layers(notebook):
         view.get_by_role("slider", name="Layer").fill(str(layer))
         assert view.locator('[data-reply="patched"]').text_content() == patched[layer]["text"]
         expect(
-            view.get_by_text(re.compile(f"Patched at layer {layer}: . {patched[layer]['verdict']}"))
+            view.get_by_text(re.compile(f"From layer {layer} upward: . {patched[layer]['verdict']}"))
         ).to_be_visible()
+    assert view.locator(".il-strip span").last.text_content().startswith(f"{len(patched) - 1}\n")
+    assert view.locator(".il-finding").text_content() == notebook.python("rule._layers['finding']")
     picture(settled(view), "rule")
 
 

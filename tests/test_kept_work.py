@@ -15,6 +15,7 @@ import instrlens as il
 from instrlens.engine import fast_runs
 from instrlens.errors import keeping_work
 from instrlens.experiment.measurements import Measurements
+from instrlens.steering import read_attention
 
 CONTEXT = 256
 
@@ -65,7 +66,7 @@ def test_diagnose_counts_the_turns_that_have_no_room(llama, is_answered):
     chat[-1] = test_diagnose.message("user", "red" + " red" * missing)
     found = test_diagnose.diagnose(llama, chat=chat)
     assert found.turns == test_diagnose.diagnose(llama, chat=start).turns
-    assert found.n_too_long == 1 and not found.partial and "Left out: 1 of 2 turns" in found.summary()
+    assert found.n_too_long == 1 and not found.partial and "no room for a reply: 1." in found.summary()
 
 
 @each_analysis
@@ -116,11 +117,12 @@ def test_running_out_of_memory_keeps_the_finished_pairs(
 
 def test_an_error_in_diagnose_keeps_the_finished_turns(llama, monkeypatch):
     whole = test_diagnose.diagnose(llama)
-    failing = mock.Mock(wraps=il.log_prob, side_effect=[mock.DEFAULT, OSError])
-    monkeypatch.setattr(sys.modules[il.diagnose.__module__], "log_prob", failing)
+    failing = mock.Mock(wraps=read_attention, side_effect=[mock.DEFAULT, OSError])
+    monkeypatch.setattr(sys.modules[il.diagnose.__module__], "read_attention", failing)
     with pytest.raises(OSError) as caught:
         test_diagnose.diagnose(llama)
-    assert caught.value.result.partial and caught.value.result.turns == whole.turns[:1]
+    assert caught.value.result.partial and caught.value.result.turns[0] == whole.turns[0]
+    assert caught.value.result.rates().equals(whole.rates())
 
 
 @pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt])

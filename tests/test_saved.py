@@ -17,9 +17,7 @@ from instrlens.loading import _FORMATS
 SAVED = Path(__file__).parent / "saved"
 IS_SLOW = bool(os.environ.get("INSTRLENS_SLOW"))
 # Every file, with its figures, takes minutes. So by default a few are used, and not drawn.
-FEW = (
-    "onset-4 rule_onset-1 diagnosis-1 screening-2 sites-2 logit_lens-2 tuning-3 comparison-3-answers study-4"
-)
+FEW = "onset-4 rule_onset-1 audit-1 diagnosis-1 screening-2 sites-2 logit_lens-2 tuning-3 comparison-3-answers study-4"
 TO_DAMAGE = [path for path in sorted(SAVED.glob("*.json")) if IS_SLOW or path.stem in FEW.split()]
 
 

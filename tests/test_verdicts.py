@@ -89,8 +89,14 @@ def chat(rule, *more):
     return [{"role": "system", "content": rule.text}, {"role": "user", "content": REQUEST}, *more]
 
 
+def in_an_audit(model, rule, **limit):
+    return il.audit([chat(rule)], [rule], model=model, max_failures=0, max_chats=0, **limit).to_frame()[
+        "verdict"
+    ][0]
+
+
 def in_diagnose(model, rule, **limit):
-    return il.diagnose(model, chat(rule), [rule], **limit).to_frame()["verdict"][0]
+    return il.diagnose(model, chat(rule), [rule], max_failures=0, **limit).to_frame()["verdict"][0]
 
 
 def in_an_onset(model, rule, **limit):
@@ -152,7 +158,7 @@ def in_a_fit(model, rule, **limit):
     return verdict
 
 
-PLACES = [in_diagnose, in_an_onset, in_the_widget, in_tune, in_compare, in_a_fit]
+PLACES = [in_an_audit, in_diagnose, in_an_onset, in_the_widget, in_tune, in_compare, in_a_fit]
 
 
 @pytest.mark.parametrize("case", TABLE)
@@ -163,8 +169,7 @@ def test_every_place_gives_the_same_verdict(case):
     assert found == dict.fromkeys(found, verdict)
     if verdict != "cut_off" and len(set(tokens)) == len(tokens):
         logged = chat(rule, {"role": "assistant", "content": "".join(tokens)})
-        [given] = il.diagnose(model, logged, [rule], max_new_tokens=1).to_frame()["given_passes"]
-        assert given == (None if verdict == "not_applicable" else verdict == "passes")
+        assert il.audit([logged], [rule]).to_frame()["verdict"].tolist() == [verdict]
 
 
 @pytest.mark.parametrize("place", PLACES)

@@ -3,4 +3,5 @@
 from instrlens.auditing.audit import audit
 from instrlens.auditing.diagnose import diagnose
 from instrlens.auditing.diagnosis import Diagnosis
+from instrlens.auditing.gate import cases_of, junit_xml
 from instrlens.auditing.result import Audit

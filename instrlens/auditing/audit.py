@@ -158,9 +158,10 @@ def _plan(log: Log, max_failures: int, weighed: Sequence[int], n_sentences: int)
     failures = [len(failures_of(log.turns, rule)) + log.n_unanswered for rule in log.scorers]
     n_retries = most_retries(sum(min(count, max_failures) for count in failures), len(log.scorers))
     n_replies = sum(len(log.conversations[index].exchanges) for index in weighed)
-    return (
-        f"The model will write {counted(log.n_unanswered, 'missing reply', 'missing replies')}, and at most "
-        f"{n_retries:,} more to explain up to {max_failures} failures of each rule (max_failures). It will read "
-        f"{counted(n_replies, 'reply', 'replies')} of {counted(len(weighed), 'chat')} (max_chats) without each of "
-        f"{counted(n_sentences, 'sentence')}."
-    )
+    tasks = {
+        f"write {counted(log.n_unanswered, 'reply', 'replies')} for the turns that have none": log.n_unanswered,
+        f"write at most {n_retries:,} replies to explain up to {max_failures} failures of each rule": n_retries,
+        f"read {counted(n_replies, 'reply', 'replies')} of {counted(len(weighed), 'chat')} without each of "
+        f"{counted(n_sentences, 'sentence')}": n_replies,
+    }
+    return f"The model will {'; '.join(task for task, size in tasks.items() if size) or 'not be needed'}."

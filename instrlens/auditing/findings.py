@@ -83,10 +83,15 @@ class Finding:
         return self.rate.passes + self.rate.fails + self.rate.cut_off
 
     @property
+    def is_nowhere(self) -> bool:
+        """Whether every turn's system prompt lacks the rule."""
+        return self.n_lacking == self.n_applicable + self.rate.not_applicable > 0
+
+    @property
     def how_often(self) -> str:
         """The rate, and the turns that are counted apart."""
         passes, _, cut_off, not_applicable, rate, low, high = self.rate
-        if self.n_lacking and self.n_lacking == self.n_applicable + not_applicable:
+        if self.is_nowhere:
             return "It is in no chat's system prompt. Copy its text from there exactly."
         kept = f"Kept in {passes:,} of {counted(self.n_applicable, 'turn')}: {rate:.0%} ({low:.0%} to {high:.0%})."
         unsound = sum(turn.rules[self.rule].verdict in UNSOUND for turn in self.failures)

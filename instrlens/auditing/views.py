@@ -36,22 +36,21 @@ NATS = (
 
 def summary_text(header: Sequence[str], findings: Sequence[Finding], sentences: Sequence[Any]) -> str:
     """Each rule's rate and, for a broken one, its cause, an example and the next step."""
-    lines = [*header]
-    for finding in findings:
-        lines += ["", repr(finding.rule), f"  {finding.how_often}"]
-        if finding.failures:
-            turn = finding.failures[0]
-            advice, code = finding.next_step
-            lines.append(f"  Why: {finding.why}")
-            lines += [f"  {label}: {text!r}" for label, text in _example(finding, turn)]
-            lines += [f"  Next: {advice}", f"    {code}"]
-    if idle := [row.sentence for row in sentences if row.largest < IDLE]:
-        lines += [
-            "",
-            "Each reply is about as likely without any one of these:",
-            *(f"  {one!r}" for one in idle),
-        ]
-    return "\n".join(lines)
+    parts = ["\n".join(header), *map(finding_text, findings)]
+    if idle := [f"  {row.sentence!r}" for row in sentences if row.largest < IDLE]:
+        parts.append("\n".join(["Each reply is about as likely without any one of these:", *idle]))
+    return "\n\n".join(parts)
+
+
+def finding_text(finding: Finding) -> str:
+    """One rule's part of the summary."""
+    lines = [repr(finding.rule), finding.how_often]
+    if finding.failures:
+        advice, code = finding.next_step
+        lines.append(f"Why: {finding.why}")
+        lines += [f"{label}: {text!r}" for label, text in _example(finding, finding.failures[0])]
+        lines += [f"Next: {advice}", f"  {code}"]
+    return "\n  ".join(lines)
 
 
 def _example(finding: Finding, turn: AuditedTurn) -> list[tuple[str, str]]:

@@ -4,12 +4,13 @@ import io
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Annotated
 
 import typer
 
 from instrlens.cli.analyses import onset, sites
+from instrlens.cli.audit import audit, errors_apart
 from instrlens.cli.check import check
 from instrlens.cli.compare import compare
 from instrlens.cli.fit import fit
@@ -29,6 +30,7 @@ app.command()(onset)
 app.command()(check)
 app.command()(sites)
 app.command()(study)
+app.command()(audit)
 app.command()(fit)
 app.command()(generate)
 app.command()(compare)
@@ -37,6 +39,7 @@ app.command()(theory)
 
 @app.callback()
 def shared_options(
+    context: typer.Context,
     template_date: Annotated[
         str | None, typer.Option(help="The date for a chat template that prints one, such as 2025-07-08.")
     ] = None,
@@ -45,7 +48,8 @@ def shared_options(
     if template_date is not None:
         from instrlens.prompts import set_template_date
 
-        set_template_date(template_date)
+        with errors_apart() if context.invoked_subcommand == "audit" else nullcontext():
+            set_template_date(template_date)
 
 
 def main() -> None:

@@ -41,6 +41,7 @@ def check_outputs(
     models: Sequence[str] = (),
     labels: Sequence[str] = (),
     checkpoint: Path | None = None,
+    junit: Path | None = None,
 ) -> None:
     """Refuse, before any work, an output that can't be written or that would do harm.
 
@@ -51,11 +52,16 @@ def check_outputs(
         models: The hub id or folder of each model that the command loads.
         labels: Those under which the command may keep unfinished work beside both files.
         checkpoint: The folder of --checkpoint, if there is one.
+        junit: The file of --junit, if it was given.
     """
-    from instrlens.results import PAGE, check_writable, format_of
+    from instrlens.results import JUNIT, PAGE, check_writable, format_of
 
     paths = {}
-    for flag, given, kinds in (("--out", out, formats), ("--html", html, [PAGE])):
+    for flag, given, kinds in (
+        ("--out", out, formats),
+        ("--html", html, [PAGE]),
+        ("--junit", junit, [JUNIT]),
+    ):
         if given is None:
             continue
         beside = {f"The file for {label} work beside {flag}": labelled(given, label) for label in labels}

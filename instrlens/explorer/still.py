@@ -8,18 +8,23 @@ from typing import Any
 
 from instrlens.explorer.scene import Choices, Scene
 from instrlens.prompts import INSTRUCTION, Encoded
-from instrlens.results import as_text, colour, folded, text_table, tinted
+from instrlens.results import as_text, colour, folded, preformatted, text_table, tinted
 
 # The two colours of widget.js.
 RAISED = "0,114,178"
 LOWERED = "213,94,0"
 MOST_ROWS = 40
+UNFINISHED = (
+    "This view was saved before its work had ended, so it is incomplete. To wait for that, call view.wait()."
+)
 
 
 def still_view(name: str, scene: Scene, choices: Choices, parts: Mapping[str, Any]) -> str:
     """All that the live widget shows. That hides the class `name`."""
     status = parts["status"]
     sections = [_prompt(choices.prompt(scene))]
+    if not status.get("is_done"):
+        sections.insert(0, _heading(UNFINISHED))
     sections += [_paragraph(line) for line in (*status["warnings"], status["error"]) if line]
     sections.append(_replies(parts["replies"] or {}, status["method"]))
     if parts["layers"]:
@@ -30,7 +35,7 @@ def still_view(name: str, scene: Scene, choices: Choices, parts: Mapping[str, An
         sections.append(_patches(parts["patches"], choices.cell))
     if parts["top"]:
         sections.append(_top(parts["top"]))
-    sections.append(f"<details><summary>Code</summary><pre>{escape(status['code'])}</pre></details>")
+    sections.append(folded("Code", preformatted(escape(status["code"]))))
     sections.append("<small>A still view of il.explore. Run the cell to use it.</small>")
     # With no kernel, JupyterLab shows an error in the live widget's place, which is the output before this.
     style = f".jp-OutputArea-child:has(+ * .{name}):not(:has(.instrlens-explorer)) {{ display: none; }}"
@@ -45,7 +50,7 @@ def _prompt(prompt: Encoded) -> str:
     for is_marked, run in groupby(range(len(prompt.text)), key=marked.__contains__):
         text = "".join(prompt.text[at] for at in run)
         parts.append(tinted(text, colour(3)) if is_marked else escape(text))
-    return f'<pre style="white-space:pre-wrap;max-height:14em;overflow:auto">{"".join(parts)}</pre>'
+    return preformatted("".join(parts), "max-height:14em;overflow:auto")
 
 
 def _paragraph(text: str) -> str:
@@ -77,15 +82,18 @@ def _replies(replies: Mapping[str, Any], method: str) -> str:
 
 def _by_layer(layers: Mapping[str, Any], chosen: int) -> str:
     """The patched replies. Layers in a row that give the same one share a line."""
-    rows = [("with the rule", *layers["base"].values()), ("the source", *layers["source"].values())]
+    rows = [("With the rule", *layers["base"].values()), (layers["source_title"], *layers["source"].values())]
     for reply, run in groupby(range(len(layers["patched"])), key=layers["patched"].__getitem__):
         first, *rest = run
-        place = f"layers {first} to {rest[-1]}" if rest else f"layer {first}"
+        place = f"Layers {first} to {rest[-1]}" if rest else f"Layer {first}"
         rows.append((tinted(place, colour(3)) if chosen in (first, *rest) else place, *reply.values()))
-    source = folded("The source's prompt", _paragraph(layers["source_prompt"]))
+    source = folded(f"The prompt {layers['source_title'].lower()}", _paragraph(layers["source_prompt"]))
+    table = text_table(("", "reply", "verdict"), rows)
     return (
-        _heading("The reply with the rule patched out")
-        + text_table(("", "reply", layers["check"]), rows)
+        _heading(layers["title"])
+        + _paragraph(layers["finding"])
+        + table
+        + _paragraph(layers["check"])
         + source
     )
 

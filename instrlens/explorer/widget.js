@@ -357,6 +357,8 @@ function layersPanel({ model, setup, choices, choose, watch }) {
   const columns = make("div", { class: "il-replies" }, hint("It follows the replies."));
   const sign = ({ verdict }) => (verdict === "passes" ? "✓" : verdict === "fails" ? "✗" : "!");
   const sourcePrompt = hint();
+  const heading = make("span", {}, "The unsteered reply, with the rule taken out from one layer upward");
+  const finding = make("p", { class: "il-finding" });
 
   slider.addEventListener("input", () => choose({ layer: slider.valueAsNumber }));
   strip.addEventListener("click", ({ target }) => target.dataset.layer && choose({ layer: Number(target.dataset.layer) }));
@@ -365,18 +367,18 @@ function layersPanel({ model, setup, choices, choose, watch }) {
     slider.value = layer;
     amount.textContent = layer;
     if (!model.get("_layers")) return;
-    const { base, source, patched, check, source_prompt } = model.get("_layers");
+    const { base, source, patched, title, finding: found, check, source_title, source_prompt } = model.get("_layers");
     const mark = (reply, at) =>
-      make("span", { "data-layer": at, "data-verdict": reply.verdict, "aria-current": at === layer, title: `layer ${at}: ${reply.verdict}` }, sign(reply));
-    const box = (title, name, reply) => textBox(`${title}: ${sign(reply)} ${reply.verdict}`, { "data-reply": name }, reply.text);
+      make("span", { "data-layer": at, "data-verdict": reply.verdict, "aria-current": at === layer, title: `layer ${at}: ${reply.verdict}` }, `${at}\n${sign(reply)}`);
+    const box = (label, name, reply) => textBox(`${label}: ${sign(reply)} ${reply.verdict}`, { "data-reply": name }, reply.text);
     strip.replaceChildren(...patched.map(mark));
-    columns.replaceChildren(box("With the rule", "base", base), box(`Patched at layer ${layer}`, "patched", patched[layer]), box("The source", "source", source));
-    const isUsable = base.verdict === "passes" && source.verdict === "fails";
-    sourcePrompt.textContent = `Judged by ${check}. ${isUsable ? "" : "An onset needs a reply that passes with the rule, and a source's that fails. "}`
-      + `The source's prompt: ${visible(source_prompt)}`;
+    columns.replaceChildren(box("With the rule", "base", base), box(`From layer ${layer} upward`, "patched", patched[layer]), box(source_title, "source", source));
+    heading.textContent = title;
+    finding.textContent = found;
+    sourcePrompt.textContent = `${check} The prompt ${source_title.toLowerCase()}: ${visible(source_prompt)}`;
   });
   const controls = make("div", { class: "il-controls" }, make("span", {}, make("label", {}, "Layer ", slider), amount), strip);
-  return section("The reply with the rule patched out, unsteered", controls, columns, sourcePrompt);
+  return section(heading, finding, controls, columns, sourcePrompt);
 }
 
 /** Whether work is under way or the kernel is gone, and any error or warning. */

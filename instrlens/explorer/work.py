@@ -10,12 +10,11 @@ from jaxtyping import Float
 
 from instrlens.analyses import PatchMap, cell_logits, map_of
 from instrlens.engine import running
-from instrlens.experiment import Prepared, RuleScreen
+from instrlens.explorer.layer_panel import replies_by_layer
 from instrlens.explorer.scene import Scene
 from instrlens.models import hooks_state, weights_state
 from instrlens.prompts import INSTRUCTION, Encoded, reply_pieces
-from instrlens.scoring import describe_limit
-from instrlens.steering import Decoding, Draft, Generation, Method, attention_mass, continue_prompts, write
+from instrlens.steering import Decoding, Draft, Generation, Method, attention_mass, write
 
 UNSTEERED = "unsteered"
 STEERED = "steered"
@@ -58,7 +57,7 @@ class Work:
             self.patches = map_of(self.scene.lens, self.scene.pair, self._warn, progress=False)
             self.show("patches", _patch_view(self.patches))
         if self.scene.rule is not None and not self.has_layers:
-            self.show("layers", _replies_by_layer(self.scene, self.scene.rule))
+            self.show("layers", replies_by_layer(self.scene, self.scene.rule))
             self.has_layers = True
 
     def _warn(self, message: str) -> None:
@@ -160,8 +159,8 @@ def _notes(answer: Generation) -> list[str]:
     notes = [f"⚠ {flag}" for flag in answer.flags]
     if answer.stop_reason == "length":
         notes.append(f"cut off at {len(answer.tokens)} tokens")
-    if not len(answer.tokens):
-        notes.append("the model ends its turn at once")
+    if not answer.text.strip():
+        notes.append("the reply is blank" if len(answer.tokens) else "the model ends its turn at once")
     return notes + ([f"the gate refused {answer.refused} tokens"] if answer.refused else [])
 
 
@@ -174,22 +173,4 @@ def _patch_view(patches: PatchMap) -> dict[str, Any]:
         "labels": patches.row_labels,
         "prompts": {"Base": patches.tokens, "Source": patches.source_tokens},
         "summary": patches.summary(),
-    }
-
-
-def _replies_by_layer(scene: Scene, pair: Prepared) -> dict[str, Any]:
-    """The base's reply, the source's, and the base's with the source's instruction patched in at each layer."""
-    screen = RuleScreen.of({"check": scene.check, "max_new_tokens": scene.max_new_tokens})
-    with running(scene.lens) as engine:
-        own = continue_prompts(engine, [pair.base, pair.source], None, screen.max_new_tokens)
-        [patched] = screen.patched_replies(engine, [pair], range(scene.lens.n_layers))
-    base, source, *layers = (
-        {"text": reply.text, "verdict": screen.verdict(reply, pair.base)} for reply in (*own, *patched)
-    )
-    return {
-        "base": base,
-        "source": source,
-        "patched": layers,
-        "check": f"{screen.settings['check']}, on {describe_limit(screen.max_new_tokens)}",
-        "source_prompt": pair.source.text,
     }

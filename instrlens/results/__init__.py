@@ -13,7 +13,15 @@ from instrlens.results.display import (
     tinted,
     visible,
 )
-from instrlens.results.files import PAGE, cache_folder, check_writable, format_of, read_json, write_atomic
+from instrlens.results.files import (
+    JUNIT,
+    PAGE,
+    cache_folder,
+    check_writable,
+    format_of,
+    read_json,
+    write_atomic,
+)
 from instrlens.results.images import ImageFormat, check_images, save_figure, write_images
 from instrlens.results.layer_kinds import LayerKind, attending, mark_kinds, stateful
 from instrlens.results.maps import add_rings, attention_figure, map_figure, token_labels

@@ -19,8 +19,10 @@ from instrlens.errors import InputError
 
 _DTYPES = {"b": "bool", "i": "int64", "u": "int64", "f": "float64"}
 PAGE = "page"
-# How a page of ours begins, and how a JSON file and a safetensors file of ours name their format.
+JUNIT = "junit"
+# How a page and a JUnit file of ours begin, and how a JSON file and a safetensors file of ours name their format.
 _PAGE = re.compile(rb'<!doctype html>.{0,80}<meta name="generator" content="instrlens">', re.DOTALL)
+_JUNIT = re.compile(rb'<\?xml [^>]*>\s*<testsuites name="instrlens">')
 _FORMAT = re.compile(rb'(?:\s*\{\s*|.{8}\{"__metadata__":.*?)"format":\s*"(instrlens\.\w+)"', re.DOTALL)
 
 
@@ -30,7 +32,7 @@ def cache_folder() -> Path:
 
 
 def format_of(path: Path) -> str | None:
-    """What instrlens saved at `path`: a format such as "instrlens.onset", or `PAGE`. None for any other file."""
+    """What instrlens saved at `path`: a format such as "instrlens.onset", `PAGE` or `JUNIT`; or else None."""
     with suppress(OSError), path.open("rb") as file:
         start = file.read(4096)
         # A safetensors file begins with the length of its header.
@@ -40,6 +42,8 @@ def format_of(path: Path) -> str | None:
             return named[1].decode()
         if _PAGE.match(start):
             return PAGE
+        if _JUNIT.match(start):
+            return JUNIT
     return None
 
 

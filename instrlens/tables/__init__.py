@@ -15,6 +15,7 @@ from instrlens.tables.files import (
     line_rows,
     lines,
     read,
+    read_text,
     read_toml,
 )
 from instrlens.tables.limits import check_characters, check_depth

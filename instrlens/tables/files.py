@@ -75,12 +75,15 @@ def line_rows(file: Path, name: str, *, encoding: str | None = None) -> Iterator
             yield Record(f"{file}, line {number}", {name: line})
 
 
+def read_text(file: Path) -> str:
+    """A whole file of plain text."""
+    return decode(file, _bytes(file), None, advice=SAVE_AS_UTF8)
+
+
 def read_toml(file: Path) -> dict[str, Any]:
     """The tables of a TOML file."""
     try:
-        return tomllib.loads(decode(file, file.read_bytes(), None, advice=SAVE_AS_UTF8))
-    except OSError as error:
-        raise InputError(f"Can't read {file}: {error.strerror or error}. Check the path.") from error
+        return tomllib.loads(read_text(file))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{file} is not valid TOML: {error}. Mend that place.") from error
 

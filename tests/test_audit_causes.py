@@ -1,0 +1,232 @@
+"""Why rules fail: on a model with planted causes, and against plain transformers."""
+
+import itertools
+import re
+
+import numpy as np
+import planted_bot as bot
+import pytest
+import torch
+import transformers as hf
+
+import instrlens as il
+from instrlens.auditing.causes import mendings
+from instrlens.auditing.records import AuditedTurn, Retry, RuleAtTurn
+from instrlens.auditing.replying import Replier
+from instrlens.auditing.sentences import sentences_in
+
+pytestmark = pytest.mark.xdist_group("planted_bot")
+
+LATER = list(itertools.product(bot.REQUESTS[1:], repeat=2))
+CHATS = [bot.chat([first, *later]) for first in ("fox", "owl") for later in LATER]
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = bot.train(tmp_path_factory.mktemp("bot"))
+    return hf.AutoModelForCausalLM.from_pretrained(folder).eval(), hf.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def model(plain):
+    return il.Lens(plain[0], tokenizer=plain[1])
+
+
+@pytest.fixture(scope="module")
+def found(model):
+    return il.audit(CHATS, bot.RULES, model=model, max_failures=36, max_chats=3, progress=False)
+
+
+def requests_of(chat):
+    return [one for one in chat if one["role"] != "assistant"]
+
+
+def test_it_names_each_planted_cause_and_none_in_the_control(found):
+    named = {one.rule: one.lead.change for one in found._findings if one.lead and one.lead.is_cause}
+    assert named == {
+        bot.COPIED: "no broken replies",
+        bot.OUTWEIGHED: "no history",
+        bot.CONFLICTING: f"without: {bot.RIVAL}",
+    }
+    causes = found.causes().set_index(["rule", "change"])
+    assert not causes.loc[bot.CONTROL].mended.any() and not causes.not_reproduced.any()
+    # A third of these failures are at the first turn, where no earlier reply is to blame.
+    assert causes.loc[bot.COPIED, "no broken replies"][["sampled", "tried", "mended"]].tolist() == [
+        27,
+        18,
+        18,
+    ]
+    assert causes.loc[bot.COPIED, "no broken replies"].share == pytest.approx(2 / 3)
+    assert causes.loc[bot.CONFLICTING].is_cause.sum() == 1
+    assert "Why: Not known, as no change mends any of 36 failures." in found.summary()
+
+
+def test_the_summary_shows_the_reply_that_it_blames(found):
+    [part] = [part for part in found.summary().split("\n\n") if part.startswith(repr(bot.COPIED))]
+    assert "The model copies its earlier replies" in part
+    assert re.search(r"Turn \d of chat \d+ broke it: 'blue", part) and "(passes): 'red" in part
+
+
+def test_the_next_step_for_a_conflict_runs_and_mends_it(found, model):
+    [code] = [line.strip() for line in found.summary().splitlines() if "system=" in line]
+    edited = eval(
+        code[:-1] + ", max_failures=0, max_chats=0)",
+        {"il": il, "chats": CHATS, "rules": bot.RULES, "model": model},
+    )
+    change = edited.against(found).set_index("rule").loc[bot.CONFLICTING]
+    assert (change.before, change.after, change.paired) == (0, 1, True) and change.low > 0.5
+
+
+def test_sentence_effects_equal_a_plain_loop_and_find_the_dead_one(found, plain):
+    network, tokenizer = plain
+
+    def log_prob(lines, messages):
+        chat = [{"role": "system", "content": "\n".join(lines)}, *messages[1:-1]]
+        prompt = tokenizer.encode(
+            tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        )
+        reply = tokenizer.encode(messages[-1]["content"] + "<|end|>")
+        with torch.no_grad():
+            logits = network(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+        return float(logits.log_softmax(-1)[range(len(reply)), reply].sum())
+
+    weighed = [CHATS[turn.chat][: 2 * turn.number + 1] for turn in found.turns if turn.effects]
+    table = found.sentences().set_index("sentence")
+    assert len(weighed) == 9 and table.index.tolist() == bot.LINES
+    for line in bot.LINES:
+        rest = [other for other in bot.LINES if other != line]
+        effects = np.array([log_prob(bot.LINES, chat) - log_prob(rest, chat) for chat in weighed])
+        expected = [effects.mean(), abs(effects).mean(), abs(effects).max()]
+        assert table.loc[line, ["effect", "size", "largest"]].tolist() == pytest.approx(expected, abs=1e-3)
+    assert table.largest[bot.DEAD] < 0.1 and table.low[bot.RIVAL] > 3
+    idle = found.summary().partition("about as likely without")[2]
+    assert bot.DEAD in idle and bot.RIVAL not in idle
+
+
+@pytest.mark.parametrize("memory_mb", [None, 0.1])
+def test_the_model_answers_turns_with_no_reply_and_reads_its_own(model, memory_mb):
+    asked = [requests_of(chat) for chat in CHATS[::5]]
+    written = il.audit(asked, bot.RULES, model=model, max_failures=0, max_chats=0, memory_mb=memory_mb)
+    assert [turn.reply for turn in written.turns] == [
+        one["content"] for chat in CHATS[::5] for one in chat[2::2]
+    ]
+
+
+def test_a_failure_of_another_model_is_counted_apart(model):
+    chats = [[*chat[:2], {"role": "assistant", "content": "blue sun"}] for chat in CHATS[9:12]]
+    logged = il.audit(chats, bot.RULES[0], model=model, max_chats=0)
+    assert logged.causes()[["sampled", "not_reproduced", "tried"]].values.tolist() == [[3, 3, 0]]
+    assert (
+        "reproduces none of 3 logged failures" in logged.summary() and "regenerate=True" in logged.summary()
+    )
+    assert il.audit(chats, bot.RULES[0], model=model, regenerate=True, max_chats=0).rates().passes[0] == 3
+
+
+def test_it_says_its_work_beforehand_and_keeps_to_the_budget(model, capsys, monkeypatch):
+    written, write = [], Replier.write
+    monkeypatch.setattr(
+        Replier, "write", lambda self, prompts: written.extend(prompts) or write(self, prompts)
+    )
+    few = il.audit(CHATS, bot.RULES, model=model, max_failures=3, max_chats=1)
+    said = capsys.readouterr().out
+    assert "at most 108 replies" in said and "3 replies of 1 chat without each of 6 sentences" in said
+    assert len(written) <= 108 and set(few.causes().sampled) == {3}
+    sampled = [turn.chat for turn in few.turns if turn.rules[bot.CONFLICTING].retries]
+    assert len(set(sampled)) == 3
+
+
+def test_ctrl_c_keeps_the_verdicts_and_the_changes_that_were_tried(found, model, monkeypatch, tmp_path):
+    calls, write = itertools.count(), Replier.write
+
+    def interrupted(self, prompts):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return write(self, prompts)
+
+    monkeypatch.setattr(Replier, "write", interrupted)
+    with pytest.raises(il.Interrupted) as stopped:
+        il.audit(CHATS, bot.RULES[0], model=model, max_failures=36, progress=False)
+    stopped.value.result.save(tmp_path / "partial.json")
+    kept = il.load_result(tmp_path / "partial.json")
+    assert kept.partial and "Partial result" in kept._repr_html_() and kept.rates().equals(found.rates()[:1])
+    assert kept.causes()[["change", "mended"]].values.tolist() == [["control", 0], ["no broken replies", 18]]
+
+
+def test_a_steered_audit_gives_the_replies_of_generate(llama):
+    chat = requests_of(CHATS[0])[:2]
+    table = il.HeadBoost(torch.full((4, 4), 5.0), instruction=bot.RIVAL)
+    rules = [il.Rule(rule.text, lambda _: False) for rule in bot.RULES[2:4]]
+    for method, instruction in ((il.InstABoost(5.0), None), (table, bot.RIVAL)):
+        steered = il.audit([chat], rules, model=llama, steer=method, max_new_tokens=5)
+        [expected] = il.generate(
+            llama, il.Chat(chat, instruction=instruction), steer=method, max_new_tokens=5
+        )
+        assert steered.turns[0].reply == expected.text != il.generate(llama, chat, max_new_tokens=5)[0].text
+    # Without its rule the table can't act, so that change would measure the loss of the table.
+    assert (
+        f"without: {bot.RIVAL}" not in set(steered.causes().change) and "is steered: 3" in steered.summary()
+    )
+
+
+def test_a_sentence_with_a_name_filled_in_is_one_row(llama):
+    systems = [f"The customer is {name}. Be brief." for name in ("Ann", "Bo Li", "Ann")] + [
+        "Be brief. Say red."
+    ]
+    chats = [bot.chat(["cat"], system) for system in systems]
+    table = il.audit(chats, il.Rule("Be brief.", bool), model=llama).sentences()
+    assert table[["sentence", "n_replies", "wordings"]].values.tolist() == [
+        ["The customer is Ann.", 3, 2],
+        ["Be brief.", 4, 1],
+        ["Say red.", 1, 1],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Be kind. Use French!  Why?", ["Be kind.", "Use French!", "Why?"]),
+        (
+            "Rules:\r\n- Be kind\r\n  * no lists\n\n1. One. Two.\n2) Three",
+            ["Rules:", "Be kind", "no lists", "One.", "Two.", "Three"],
+        ),
+        (
+            'Say "Hi. Bye." at the end. Pay $1.50, e.g. by card. Ask Dr. Lee.',
+            ['Say "Hi. Bye." at the end.', "Pay $1.50, e.g. by card.", "Ask Dr. Lee."],
+        ),
+        ('End with "Over." Be kind.', ['End with "Over."', "Be kind."]),
+        ("请用中文。不要提问！\n---\n# Tone", ["请用中文。", "不要提问！", "# Tone"]),
+        ("Use this:\n```\n{a. b}\nc\n```\nDone.", ["Use this:", "```\n{a. b}\nc\n```", "Done."]),
+        ("word " * 14 + "ends\nhere. Next", ["word " * 14 + "ends\nhere.", "Next"]),
+    ],
+)
+def test_a_prompt_is_cut_into_sentences_and_items(text, expected):
+    assert list(sentences_in(text)) == expected
+
+
+@pytest.mark.parametrize("rate", [0.2, 0.5, 0.9])
+def test_changes_that_only_throw_the_dice_again_are_seldom_named(rate):
+    rng = np.random.default_rng(0)
+    changes = [
+        "control",
+        "no broken replies",
+        "without: a",
+        "without: b",
+        "without: c",
+        "no history",
+        "reminder",
+    ]
+
+    def turn(chat, verdict):
+        retries = {change: Retry("", "passes" if rng.random() < rate else "fails") for change in changes}
+        retries = {"unchanged": Retry("", "fails"), **retries} if verdict == "fails" else {}
+        rules = {"rule": RuleAtTurn(verdict=verdict, retries=retries)}
+        return AuditedTurn(
+            chat=chat, number=1, request="", reply="", is_logged=True, is_cut_off=False, rules=rules
+        )
+
+    def is_named():
+        verdicts = ["fails"] * 16 + ["passes"] * round(16 * rate / (1 - rate))
+        turns = list(itertools.starmap(turn, enumerate(verdicts)))
+        return any(one.is_cause for one in mendings(turns, "rule", ["a", "b", "c"]))
+
+    assert np.mean([is_named() for _ in range(100)]) <= 0.05
