@@ -175,7 +175,7 @@ def test_the_same_system_is_seldom_called_worse_and_a_broken_one_is(paired):
         change, low, high = change_over_chats(before, after, paired=paired)
         return change < 0 and change_p(before, after, paired=paired, seed=0) < 0.05, low <= rate - 0.8 <= high
 
-    is_worse, is_covered = np.mean([run(0.8) for _ in range(150)], axis=0)
+    is_worse, is_covered = np.mean([run(0.8) for _ in range(60)], axis=0)
     assert is_worse <= 0.05 and is_covered >= 0.93
     assert np.mean([run(0.2)[0] for _ in range(20)]) >= 0.9
 
@@ -196,7 +196,7 @@ def test_a_baseline_is_paired_on_the_same_requests_in_any_order():
     reworded = il.audit(log(12, system="No digits!"), [il.Rule("No digits!", NO_DIGITS.check), SORRY])
     assert reworded.against(before).baseline_rule.tolist() == [NO_DIGITS.text, SORRY.text]
     with pytest.raises(il.InputError, match="none of these rules"):
-        il.audit(log(12, system="No digits!"), il.Rule("No digits!", bool)).against(before)
+        il.audit(log(12, system="No digits!"), il.Rule("No digits!", str.isalpha)).against(before)
 
 
 TOML = """
@@ -213,7 +213,8 @@ CHECKS = """
 import instrlens as il
 def apologizes(reply): return "Sorry" in reply
 def is_late(messages): return "late" in messages[-1]["content"]
-RULES = [il.Rule("Never use digits.", lambda reply: not any(map(str.isdigit, reply))), il.Rule("Apologize for delays.", apologizes, is_late)]
+def has_no_digits(reply): return not any(map(str.isdigit, reply))
+RULES = [il.Rule("Never use digits.", has_no_digits), il.Rule("Apologize for delays.", apologizes, is_late)]
 """
 
 

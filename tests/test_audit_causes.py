@@ -58,7 +58,7 @@ def test_it_names_each_planted_cause_and_none_in_the_control(found):
     ]
     assert causes.loc[bot.COPIED, "no broken replies"].share == pytest.approx(2 / 3)
     assert causes.loc[bot.CONFLICTING].is_cause.sum() == 1
-    assert "Why: Not known, as no change mends any of 36 failures." in found.summary()
+    assert "Why: Not known, as no change mends any of 33 failures." in found.summary()
 
 
 def test_the_summary_shows_the_reply_that_it_blames(found):
@@ -173,7 +173,7 @@ def test_a_sentence_with_a_name_filled_in_is_one_row(llama):
         "Be brief. Say red."
     ]
     chats = [bot.chat(["cat"], system) for system in systems]
-    table = il.audit(chats, il.Rule("Be brief.", bool), model=llama).sentences()
+    table = il.audit(chats, il.Rule("Be brief.", lambda _: True), model=llama, max_failures=0).sentences()
     assert table[["sentence", "n_replies", "wordings"]].values.tolist() == [
         ["The customer is Ann.", 3, 2],
         ["Be brief.", 4, 1],

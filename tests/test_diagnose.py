@@ -59,7 +59,7 @@ def test_replies_attention_and_pull_equal_a_hook_loop(shared, family, fast):
         prompt = tokens_of(model, SYSTEM, history)
         reply = written(model, lambda new, prompt=prompt: reference.logits(model, torch.cat([prompt, new])))
         assert turn.reply == (turn.given or text_of(model, reply))
-        ending = "" if turn.is_cut_off else "<|end|>"
+        ending = "" if turn.is_cut_off else "<eos>"
         reply = torch.tensor(model.tokenizer(turn.reply + ending, add_special_tokens=False)["input_ids"])
         patterns = []
         hooks = [

@@ -22,6 +22,7 @@ _BREAK = regex.compile(
     | (?<=[^\n]{{60}}[\w,]) [ \t]*\r?\n[ \t]* (?=\p{{Ll}}) (*SKIP)(*FAIL)   # and so does a sentence in wrapped lines.
     | (?:\A|\s*\n)\s* (?:{_BULLET})?
     | (?<=[.!?…]['"”’)]?) (?<!\b(?:\p{{Ll}}|Mr|Mrs|Ms|Dr|St|vs)\.) [ \t]+ (?!\s)
+      (?! (?<=['"”’)][ ]) \p{{Ll}} )
     | (?<=[。！？]) (?!\s*\n) [ \t]*
     """,
     regex.VERBOSE | regex.DOTALL,

@@ -181,3 +181,33 @@ def test_gpt4s_published_replies_score_as_in_lm_eval():
     ]
     assert sum(one["prompt_level_strict_acc"] for one in theirs) == pytest.approx(counts[0], abs=2)
     assert sum(sum(one["inst_level_loose_acc"]) for one in theirs) == pytest.approx(counts[3], abs=2)
+
+
+@pytest.mark.skipif(not (SHARED / "ifeval").exists(), reason="needs a copy of IFEval's files")
+def test_an_audit_of_gpt4s_published_replies_has_lm_evals_verdicts():
+    def rows(name):
+        return list(map(json.loads, (SHARED / "ifeval" / name).read_text().splitlines()))
+
+    utils = constraints.lm_eval_utils()
+    said = {row["prompt"]: row["response"] for row in rows("input_response_data_gpt4_20231107_145030.jsonl")}
+    rules, chats, expected = {}, [], {}
+    for doc in (doc for doc in rows("input_data.jsonl") if doc["prompt"] in said):
+        own = []
+        for kind, arguments in zip(doc["instruction_id_list"], doc["kwargs"], strict=True):
+            try:
+                check = il.tasks.ifeval_check(kind, **arguments)
+            except il.InputError:  # It needs NLTK's data, or lm-eval would draw its letter at random.
+                continue
+            # Constraints with other arguments may have the same wording, so each gets a number.
+            own.append(rules.setdefault(check.__name__, il.Rule(f"({len(rules)}) {check.rule}", check)).text)
+            with constraints._seeded(0):
+                asked = utils.InputExample(doc["key"], [kind], doc["prompt"], [arguments])
+                verdict = utils.test_instruction_following_strict(asked, said[doc["prompt"]])
+            expected[len(chats), own[-1]] = "passes" if verdict.follow_all_instructions else "fails"
+        texts = {"system": "\n".join(own), "user": doc["prompt"], "assistant": said[doc["prompt"]]}
+        chats.append([{"role": role, "content": text} for role, text in texts.items()])
+    audit = il.audit(chats, list(rules.values()))
+    frame = audit.to_frame().query("verdict != 'not_applicable'")
+    assert len(expected) > 700 and {(row.chat, row.rule): row.verdict for row in frame.itertuples()} == expected
+    assert audit.rates().passes.sum() == list(expected.values()).count("passes")
+    print(len(expected), len(rules), audit.rates().passes.sum())
