@@ -48,6 +48,7 @@ nav:
       - circuits.md
       - mechanism.md
       - studies.md
+      - audit.md
       - steering.md
       - head_boost.md
       - attach.md

@@ -117,7 +117,8 @@ def test_a_failure_of_another_model_is_counted_apart(model):
     logged = il.audit(chats, bot.RULES[0], model=model, max_chats=0)
     assert logged.causes()[["sampled", "not_reproduced", "tried"]].values.tolist() == [[3, 3, 0]]
     assert (
-        "reproduces none of 3 logged failures" in logged.summary() and "regenerate=True" in logged.summary()
+        "reproduces no logged failure, of 3 tried" in logged.summary()
+        and "regenerate=True" in logged.summary()
     )
     assert il.audit(chats, bot.RULES[0], model=model, regenerate=True, max_chats=0).rates().passes[0] == 3
 

@@ -18,8 +18,8 @@ SIGNS = {PASSES: ("✓", "circle"), NOT_APPLICABLE: ("–", "circle-open"), CUT_
 DROPPED = "✗", "x"
 TERMS = (
     f"A rule's pull is the log-probability that the reply loses when the rule is taken out. {NATS} Its attention is "
-    "the share, from 0 to 1, that the reply's tokens give it. It falls as any chat grows, so "
-    "read it beside the pull. Here a few hundredths is usual, and a tenth is high."
+    "the share, from 0 to 1, that the reply's tokens give it. That is high if it is above the rule's share of the "
+    "prompt's length, and so it falls as any chat grows."
 )
 
 
@@ -185,6 +185,8 @@ def _described(found: DiagnosedRule, between: str) -> str:
     parts = [f"{SIGNS.get(found.verdict, DROPPED)[0]} {found.verdict}"]
     if found.given_passes is False and found.verdict == PASSES:
         parts.append("but the chat's own reply fails")
+    if found.passes_alone:
+        parts.append("but kept with no history")
     if found.attention is not None:
         parts.append(f"attention {found.attention:.3f}")
     if found.pull is not None:

@@ -116,9 +116,7 @@ class Finding:
         control = self.mendings[0]
         n_reproduced = control.sampled - control.not_reproduced
         if not n_reproduced:
-            return (
-                f"Not known, as this model reproduces none of {counted(control.sampled, 'logged failure')}."
-            )
+            return f"Not known, as this model reproduces no logged failure, of {control.sampled} tried."
         failures = counted(n_reproduced, "failure")
         apart = (
             f" This model doesn't reproduce {control.not_reproduced} more." if control.not_reproduced else ""

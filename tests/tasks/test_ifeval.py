@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import sys
 from pathlib import Path
@@ -183,6 +184,7 @@ def test_gpt4s_published_replies_score_as_in_lm_eval():
     assert sum(sum(one["inst_level_loose_acc"]) for one in theirs) == pytest.approx(counts[3], abs=2)
 
 
+@pytest.mark.skipif(not os.environ.get("INSTRLENS_SLOW"), reason="judges 540 replies under hundreds of rules")
 @pytest.mark.skipif(not (SHARED / "ifeval").exists(), reason="needs a copy of IFEval's files")
 def test_an_audit_of_gpt4s_published_replies_has_lm_evals_verdicts():
     def rows(name):
@@ -206,8 +208,9 @@ def test_an_audit_of_gpt4s_published_replies_has_lm_evals_verdicts():
             expected[len(chats), own[-1]] = "passes" if verdict.follow_all_instructions else "fails"
         texts = {"system": "\n".join(own), "user": doc["prompt"], "assistant": said[doc["prompt"]]}
         chats.append([{"role": role, "content": text} for role, text in texts.items()])
-    audit = il.audit(chats, list(rules.values()))
+    audit = il.audit(chats, list(rules.values()), progress=False)
     frame = audit.to_frame().query("verdict != 'not_applicable'")
-    assert len(expected) > 700 and {(row.chat, row.rule): row.verdict for row in frame.itertuples()} == expected
+    assert (
+        len(expected) > 700 and {(row.chat, row.rule): row.verdict for row in frame.itertuples()} == expected
+    )
     assert audit.rates().passes.sum() == list(expected.values()).count("passes")
-    print(len(expected), len(rules), audit.rates().passes.sum())
