@@ -14,7 +14,7 @@ import torch
 from test_compare import quality
 
 import instrlens as il
-from instrlens.explorer.work import _replies_by_layer
+from instrlens.explorer.layer_panel import replies_by_layer
 from instrlens.scoring import Reply, Scorer
 
 THANKS = "Thank you for contacting Acme customer support."
@@ -108,7 +108,7 @@ def in_an_onset(model, rule, **limit):
 def in_the_widget(model, rule, **limit):
     view = il.explore(model, il.Chat(chat(rule)), check=rule, **limit)
     view.close()
-    found = _replies_by_layer(view._scene, view._scene.rule)
+    found = replies_by_layer(view._scene, view._scene.rule)
     [verdict] = {reply["verdict"] for reply in (found["base"], *found["patched"])}
     return verdict
 
