@@ -10,7 +10,12 @@ from scipy.stats import binomtest
 import instrlens as il
 from instrlens.stats import change_over_chats, change_p, rate_over_chats
 
-NO_DIGITS = il.Rule("Never use digits.", lambda reply: not any(map(str.isdigit, reply)))
+
+def has_no_digits(reply):
+    return not any(map(str.isdigit, reply))
+
+
+NO_DIGITS = il.Rule("Never use digits.", has_no_digits)
 SORRY = il.Rule(
     "Apologize for delays.",
     lambda reply: "Sorry" in reply,
@@ -102,16 +107,59 @@ def test_tool_use_is_part_of_a_turn_and_messages_in_a_row_are_one_reply():
     assert "no reply to judge: 1." in found.summary()
 
 
-def test_a_log_with_a_row_for_each_call_counts_each_reply_once():
-    whole = [chat("a", "1", "b", "x", "c", "y"), chat("a", "1", "d", "2")]
-    by_call = [one[:end] for end in (3, 5, 7) for one in whole if end <= len(one)]
-    found = il.audit(by_call, NO_DIGITS)
-    assert (
-        found.rates().equals(il.audit(whole, NO_DIGITS).rates()) and "counted with it: 3." in found.summary()
-    )
-    assert {turn.chat for turn in found.turns} == {3, 4}
-    # In a log of whole chats, a short one may be the start of another by chance.
-    assert len(il.audit([*whole, whole[0][:3], chat("e", "1", "f", "2")], NO_DIGITS).turns) == 8
+WHOLE = [chat("a", "1", "b", "x", "c", "y", "d", "4"), chat("a", "1", "e", "2"), chat("f", "z", "g", "3")]
+CALL = message("assistant", "", tool_calls=[{"type": "function", "function": {"name": "f", "arguments": {}}}])
+
+
+def calls(row_of, chats=WHOLE):
+    """The rows that a server writes while it answers the chats side by side."""
+    return [row for end in (3, 5, 7, 9) for one in chats if end <= len(one) for row in row_of(one[:end])]
+
+
+@pytest.mark.parametrize(
+    "row_of",
+    [
+        lambda row: [row],
+        lambda row: [[message("system", f"It is 9:0{len(row)}. {SYSTEM}"), *row[1:]]],
+        lambda row: [[*row[:-1], message("assistant", f"<think>7</think>{row[-1]['content']}\n")]],
+        lambda row: [[*row[:-1], message("developer", "Mind the rules."), row[-1]]],
+        lambda row: [[row[0], *row[1:][-4:]]],
+        lambda row: [[*row[:-1], CALL], [*row[:-1], CALL, message("tool", "5"), row[-1]]],
+    ],
+    ids=["plain", "clock", "reasoning", "reminder", "window", "tools"],
+)
+def test_a_log_with_a_row_for_each_call_counts_each_reply_once(row_of):
+    found = il.audit(calls(row_of), NO_DIGITS)
+    assert found.rates().equals(il.audit(WHOLE, NO_DIGITS).rates()) and "of 3 chats" in found.summary()
+
+
+def test_each_call_keeps_its_own_prompt_and_ending():
+    rows = calls(lambda row: [row], WHOLE[:1])
+    rows[1] = [*rows[1][:-1], message("assistant", "x", finish_reason="length")]
+    rows[2] = chat("b", "x", "c", "y", system="Be kind.")
+    rows[3] = chat("c", "y", "d", "4")
+    retried = chat("c", "y", "d", "four")
+    verdicts = il.audit([*rows, retried], NO_DIGITS).to_frame().verdict
+    assert verdicts.tolist() == ["fails", "cut_off", "not_applicable", "fails", "passes"]
+    assert len(il.audit(calls(lambda row: [row[:-1]]), NO_DIGITS).turns) == 5  # Rows of requests alone.
+
+
+def test_whole_chats_that_begin_alike_are_all_counted():
+    assert len(il.audit([*WHOLE, WHOLE[0][:3], *WHOLE], NO_DIGITS).turns) == 17
+    assert len(il.audit([chat("a", "1", "a", "1")] * 5, NO_DIGITS).turns) == 10
+
+
+def test_solved_examples_are_noticed_and_can_be_left_out():
+    chats = [np.array(chat("Like this?", "Yes.", request, "1")) for request in "abc"]
+    assert "pass n_examples" in il.audit(chats, NO_DIGITS).summary()
+    assert il.audit(chats, NO_DIGITS, n_examples=1).rates()[["passes", "fails"]].values.tolist() == [[0, 3]]
+
+
+def test_a_reply_may_tell_the_policy_that_its_rule_states():
+    rule = il.Rule("Refunds above $100 need a manager's approval.", lambda _: True)
+    replies = [f"Sorry, {rule.text.lower()} Shall I ask?", rule.text]
+    found = il.audit([chat("Hi", reply, system=rule.text) for reply in replies], rule)
+    assert found.to_frame().verdict.tolist() == ["passes", "recites"]
 
 
 @pytest.mark.parametrize(
@@ -119,12 +167,13 @@ def test_a_log_with_a_row_for_each_call_counts_each_reply_once():
     [
         ("log.jsonl", {}, "il.read_chats"),
         ([], {}, "no turn to answer"),
-        ([chat("Hi")], {}, "no replies. Pass model="),
+        ([chat("Hi")], {}, "no replies to judge. Pass model="),
         ([LOG[0], [message("User", "Hi")]], {}, "Chat 1: role"),
         ([chat("Hi", "Hello.", system="Never use numbers.")], {}, "No rule is in any chat"),
         (LOG, {"regenerate": True}, "Pass model= too"),
         (LOG, {"max_new_tokens": 8}, "Pass model= too"),
         (LOG, {"model": "unused", "system": str.strip}, "as it was"),
+        (LOG, {"model": "unused", "system": "New."}, "different system prompts"),
         (LOG, {"model": "unused", "system": "New.", "regenerate": False}, "never saw"),
         (LOG, {"max_failures": -1}, "at least 0"),
     ],
@@ -195,6 +244,8 @@ def test_a_baseline_is_paired_on_the_same_requests_in_any_order():
     assert not other.paired and other.p == pytest.approx(0.0094, abs=0.004)  # Fisher's exact test.
     reworded = il.audit(log(12, system="No digits!"), [il.Rule("No digits!", NO_DIGITS.check), SORRY])
     assert reworded.against(before).baseline_rule.tolist() == [NO_DIGITS.text, SORRY.text]
+    replaced = il.audit(log(12), [NO_DIGITS, il.Rule("Say hi.", lambda _: True)])
+    assert replaced.against(before).baseline_rule.isna().tolist() == [False, True]
     with pytest.raises(il.InputError, match="none of these rules"):
         il.audit(log(12, system="No digits!"), il.Rule("No digits!", str.isalpha)).against(before)
 
@@ -263,6 +314,7 @@ def test_the_command_fails_under_the_floor_or_when_worse(run, tmp_path):
         (["--regenerate"], {}, "need --model"),
         (["--junit", "mine.xml"], {"mine.xml": "<testsuites/>"}, "didn't write"),
         (["--baseline", "old.json", "--out", "old.json"], {}, "would replace the baseline"),
+        ([], {"checks.py": "raise SystemExit(0)"}, "SystemExit"),
         ([], {"checks.py": "rules = []"}, "has no RULES"),
         ([], {"checks.py": CHECKS.replace('"Sorry" in reply', "1 / 0")}, "ZeroDivisionError"),
         (["--min-kept", 0], {"checks.py": CHECKS.replace("delays", "delay")}, "in no chat's system prompt"),
@@ -283,4 +335,7 @@ def test_the_command_audits_an_edited_prompt_with_a_model(run, folder, llama, tm
     flags = ["--model", folder("llama"), "--system", "new.txt", "--max-new-tokens", 4, "--out", "new.json"]
     assert run([chat("red", "1")], *flags)[0] == 0
     [expected] = il.generate(llama, chat("red", system=f"{SYSTEM} be brief"), max_new_tokens=4)
+    assert il.load_result("new.json").turns[0].reply == expected.text
+    flags[2:4] = ["--replace", "delays.", "delays. be brief"]
+    assert run([chat("red", "1")], *flags)[0] == 0
     assert il.load_result("new.json").turns[0].reply == expected.text

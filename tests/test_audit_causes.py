@@ -42,7 +42,7 @@ def requests_of(chat):
 
 
 def test_it_names_each_planted_cause_and_none_in_the_control(found):
-    named = {one.rule: one.lead.change for one in found._findings if one.lead and one.lead.is_cause}
+    named = {one.rule: one.best.change for one in found._findings if one.best and one.best.is_cause}
     assert named == {
         bot.COPIED: "no broken replies",
         bot.OUTWEIGHED: "no history",
@@ -73,7 +73,8 @@ def test_the_next_step_for_a_conflict_runs_and_mends_it(found, model):
         code[:-1] + ", max_failures=0, max_chats=0)",
         {"il": il, "chats": CHATS, "rules": bot.RULES, "model": model},
     )
-    change = edited.against(found).set_index("rule").loc[bot.CONFLICTING]
+    with pytest.warns(UserWarning, match="baseline judges logged replies"):
+        change = edited.against(found).set_index("rule").loc[bot.CONFLICTING]
     assert (change.before, change.after, change.paired) == (0, 1, True) and change.low > 0.5
 
 
@@ -194,6 +195,11 @@ def test_a_sentence_with_a_name_filled_in_is_one_row(llama):
             'Say "Hi. Bye." at the end. Pay $1.50, e.g. by card. Ask Dr. Lee.',
             ['Say "Hi. Bye." at the end.', "Pay $1.50, e.g. by card.", "Ask Dr. Lee."],
         ),
+        (
+            "**Never lie.** We are Acme Inc. in the U.S. and Peru.",
+            ["**Never lie.**", "We are Acme Inc. in the U.S. and Peru."],
+        ),
+        ('हाँ। लो। Sell 26" wheels. Not 29" ones.', ["हाँ।", "लो।", 'Sell 26" wheels.', 'Not 29" ones.']),
         ('End with "Over." Be kind.', ['End with "Over."', "Be kind."]),
         ("请用中文。不要提问！\n---\n# Tone", ["请用中文。", "不要提问！", "# Tone"]),
         ("Use this:\n```\n{a. b}\nc\n```\nDone.", ["Use this:", "```\n{a. b}\nc\n```", "Done."]),
@@ -204,30 +210,31 @@ def test_a_prompt_is_cut_into_sentences_and_items(text, expected):
     assert list(sentences_in(text)) == expected
 
 
-@pytest.mark.parametrize("rate", [0.2, 0.5, 0.9])
-def test_changes_that_only_throw_the_dice_again_are_seldom_named(rate):
+@pytest.mark.parametrize("control_moves", [0.1, 1])
+@pytest.mark.parametrize("rate", [0.5, 0.7])
+def test_changes_that_only_throw_the_dice_again_are_seldom_named(rate, control_moves):
     rng = np.random.default_rng(0)
-    changes = [
-        "control",
-        "no broken replies",
-        "without: a",
-        "without: b",
-        "without: c",
-        "no history",
-        "reminder",
-    ]
+    chances = {"control": rate * control_moves, "without: a": rate, "no history": rate, "reminder": rate}
 
-    def turn(chat, verdict):
-        retries = {change: Retry("", "passes" if rng.random() < rate else "fails") for change in changes}
-        retries = {"unchanged": Retry("", "fails"), **retries} if verdict == "fails" else {}
-        rules = {"rule": RuleAtTurn(verdict=verdict, retries=retries)}
-        return AuditedTurn(
-            chat=chat, number=1, request="", reply="", is_logged=True, is_cut_off=False, rules=rules
+    def turn(at):
+        verdict, *others = (
+            "passes" if rng.random() < chance else "fails" for chance in [rate, *chances.values()]
         )
+        retries = {change: Retry("", other) for change, other in zip(chances, others, strict=True)}
+        retries = {"unchanged": Retry("", "fails"), **retries} if verdict == "fails" else {}
+        rules = {"rule": RuleAtTurn(verdict=verdict, retries=retries), "a": RuleAtTurn(verdict="passes")}
+        place = {"chat": at // 2, "number": 1 + at % 2}
+        return AuditedTurn(**place, request="", reply="", is_logged=True, is_cut_off=False, rules=rules)
 
-    def is_named():
-        verdicts = ["fails"] * 16 + ["passes"] * round(16 * rate / (1 - rate))
-        turns = list(itertools.starmap(turn, enumerate(verdicts)))
-        return any(one.is_cause for one in mendings(turns, "rule", ["a", "b", "c"]))
+    named = [
+        any(one.is_cause for one in mendings(list(map(turn, range(40))), "rule", ["a"])) for _ in range(80)
+    ]
+    assert np.mean(named) <= 0.05
 
-    assert np.mean([is_named() for _ in range(100)]) <= 0.05
+
+def test_a_logged_reply_is_weighed_without_its_reasoning(llama):
+    def effects(reply):
+        chat = [*CHATS[0][:2], {"role": "assistant", "content": reply}]
+        return il.audit([chat], bot.RULES[0], model=llama, max_failures=0).sentences()
+
+    assert effects("<think>cat dog</think>red").equals(effects("red"))

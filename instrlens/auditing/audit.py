@@ -23,7 +23,7 @@ from instrlens.errors import InputError, check_count, check_flag, check_options,
 from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import Chat
 from instrlens.results import counted, progress_bar
-from instrlens.scoring import Check, Rule, checked_rules
+from instrlens.scoring import Check, Rule, checked_rules, naming_chat
 
 Chats = Chat | Sequence[Mapping[str, Any]] | Sequence[Chat | Sequence[Mapping[str, Any]]]
 Rules = Rule | Sequence[Rule] | Mapping[str, Check]
@@ -36,6 +36,7 @@ def audit(
     rules: Rules,
     *,
     model: Model | None = None,
+    n_examples: int = 0,
     regenerate: bool | None = None,
     system: System | None = None,
     steer: Steering | None = None,
@@ -54,6 +55,7 @@ def audit(
         rules: Each `il.Rule`. It applies in the chats whose system turn has its text.
         model: It answers the turns that have no reply, and is asked why rules fail. Without one, the logged
             replies are judged, and the other turns are counted.
+        n_examples: If every chat opens with solved examples, how many turns those are. They are not judged.
         regenerate: Let the model write every reply. Its replies are then the history of the later turns too. None
             does so if `system` or `steer` is given.
         system: An edited system prompt, or a function from each chat's own to the edited one.
@@ -89,12 +91,13 @@ def audit(
         )
     if system is not None and not regenerate:
         raise InputError("The logged replies never saw the edited system prompt. Leave out regenerate=False.")
-    for name, count in (("max_failures", max_failures), ("max_chats", max_chats), ("seed", seed)):
+    counts = {"n_examples": n_examples, "max_failures": max_failures, "max_chats": max_chats, "seed": seed}
+    for name, count in counts.items():
         check_count(name, count, minimum=0)
     if max_new_tokens is not None:
         check_count("max_new_tokens", max_new_tokens)
     progress = options.get("progress", True)
-    log = log_of(chats, checked_rules(rules), system, steer, regenerate=regenerate)
+    log = log_of(chats, checked_rules(rules), system, steer, regenerate=regenerate, n_examples=n_examples)
     provenance = None
 
     def result(*, partial: bool) -> Audit:
@@ -127,7 +130,7 @@ def audit(
                 _ask_model(log, replier, max_failures, max_chats, seed)
     if not log.turns:
         raise InputError(
-            "The chats have no replies. Pass model=, to write them."
+            "The chats have no replies to judge. Pass model=, to write them."
             if model is None
             else "The model's context has no room for any reply. Shorten the chats, or lower max_new_tokens."
         )
@@ -136,7 +139,7 @@ def audit(
 
 def _judge_logged(log: Log, progress: bool) -> None:
     for conversation in progress_bar(log.conversations.values(), len(log.conversations), "chat", progress):
-        for turn in range(len(conversation.exchanges)):
+        for turn in range(log.n_examples, len(conversation.exchanges)):
             if reply := conversation.reply(turn):
                 log.judge(conversation, turn, reply, is_logged=True)
 
@@ -144,6 +147,9 @@ def _judge_logged(log: Log, progress: bool) -> None:
 def _ask_model(log: Log, replier: Replier, max_failures: int, max_chats: int, seed: int) -> None:
     """Do all that needs the model, after saying how much that is."""
     chats = [index for index, one in log.conversations.items() if one.exchanges]
+    for index in chats:  # A chat that the template or the method refuses is named before any work.
+        with naming_chat(index):
+            replier.encode(log.conversations[index].prompt(0))
     weighed = sorted(np.random.default_rng(seed).permutation(chats)[:max_chats].tolist())
     wordings = wordings_in(log.conversations[index].chat for index in weighed)
     if replier.progress:
@@ -157,7 +163,7 @@ def _plan(log: Log, max_failures: int, weighed: Sequence[int], n_sentences: int)
     """The most work that is ahead. A reply that isn't written yet may fail any rule."""
     failures = [len(failures_of(log.turns, rule)) + log.n_unanswered for rule in log.scorers]
     n_retries = most_retries(sum(min(count, max_failures) for count in failures), len(log.scorers))
-    n_replies = sum(len(log.conversations[index].exchanges) for index in weighed)
+    n_replies = sum(len(log.conversations[index].exchanges[log.n_examples :]) for index in weighed)
     tasks = {
         f"write {counted(log.n_unanswered, 'reply', 'replies')} for the turns that have none": log.n_unanswered,
         f"write at most {n_retries:,} replies to explain up to {max_failures} failures of each rule": n_retries,

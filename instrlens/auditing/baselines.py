@@ -17,11 +17,11 @@ Chats = list[list[AuditedTurn]]
 def matched(
     rules: Sequence[str], checks: Sequence[str], old_rules: Sequence[str], old_checks: Sequence[str]
 ) -> dict[str, str | None]:
-    """Each rule's own in the baseline. It has the same text or, if it was reworded, the same place and check."""
+    """Each rule's own in the baseline. It has the same text or, if it was reworded, the same place and named check."""
     matches: dict[str, str | None] = {rule: rule if rule in old_rules else None for rule in rules}
     if len(rules) == len(old_rules):
         for rule, check, old, old_check in zip(rules, checks, old_rules, old_checks, strict=False):
-            if matches[rule] is None and old not in rules and check == old_check:
+            if matches[rule] is None and old not in rules and check == old_check != "<lambda>":
                 matches[rule] = old
     if not any(matches.values()):
         raise InputError("The baseline has none of these rules. Audit it again with them.")

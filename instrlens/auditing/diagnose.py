@@ -95,11 +95,12 @@ def _add_attention(turns: Sequence[DiagnosedTurn], conversation: Conversation, r
     prefix = Prefix()
     for turn in progress_bar(turns, len(turns), "turn", replier.progress):
         chat = conversation.prompt(turn.number - 1)
-        prompt = replier.encode(chat, turn.n_tokens)
+        reader = replier.reading(turn)
+        prompt = reader.encode(chat, turn.n_tokens)
         if prompt is None:
             return
         rules = [rule for rule, found in turn.rules.items() if found.is_in_prompt]
-        spans = [replier.encoder(_marking(chat, rule)).spans[INSTRUCTION] for rule in rules]
+        spans = [reader.encoder(_marking(chat, rule)).spans[INSTRUCTION] for rule in rules]
         reply = replier.tokens_of(prompt, turn)[:-1]
         shares = read_attention(replier.model, prompt, reply, None, spans, prefix).nanmean(dim=(0, 1, 2))
         for rule, share in zip(rules, shares.tolist(), strict=False):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from instrlens.auditing.causes import Mending, leading, mendings
+from instrlens.auditing.causes import Mending, best_of, mendings
 from instrlens.auditing.records import (
     FAILURES,
     NO_BROKEN_REPLIES,
@@ -64,9 +64,9 @@ class Finding:
 
     Attributes:
         n_lacking: Turns whose system prompt lacks the rule.
-        failures: The turns that break it. Those that the leading change mends come first.
+        failures: The turns that break it. Those that the best change mends come first.
         mendings: The control, and each change that was tried.
-        lead: The cause or, if none is shown, the change that mends most.
+        best: The cause or, if none is shown, the change that mends most.
     """
 
     rule: str
@@ -74,7 +74,7 @@ class Finding:
     n_lacking: int
     failures: list[AuditedTurn]
     mendings: list[Mending]
-    lead: Mending | None
+    best: Mending | None
     has_model: bool
 
     @property
@@ -121,15 +121,19 @@ class Finding:
         apart = (
             f" This model doesn't reproduce {control.not_reproduced} more." if control.not_reproduced else ""
         )
-        if self.lead is None:
+        if len(self.mendings) == 1:
+            return f"Not known, as no change was tried on {failures}.{apart}"
+        if self.best is None:
             return f"Not known, as no change mends any of {failures}.{apart}"
         evidence = (
-            f"with {describe_change(self.lead.change)}, it is kept in {self.lead.mended} of {failures} "
-            f"({self.lead.low:.0%} to {self.lead.high:.0%}), and with a change that means nothing in {control.mended}"
+            f"with {describe_change(self.best.change)}, it is kept in {self.best.mended} of {failures} "
+            f"({self.best.low:.0%} to {self.best.high:.0%}), and with a change that means nothing in {control.mended}"
         )
-        if not self.lead.is_cause:
-            return f"Not known. At best, {evidence}, which is too little to rule out chance.{apart}"
-        _, meaning = _MEANINGS.get(self.lead.change, ("", "Another rule gets in its way"))
+        if not self.best.is_cause:
+            kept_anyway = f"the rule is kept in {self.rate.rate:.0%} of turns anyway"
+            doubt = kept_anyway if self.rate.rate > max(self.best.low, 0.5) else "that is too little"
+            return f"Not known. At best, {evidence}. It may be chance, since {doubt}.{apart}"
+        _, meaning = _MEANINGS.get(self.best.change, ("", "Another rule gets in its way"))
         return f"{meaning}: {evidence}.{apart}"
 
     @property
@@ -139,8 +143,8 @@ class Finding:
             return _ADD_MODEL
         if self.mendings and self.mendings[0].sampled == self.mendings[0].not_reproduced:
             return _REGENERATE
-        if self.lead and self.lead.is_cause and self.lead.change.startswith(WITHOUT):
-            other = self.lead.change.removeprefix(WITHOUT)
+        if self.best and self.best.is_cause and self.best.change.startswith(WITHOUT):
+            other = self.best.change.removeprefix(WITHOUT)
             code = f"il.audit(chats, rules, model=model, system=lambda text: text.replace({other!r}, ''))"
             return Step("Reword the other rule or drop it, and audit the edited prompt.", code)
         return _FIX
@@ -149,12 +153,12 @@ class Finding:
 def finding_of(turns: Sequence[AuditedTurn], rule: str, rules: Sequence[str], *, has_model: bool) -> Finding:
     """One rule's finding, from the records of all turns."""
     found = mendings(turns, rule, rules)
-    lead = leading(found)
+    best = best_of(found)
     failures = failures_of(turns, rule)
-    if lead is not None:
-        failures.sort(key=lambda turn: not turn.rules[rule].is_mended_by(lead.change))
+    if best is not None:
+        failures.sort(key=lambda turn: not turn.rules[rule].is_mended_by(best.change))
     n_lacking = sum(not turn.rules[rule].is_in_prompt for turn in turns)
-    return Finding(rule, rate_row(turns, rule), n_lacking, failures, found, lead, has_model)
+    return Finding(rule, rate_row(turns, rule), n_lacking, failures, found, best, has_model)
 
 
 def rate_row(turns: Sequence[AuditedTurn], rule: str) -> Rate:

@@ -33,8 +33,7 @@ def cases_of(audit: Audit, min_kept: float | None, baseline: Audit | None) -> li
             )
         problems = []
         if min_kept is not None and finding.rate.rate < min_kept:
-            kept = f"{finding.rate.passes} of {finding.n_applicable}"
-            problems.append(f"It is kept in {kept} turns, which is under the floor of {min_kept:g}.")
+            problems.append(f"Its rate of {finding.rate.rate:.4g} is under the floor of {min_kept:g}.")
         if change is not None and change.is_worse:
             problems.append("It is significantly worse than in the baseline.")
         cases.append(Case(finding, "" if change is None else _described(change), problems))

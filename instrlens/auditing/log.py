@@ -13,11 +13,13 @@ class Log:
     """Each step of an audit adds to this, so that whatever is finished can be kept.
 
     Attributes:
+        n_examples: So many turns open each chat as solved examples. They are a part of its prompt.
         left_out: How many turns, chats or changes were left out, by reason.
         wordings: Each sentence that was weighed, with how many wordings it has among the chats.
     """
 
-    def __init__(self, conversations: Sequence[Conversation], rules: Sequence[Rule]) -> None:
+    def __init__(self, conversations: Sequence[Conversation], rules: Sequence[Rule], n_examples: int) -> None:
+        self.n_examples = n_examples
         self.conversations = {one.index: one for one in conversations}
         self.scorers = {rule.text: Scorer.of(rule) for rule in rules}
         self.turns: list[AuditedTurn] = []

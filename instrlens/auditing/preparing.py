@@ -1,51 +1,64 @@
 """From a user's chats to the log that is audited: with any edit of the system prompt, and the span to steer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import dropwhile
 from typing import Any
 
 from instrlens.auditing.log import Log
 from instrlens.auditing.records import NO_TURN, REPEATED
 from instrlens.engine import Steering
-from instrlens.errors import InputError, check_not_table
-from instrlens.prompts import SYSTEM_ROLES, Chat, as_prompt_list, rule_as_held, with_systems
-from instrlens.scoring import Conversation, Rule, conversations_in
+from instrlens.errors import InputError
+from instrlens.prompts import SYSTEM_ROLES, Chat, rule_as_held, with_systems
+from instrlens.scoring import Rule, checked_chats, conversations_in, naming_chat
 from instrlens.steering import Decoding, FittedMethod, Method, parts_of
 
 System = str | Callable[[str], str]
 
 
 def log_of(
-    chats: Any, rules: Sequence[Rule], system: System | None, steer: Steering | None, *, regenerate: bool
+    chats: Any,
+    rules: Sequence[Rule],
+    system: System | None,
+    steer: Steering | None,
+    *,
+    regenerate: bool,
+    n_examples: int,
 ) -> Log:
     """The log, before any turn is judged."""
-    check_not_table("chats", chats)
-    listed = as_prompt_list(chats)
-    given = conversations_in(listed)
-    conversations = [Conversation.of(one.index, _marked(one.chat, system, steer)) for one in given]
-    pairs = zip(given, conversations, strict=True)
-    if system is not None and all(old.chat.messages == new.chat.messages for old, new in pairs):
-        raise InputError("system= leaves every system prompt as it was. Check the text that it replaces.")
-    if not any(rule_as_held(one.chat, rule.text) for one in conversations for rule in rules):
+    given = checked_chats(chats)
+    if isinstance(system, str) and len({repr(_system_of(chat)) for chat in given}) > 1:
+        raise InputError(
+            "The chats have different system prompts, and one text would replace them all. Edit each one's own, as "
+            "in system=lambda text: text.replace(old, new), or with --replace OLD NEW."
+        )
+    marked = []
+    for index, chat in enumerate(given):
+        with naming_chat(index):
+            marked.append(_marked(chat, system, steer))
+    conversations = conversations_in(marked)
+    if system is not None and [chat.messages for chat in given] == [chat.messages for chat in marked]:
+        raise InputError("The edit leaves every system prompt as it was. Check the text that it replaces.")
+    if not any(rule_as_held(chat, rule.text) for chat in marked for rule in rules):
         raise InputError(f"No rule is in any chat's system turn. Copy {rules[0].text!r} from there exactly.")
     for conversation in conversations if regenerate else ():
-        for turn in range(len(conversation.exchanges)):
+        for turn in range(n_examples, len(conversation.exchanges)):
             conversation.answer(turn, None)
-    log = Log(conversations, rules)
-    log.left_out[REPEATED] = len(listed) - len(given)
-    log.left_out[NO_TURN] = sum(
-        not one.exchanges or bool(one.chat.messages[-1].get("tool_calls")) for one in given
-    )
+    log = Log(conversations, rules, n_examples)
+    log.left_out[REPEATED] = len(given) - len(conversations)
+    log.left_out[NO_TURN] = sum(not one.exchanges or one.ends_in_call for one in conversations)
     return log
+
+
+def _system_of(chat: Chat) -> Sequence[Mapping[str, Any]]:
+    """The chat's first message, if that is its system prompt."""
+    return [message for message in chat.messages[:1] if message["role"] in SYSTEM_ROLES]
 
 
 def _marked(chat: Chat, system: System | None, steer: Steering | None) -> Chat:
     """A chat with its edited system prompt. It has an instruction only if something is steered."""
     messages = chat.messages
     if isinstance(system, str):
-        rest = dropwhile(lambda message: message["role"] in SYSTEM_ROLES, messages)
-        messages = [{"role": "system", "content": system}, *rest]
+        messages = [{"role": "system", "content": system}, *messages[len(_system_of(chat)) :]]
     elif system is not None:
         messages = with_systems(chat, lambda text: _edited(system, text))
     unmarked = replace(chat, messages=messages, instruction="")

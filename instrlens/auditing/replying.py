@@ -13,7 +13,16 @@ from instrlens.auditing.records import TOO_LONG, AuditedTurn
 from instrlens.engine import Engine, Model, Prefix, Steering, bind
 from instrlens.errors import InputError
 from instrlens.models import Tokens
-from instrlens.prompts import Chat, Encoded, Encoder, answer_in, as_reply, encode_after, is_templated
+from instrlens.prompts import (
+    Chat,
+    Encoded,
+    Encoder,
+    after_reasoning,
+    answer_in,
+    as_reply,
+    encode_after,
+    is_templated,
+)
 from instrlens.results import progress_bar
 from instrlens.scoring import Conversation, Reply
 from instrlens.steering import Decoding, continue_prompts, log_prob
@@ -61,9 +70,14 @@ class Replier:
         written = continue_prompts(self.engine, prompts, self.steer, self.max_new_tokens, prefix=prefix)
         return [Reply.of(one, self.max_new_tokens) for one in written]
 
+    def reading(self, turn: AuditedTurn) -> "Replier":
+        """The one that reads a turn. A logged reply is read as an answer, with no reasoning before it."""
+        return replace(self, thinking=False) if turn.is_logged and self.thinking else self
+
     def tokens_of(self, prompt: Encoded, turn: AuditedTurn) -> Tokens:
         """A turn's reply as the model reads it, with the token that ends it. A rule of length acts on that one."""
-        tokens = encode_after(prompt, as_reply(prompt, turn.reply)) if turn.reply else []
+        text = after_reasoning(turn.reply) if turn.is_logged else turn.reply
+        tokens = encode_after(prompt, as_reply(prompt, text)) if text else []
         if not (turn.is_cut_off and tokens):
             tokens.append(self.engine.model.end_of_turn(templated=is_templated(prompt)))
         return torch.tensor(tokens)

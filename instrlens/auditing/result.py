@@ -16,7 +16,7 @@ from instrlens.auditing import baselines, views
 from instrlens.auditing.causes import Mending
 from instrlens.auditing.findings import Finding, finding_of, rate_row
 from instrlens.auditing.records import AuditedTurn, by_chat, describe_left_out, failures_of
-from instrlens.errors import InputError, check_choice
+from instrlens.errors import InputError, check_choice, warn
 from instrlens.results import Provenance, Result, counted, model_notes
 from instrlens.scoring import describe_limit
 from instrlens.stats import mean_over_chats
@@ -108,7 +108,7 @@ class Audit(Result):
 
         Of the failures that were `sampled`, some are `not_reproduced` by this model. Of the others, the change alters
         the prompts of `tried`, and the rule is then kept in `mended`. `share`, from `low` to `high`, is their share of
-        the reproduced failures. `p` is of the test against the control, and `is_cause` says whether the data show it.
+        the reproduced failures. `p` is of the tests against chance, and `is_cause` says whether the data show it.
         """
         self._check_model("causes")
         rows = [asdict(mending) for finding in self._findings for mending in finding.mendings]
@@ -158,6 +158,12 @@ class Audit(Result):
                 f"This audit judges {describe_limit(self.max_new_tokens)}, and the baseline "
                 f"{describe_limit(baseline.max_new_tokens)}. Give both the same max_new_tokens."
             )
+        is_logged = any(turn.is_logged for turn in baseline.turns)
+        if is_logged and (self.is_edited or self.steer):
+            warn(
+                "The baseline judges logged replies, so a change may come from the model, and not from your repair. "
+                "Audit the baseline with the same model and regenerate=True."
+            )
         matches = baselines.matched(self.rules, self.checks, baseline.rules, baseline.checks)
         return baselines.changes(baseline.turns, self.turns, matches)
 
@@ -177,25 +183,25 @@ class Audit(Result):
     def _header(self) -> list[str]:
         """What was judged, and what was not."""
         n_logged = sum(turn.is_logged for turn in self.turns)
+        n_written = len(self.turns) - n_logged
         n_chats = len({turn.chat for turn in self.turns})
         sizes = counted(len(self.rules), "rule"), counted(len(self.turns), "turn"), counted(n_chats, "chat")
-        sentences = [
-            "{} on {} of {}.".format(*sizes),
-            f"The log has {counted(n_logged, 'reply', 'replies')}.",
-        ]
+        sentences = ["{} on {} of {}.".format(*sizes)]
+        if n_logged:
+            sentences.append(f"The log has {counted(n_logged, 'reply', 'replies')}.")
         if self.provenance is not None:
-            how = [f" under {self.steer}"] * bool(self.steer) + [" with an edited prompt"] * self.is_edited
-            writer = self.provenance.model + "".join(how)
-            n_written = len(self.turns) - n_logged
-            sentences[-1:] = sentences[-1:] if n_logged else []
-            sentences.append(
-                f"{writer} wrote {counted(n_written, 'reply', 'replies')}."
-                if n_written
-                else f"The model is {writer}."
-            )
-            sentences.append(f"The model is judged on {describe_limit(self.max_new_tokens)}.")
-        ending = ["Partial result: the run ended early, and this is the work until then."] * self.partial
-        return [" ".join(sentences), *ending, *describe_left_out(self.left_out)]
+            steered = f" under {self.steer}" if self.steer else ""
+            edited = " with an edited prompt" if self.is_edited else ""
+            wrote = f", and wrote {counted(n_written, 'reply', 'replies')}" if n_written else ""
+            sentences.append(f"The model is {self.provenance.model}{steered}{edited}{wrote}.")
+            sentences.append(f"It is judged on {describe_limit(self.max_new_tokens)}.")
+        lines = [" ".join(sentences), *describe_left_out(self.left_out)]
+        if self.partial:
+            lines.append("Partial result: the run ended early, and this is the work until then.")
+        openings = [(turn.request, turn.reply) for turn in self.turns if turn.number == 1 and turn.is_logged]
+        if len(openings) > 2 and len(set(openings)) == 1:
+            lines.append("Every chat opens with the same turn. If that is a solved example, pass n_examples.")
+        return lines
 
     def _finding(self) -> str:
         return views.summary_text(self._header(), self._findings, self._sentence_rows())

@@ -26,7 +26,16 @@ from instrlens.auditing.records import (
     failures_of,
 )
 from instrlens.auditing.replying import Replier
-from instrlens.prompts import JOIN, Chat, places_of, rule_as_held, with_reminder, with_systems, without_places
+from instrlens.prompts import (
+    JOIN,
+    Chat,
+    Encoded,
+    places_of,
+    rule_as_held,
+    with_reminder,
+    with_systems,
+    without_places,
+)
 from instrlens.results import progress_bar
 from instrlens.scoring import Reply
 
@@ -73,27 +82,34 @@ def most_retries(n_failures: int, n_rules: int) -> int:
 def retry(log: Log, replier: Replier, failures: Sequence[Failure]) -> None:
     """Record the model's reply to each failure under each change."""
     replies: dict[str, Reply] = {}  # By the prompt's text.
-    changes = [UNCHANGED, CONTROL, *changes_for(list(log.scorers))]
-    for change in progress_bar(changes, len(changes), "change", replier.progress):
-        asked = []
-        for failure in failures:
-            rule, turn, _ = failure
-            chat = log.prompt(turn)
-            messages = _changed(log, chat, failure, change)
-            if change == UNCHANGED and not turn.is_logged:
-                turn.rules[rule].retries[change] = Retry(turn.reply, turn.rules[rule].verdict)
-            elif change == UNCHANGED or messages != chat.messages:
-                encode = (
-                    replier.encode(chat) if change == UNCHANGED else replier.encode_changed(chat, messages)
-                )
-                asked += [(failure, encode)] if encode else []
-                log.left_out[UNTRIED] += encode is None
+
+    def attempt(change: str, prompts: Sequence[tuple[Failure, Encoded | None]]) -> None:
+        asked = [(failure, prompt) for failure, prompt in prompts if prompt]
+        log.left_out[UNTRIED] += len(prompts) - len(asked)
         new = {prompt.text: prompt for _, prompt in asked if prompt.text not in replies}
         replies.update(zip(new, replier.write(list(new.values())), strict=True))
         verdicts = [log.verdict(rule, turn, replies[prompt.text]) for (rule, turn, _), prompt in asked]
         for ((rule, turn, _), prompt), verdict in zip(asked, verdicts, strict=True):
             turn.rules[rule].retries[change] = Retry(replies[prompt.text].text, verdict)
-        failures = [failure for failure in failures if is_reproduced(failure.turn, failure.rule)]
+
+    for rule, turn, _ in failures:
+        if not turn.is_logged:
+            turn.rules[rule].retries[UNCHANGED] = Retry(turn.reply, turn.rules[rule].verdict)
+    changes = [CONTROL, *changes_for(list(log.scorers))]
+    with progress_bar(None, 1 + len(changes), "change", replier.progress) as bar:
+        attempt(
+            UNCHANGED, [(one, replier.encode(log.prompt(one.turn))) for one in failures if one.turn.is_logged]
+        )
+        bar.update()
+        reproduced = [(one, log.prompt(one.turn)) for one in failures if is_reproduced(one.turn, one.rule)]
+        for change in changes:
+            prompts = []
+            for failure, chat in reproduced:
+                messages = _changed(log, chat, failure, change)
+                if messages != chat.messages:
+                    prompts.append((failure, replier.encode_changed(chat, messages)))
+            attempt(change, prompts)
+            bar.update()
 
 
 def is_reproduced(turn: AuditedTurn, rule: str) -> bool:
@@ -110,11 +126,9 @@ def _changed(log: Log, chat: Chat, failure: Failure, change: str) -> Sequence[Ma
     if change == NO_BROKEN_REPLIES:
         return log.prompt(turn, without=earlier).messages
     if change == NO_HISTORY:
-        return log.prompt(turn, without=range(1, turn.number)).messages
+        return log.prompt(turn, without=range(log.n_examples + 1, turn.number)).messages
     if change == REMINDER:
         return with_reminder(chat, rule).messages
-    if change == UNCHANGED:
-        return chat.messages
     other = change.removeprefix(WITHOUT)
     messages = with_systems(chat, lambda text: without_places(text, places_of(other, text)))
     return messages if rule_as_held(Chat(messages), rule) else chat.messages

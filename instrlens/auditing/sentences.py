@@ -18,16 +18,20 @@ Places = list[tuple[int, int]]
 _BULLET = r"(?:[-*+•]|\d+[.)])[ \t]+"
 _BREAK = regex.compile(
     rf"""
-      (?: ```.*?``` | "[^"\n]*" | “[^”\n]*” ) (*SKIP)(*FAIL)       # Code and quotations stay whole,
-    | (?<=[^\n]{{60}}[\w,]) [ \t]*\r?\n[ \t]* (?=\p{{Ll}}) (*SKIP)(*FAIL)   # and so does a sentence in wrapped lines.
+    # Code and quotations stay whole, and so does a sentence in wrapped lines.
+      (?: ```.*?``` | (?<!\w)"[^"\n]*" | “[^”\n]*” ) (*SKIP)(*FAIL)
+    | (?<=[^\n]{{60}}[\w,]) [ \t]*\r?\n[ \t]* (?=\p{{Ll}}) (*SKIP)(*FAIL)
+    # So does one that goes on after a quotation, or after a short form.
+    | (?<=['"”’)] | \b\p{{Lu}}\p{{Ll}}{{0,2}}\.) [ \t]+ (?=\p{{Ll}}) (*SKIP)(*FAIL)
+    | (?<=\b(?:\p{{Ll}}|Mr|Mrs|Ms|Dr|St|vs)\.) [ \t]+ (?=\S) (*SKIP)(*FAIL)
+    # A line ends, or a sentence does.
     | (?:\A|\s*\n)\s* (?:{_BULLET})?
-    | (?<=[.!?…]['"”’)]?) (?<!\b(?:\p{{Ll}}|Mr|Mrs|Ms|Dr|St|vs)\.) [ \t]+ (?!\s)
-      (?! (?<=['"”’)][ ]) \p{{Ll}} )
-    | (?<=[。！？]) (?!\s*\n) [ \t]*
+    | (?<=[\p{{Sentence_Terminal}}…]['"”’)*_]{{0,2}}) [ \t]+ (?!\s)
+    | (?<=[。！？]) (?!\s)
     """,
     regex.VERBOSE | regex.DOTALL,
 )
-ALIKE = 0.6  # Sentences that share this much of their characters are one, with a date or a name filled in.
+ALIKE = 0.6  # Sentences that begin alike and share this much are one, with a date or a name filled in.
 
 
 @lru_cache(maxsize=256)
@@ -52,7 +56,8 @@ def wordings_in(chats: Iterable[Chat]) -> dict[str, set[str]]:
         lacking = [first for first, known in wordings.items() if known.isdisjoint(own)]
         for sentence in own:
             if not any(sentence in known for known in wordings.values()):
-                [first] = get_close_matches(sentence, lacking, 1, ALIKE) or [sentence]
+                begun_alike = [other for other in lacking if other[:3] == sentence[:3]]
+                [first] = get_close_matches(sentence, begun_alike, 1, ALIKE) or [sentence]
                 wordings.setdefault(first, set()).add(sentence)
                 lacking = [other for other in lacking if other != first]
     return wordings
@@ -63,9 +68,9 @@ def weigh(log: Log, replier: Replier, turns: Sequence[AuditedTurn], wordings: di
     rows = []
     for turn in turns:
         chat = log.prompt(turn)
-        reply = replier.tokens_of(replier.encoder(chat), turn)
+        reply = replier.tokens_of(replier.reading(turn).encoder(chat), turn)
         turn.n_tokens = len(reply)
-        if prompt := replier.encode(chat, len(reply)):
+        if prompt := replier.reading(turn).encode(chat, len(reply)):
             rows.append((turn, chat, prompt, reply))
     log.left_out[UNTRIED] += len(turns) - len(rows)
     whole = replier.log_probs([row[2] for row in rows], [row[3] for row in rows])
@@ -73,10 +78,10 @@ def weigh(log: Log, replier: Replier, turns: Sequence[AuditedTurn], wordings: di
 
     def effects(places: Callable[[str], Places]) -> list[tuple[AuditedTurn, float]]:
         changed: dict[tuple[int, str], Encoded] = {}
-        for at, (_, chat, _, reply) in enumerate(rows):
+        for at, (turn, chat, _, reply) in enumerate(rows):
             messages = with_systems(chat, lambda text: without_places(text, places(text)))
             if messages != chat.messages:
-                prompt = replier.encode_changed(chat, messages, len(reply))
+                prompt = replier.reading(turn).encode_changed(chat, messages, len(reply))
                 changed |= {(at, prompt.text): prompt} if prompt else {}
                 log.left_out[UNTRIED] += prompt is None
         new = [key for key in changed if key not in known]

@@ -54,7 +54,7 @@ def finding_text(finding: Finding) -> str:
 
 
 def _example(finding: Finding, turn: AuditedTurn) -> list[tuple[str, str]]:
-    """A failure, the last reply before it that broke the rule too, and the reply under the leading change."""
+    """A failure, the last reply before it that broke the rule too, and the reply under the best change."""
     found = turn.rules[finding.rule]
     earlier = [one for one in finding.failures if one.chat == turn.chat and one.number < turn.number]
     rows = []
@@ -62,9 +62,9 @@ def _example(finding: Finding, turn: AuditedTurn) -> list[tuple[str, str]]:
         rows.append((f"Turn {before.number} of chat {turn.chat} broke it", before.reply))
     rows.append((f"Request at turn {turn.number} of chat {turn.chat}", turn.request))
     rows.append((f"{'Logged reply' if turn.is_logged else 'Reply'} ({found.verdict})", turn.reply))
-    if finding.lead and found.is_mended_by(finding.lead.change):
-        label = f"With {describe_change(finding.lead.change)} (passes)"
-        rows.append((label, found.retries[finding.lead.change].reply))
+    if finding.best and found.is_mended_by(finding.best.change):
+        label = f"With {describe_change(finding.best.change)} (passes)"
+        rows.append((label, found.retries[finding.best.change].reply))
     return [(label, shortened(visible(text))) for label, text in rows]
 
 

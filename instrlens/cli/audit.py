@@ -33,7 +33,7 @@ def errors_apart() -> Iterator[None]:
     except InstrlensError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(ERROR) from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A file of rules may call sys.exit.
         traceback.print_exc()
         raise typer.Exit(ERROR) from error
 
@@ -61,12 +61,16 @@ def audit(
         Path | None,
         typer.Option(help="A text file with an edited system prompt, for the model to answer under."),
     ] = None,
+    replace: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="OLD NEW", help="Edit each chat's own system prompt.")
+    ] = None,
     method: Annotated[
         Path | None, typer.Option(help="A saved method, for the model to answer under.")
     ] = None,
     max_new_tokens: Annotated[
         int | None, typer.Option(min=1, help="Judge only so many tokens of the model's replies.")
     ] = None,
+    n_examples: Annotated[int, typer.Option(min=0, help="Turns that open each chat as solved examples.")] = 0,
     max_failures: Annotated[int, typer.Option(min=0, help="The most failures of a rule to try again.")] = 16,
     max_chats: Annotated[
         int, typer.Option(min=0, help="The most chats on which to weigh each sentence.")
@@ -85,18 +89,21 @@ def audit(
 
         if min_kept is not None and not 0 <= min_kept <= 1:
             raise InputError(f"--min-kept is a share from 0 to 1, such as 0.9, not {min_kept:g}.")
-        if not loading.model and (regenerate or system or method or max_new_tokens):
-            raise InputError("--regenerate, --system, --method and --max-new-tokens need --model too.")
+        if not loading.model and (regenerate or system or replace or method or max_new_tokens):
+            raise InputError(
+                "--regenerate, --system, --replace, --method and --max-new-tokens need --model too."
+            )
         models = [loading.model] if loading.model else []
         formats = [auditing.Audit.format]
         outputs.check_outputs(
             out, html, formats=formats, labels=[outputs.PARTIAL], models=models, junit=junit
         )
-        before = None if baseline is None else _read_baseline(baseline, out)
+        before = None if baseline is None else _read_baseline(baseline, out, max_new_tokens)
         log = tables.read_chats(chats, encoding=encoding)
         listed = read_rules(rules)
         settings: dict[str, Any] = {
-            "system": None if system is None else tables.read_text(tables.as_path(system)).strip(),
+            "system": _edit(system, replace),
+            "n_examples": n_examples,
             "steer": None if method is None else load_method(method),
             "regenerate": regenerate or None,
             "max_new_tokens": max_new_tokens,
@@ -115,12 +122,23 @@ def audit(
             print(f"Wrote {junit}")
         for finding, change, problems in cases if before or min_kept is not None else ():
             outcome = "FAILED" if problems else "passed" if finding.n_applicable else "skipped"
-            print(" ".join([outcome, repr(finding.rule), *problems, change]).strip())
+            print(" ".join([outcome, repr(finding.rule), *problems, finding.how_often, change]).strip())
     if any(case.problems for case in cases):
         raise typer.Exit(RULE_FAILS)
 
 
-def _read_baseline(path: Path, out: Path | None) -> Any:
+def _edit(system: Path | None, replace: tuple[str, str] | None) -> Any:
+    """What `audit` takes as `system`."""
+    from instrlens.tables import as_path, read_text
+
+    if system and replace:
+        raise InputError("Give either --system or --replace.")
+    if replace:
+        return lambda text: text.replace(*replace)
+    return system and read_text(as_path(system)).strip()
+
+
+def _read_baseline(path: Path, out: Path | None, max_new_tokens: int | None) -> Any:
     from instrlens.auditing import Audit
     from instrlens.loading import load_result
 
@@ -130,5 +148,9 @@ def _read_baseline(path: Path, out: Path | None) -> Any:
     if out is not None and out.expanduser().exists() and out.expanduser().samefile(path.expanduser()):
         raise InputError(
             "--out would replace the baseline, so a rule that fails now would pass next time. Change one."
+        )
+    if baseline.max_new_tokens != max_new_tokens:
+        raise InputError(
+            f"The baseline's --max-new-tokens is {baseline.max_new_tokens or 'not set'}. Use the same."
         )
     return baseline

@@ -1,5 +1,6 @@
 """Does a reply keep a rule? One scorer gives the verdict, and one `evaluate` measures a method by it."""
 
+from instrlens.scoring.calls import conversations_in
 from instrlens.scoring.constraints import WHOLES, Constraint, accuracy_frame
 from instrlens.scoring.evaluating import evaluate, evaluate_rules
 from instrlens.scoring.examples import (
@@ -27,7 +28,7 @@ from instrlens.scoring.questions import (
 from instrlens.scoring.rules import Check, Rule, ask, name_of
 from instrlens.scoring.scorer import Reply, Score, Scorer
 from instrlens.scoring.trials import MEASURES, Answer, ScoredReply, Trial, reply_frame, without_nan
-from instrlens.scoring.turns import Conversation, checked_rules, conversations_in
+from instrlens.scoring.turns import Conversation, checked_chats, checked_rules, naming_chat
 from instrlens.scoring.verdicts import (
     BROKEN,
     CUT_OFF,

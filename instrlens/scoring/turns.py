@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from instrlens.errors import InputError, check_not_table
 from instrlens.prompts import JOIN, SYSTEM_ROLES, Chat, as_prompt_list, check_roles, to_turns
@@ -29,11 +30,13 @@ class Conversation:
     Attributes:
         index: Its place in the user's list.
         chat: It gives each turn's prompt its tools and its instruction.
+        calls: In a log with a row for each call, the row that ends with each turn. It has that turn's true prompt.
     """
 
     index: int
     chat: Chat
     exchanges: list[Exchange]
+    calls: dict[int, Conversation] = field(default_factory=dict)
 
     @classmethod
     def of(cls, index: int, chat: Chat) -> Conversation:
@@ -45,13 +48,23 @@ class Conversation:
         """The turns that have no reply."""
         return [turn for turn, exchange in enumerate(self.exchanges) if exchange.reply is None]
 
+    @property
+    def ends_in_call(self) -> bool:
+        """Whether the chat's last message calls a tool, so that its reply is still to come."""
+        return bool(self.chat.messages[-1].get("tool_calls"))
+
     def answer(self, turn: int, text: str | None) -> None:
         """Give a turn a reply, or take its reply away."""
+        if text is None:
+            self.calls.clear()  # Their histories hold the old reply.
         reply = None if text is None else {"role": "assistant", "content": text}
         self.exchanges[turn] = self.exchanges[turn]._replace(reply=reply)
 
     def prompt(self, turn: int, without: Iterable[int] = ()) -> Chat:
         """All that comes before a turn's reply. Of the earlier turns in `without`, only system messages are left."""
+        if call := self.calls.get(turn):
+            last = len(call.exchanges) - 1
+            return call.prompt(last, [earlier - turn + last for earlier in without])
         left_out = set(without)
         messages: list[Mapping[str, Any]] = []
         for earlier, (asked, reply) in enumerate(self.exchanges[:turn]):
@@ -72,24 +85,29 @@ class Conversation:
         return Reply(message["content"], self.messages(turn), is_unfinished=is_cut_off, is_cut_off=is_cut_off)
 
 
-def conversations_in(chats: Any) -> list[Conversation]:
-    """The conversations of one chat, or of a log. In a log with a row for each call, a conversation counts once."""
+def checked_chats(chats: Any) -> list[Chat]:
+    """One chat or many, as a list. An error names the chat."""
     check_not_table("chats", chats)
-    conversations = []
-    for index, given in enumerate(listed := as_prompt_list(chats)):
-        try:
-            if not isinstance(given, Chat | list | tuple):
+    checked = []
+    for index, given in enumerate(as_prompt_list(chats)):
+        with naming_chat(index):
+            messages = given.tolist() if isinstance(given, np.ndarray) else given  # As pandas holds a list.
+            if not isinstance(messages, Chat | list | tuple):
                 raise InputError(
                     f"A chat is an il.Chat or a list of messages, not {given!r:.60}. Read a file with il.read_chats."
                 )
-            chat = given if isinstance(given, Chat) else Chat(given)
-            check_roles(chat)
-        except InputError as error:
-            raise InputError(f"Chat {index}: {error}" if len(listed) > 1 else str(error)) from error
-        conversations.append(Conversation.of(index, chat))
-    if not any(one.exchanges for one in conversations):
-        raise InputError("There is no turn to answer. Give a chat with a user's message.")
-    return _without_repeated_starts(conversations)
+            checked.append(messages if isinstance(messages, Chat) else Chat(messages))
+            check_roles(checked[-1])
+    return checked
+
+
+@contextmanager
+def naming_chat(index: int) -> Iterator[None]:
+    """Within a `with` block, an error in the input says which chat it is in."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Chat {index}: {error}") from error
 
 
 def _exchanges(chat: Chat) -> list[Exchange]:
@@ -112,27 +130,6 @@ def _exchanges(chat: Chat) -> list[Exchange]:
         exchanges.append(Exchange(chat.messages[done:start], reply))
         done = end if reply else start
     return exchanges
-
-
-def _without_repeated_starts(conversations: Sequence[Conversation]) -> list[Conversation]:
-    """A server logs each call with all its history. Such a log is known by its rows: most go on from another."""
-
-    def key(exchanges: Sequence[Exchange]) -> str:
-        said = [one for asked, reply in exchanges for one in (*asked, reply) if one]
-        return json.dumps([(one["role"], one.get("content")) for one in said], default=repr)
-
-    rows = defaultdict(list)
-    for one in conversations:
-        rows[key(one.exchanges)].append(one.index)
-    continued = set()
-    longer = [one for one in conversations if len(one.exchanges) > 1]
-    for one in longer:
-        *earlier, last = one.exchanges[:-1]
-        # A row may hold only the request, and the next one its reply.
-        if starts := rows[key([*earlier, last])] or rows[key([*earlier, last._replace(reply=None)])]:
-            continued.add(starts.pop())
-    is_by_call = 2 * len(continued) > len(longer)
-    return [one for one in conversations if not (is_by_call and one.index in continued)]
 
 
 def checked_rules(rules: Any) -> list[Rule]:

@@ -1,6 +1,13 @@
 """Estimates with their intervals, tests of differences, and the step that an onset is."""
 
-from instrlens.stats.clusters import Counts, change_over_chats, change_p, mean_over_chats, rate_over_chats
+from instrlens.stats.clusters import (
+    Counts,
+    change_over_chats,
+    change_p,
+    higher_p,
+    mean_over_chats,
+    rate_over_chats,
+)
 from instrlens.stats.intervals import (
     Estimate,
     Values,

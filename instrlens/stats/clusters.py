@@ -5,7 +5,7 @@ Each function takes a row for each chat: a sum over its turns, such as its passe
 
 import numpy as np
 from jaxtyping import Float
-from scipy.stats import beta, t
+from scipy.stats import beta, fisher_exact, t
 
 from instrlens.stats.significance import FLIPS
 
@@ -14,22 +14,33 @@ Interval = tuple[float, float, float]  # A value, and the ends of its 95% interv
 
 
 def rate_over_chats(counts: Counts) -> Interval:
-    """The share that passes, with Clopper and Pearson's interval for the independent turns that they are worth.
-
-    A small log may lack the rare chat that goes wholly the other way, so their worth is reckoned with one such chat.
-    """
-    passes, turns = counts[counts[:, 1] > 0].T
-    if not len(turns):
+    """The share that passes, with Clopper and Pearson's interval for the independent turns that they are worth."""
+    if not counts[:, 1].any():
         return np.nan, np.nan, np.nan
+    kept, lost = _as_independent(counts)
+    low = beta.ppf(0.025, kept, lost + 1) if kept else 0.0
+    high = beta.ppf(0.975, kept + 1, lost) if lost else 1.0
+    return float(counts[:, 0].sum() / counts[:, 1].sum()), float(low), float(high)
+
+
+def higher_p(first: Counts, second: Counts) -> float:
+    """Fisher's one-sided test that the first rate is the higher, on the independent turns that each is worth."""
+    table = np.round([_as_independent(first), _as_independent(second)]).astype(int)
+    return float(fisher_exact(table, alternative="greater").pvalue)
+
+
+def _as_independent(counts: Counts) -> tuple[float, float]:
+    """The passes and failures of as many independent turns as would give the rate the same variance.
+
+    A small log may lack the rare chat that goes wholly the other way, so the variance is reckoned with one such chat.
+    """
+    passes, turns = counts.T
     rate = passes.sum() / turns.sum()
     size = (turns**2).sum() / turns.sum()  # Of the chat that a random turn is in.
     seen = ((passes - rate * turns) ** 2).sum() + size**2
     if_independent = turns.sum() * rate * (1 - rate) + size
     worth = turns.sum() / np.clip(seen / if_independent, 1, size)
-    kept = rate * worth
-    low = beta.ppf(0.025, kept, worth - kept + 1) if rate > 0 else 0.0
-    high = beta.ppf(0.975, kept + 1, worth - kept) if rate < 1 else 1.0
-    return float(rate), float(low), float(high)
+    return rate * worth, (1 - rate) * worth
 
 
 def mean_over_chats(sums: Counts) -> Interval:

@@ -174,7 +174,9 @@ def recites(text: str, instruction: str, wanted: Sequence[str] = ()) -> bool:
             copied += size
             needed += [commands[start]] if start in commands else []
         at += size if size >= SHORTEST_RECITAL else 1
-    return bool(needed) and copied >= max(min(needed), RECITED_SHARE * len(said))
+    # With no word that commands, it may be a policy or a fact, which a reply is right to give among words of its own.
+    may_be_told = not _COMMAND.search(instruction) and len(commands) == 1 and not set(said) <= set(told)
+    return not may_be_told and bool(needed) and copied >= max(min(needed), RECITED_SHARE * len(said))
 
 
 def _commands(instruction: str) -> dict[int, int]:
