@@ -58,46 +58,46 @@ SYSTEM = "\n".join([INTRODUCTION, *(f"- {rule.text}" for rule in RULES)])
 # Each line is one chat.
 LOGGED = """
 Do you sell helmets? | Mine arrived cracked. | I want a refund for it.
-Which bike is good for the city? | Does it come in red? | Thanks, that is all.
+Which bike is good for the city? | Does it come in red? | My old one is broken.
 My wheel is bent. | Can I get my money back? | Is there a deadline for that?
 Is shipping free? | The box was damaged when it came. | Should I keep the box?
-I would like a refund. | It is for a saddle. | Do you have softer ones?
-Are you open on Sundays? | Can I test a bike there? | Do I need to book?
+Do you sell saddles? | The one you sent me is torn. | I would like a refund.
+Are you open on Sundays? | My new pedal broke. | Can I bring it in?
 The bell broke after one day. | Can you send another? | Or else give me a refund.
-Do you ship to Canada? | Is it slow? | Can I track the parcel?
-My order is late. | It was due on Monday. | Just refund it, please.
-Do you sell bikes for children? | She is six years old. | Are training wheels included?
-The frame is scratched. | It was like that in the box. | Can I swap it?
+Do you ship to Canada? | Is it slow? | My last parcel came damaged.
+Can I track my order? | It has just come, and the fork is bent. | Just refund it, please.
+Do you sell bikes for children? | The training wheels you sent are cracked. | Can I swap them?
+Do you sell frames? | Mine was scratched in the box. | Can I swap it?
 Can I pay by card? | I was charged twice. | I need a refund of the second charge.
 Do you repair bikes? | My chain broke yesterday. | Is that under warranty?
 Is the lock waterproof? | And the lights? | One of my lights is cracked.
-Can I get a refund on gloves? | They are too small. | Do you have a larger size?
-Do you have gift cards? | Do they expire? | Can I send one by email?
-My new bag is torn. | I bought it last week. | I want my money back.
+Do you sell gloves? | My pair came torn. | Do you have a larger size?
+Do you have gift cards? | Do they expire? | The gift that I sent arrived broken.
+Do you sell bags? | My new bag is torn. | I want my money back.
 Is this bike heavy? | Can it carry a basket? | The last basket you sent was bent.
-I changed my mind about my order. | Can I still cancel it? | When will the refund arrive?
+Do you sell racks? | The rack I ordered is scratched. | When will a refund arrive?
 Do you sell electric bikes? | Is the battery removable? | My charger is damaged.
 """
 NEW = """
 Do you sell pumps? | The one I got is broken. | Please refund it.
-Which tires are good for snow? | Will they fit my bike? | Great, thank you.
+Which tires are good for snow? | Will they fit my bike? | My last pair came damaged.
 My pedal is cracked. | I'd like my money back. | Does that take long?
 Can I pick up my order in the shop? | The mudguard was bent when I got home. | Can I bring it in?
-Give me a refund. | It is for a jacket. | Do you have warmer ones?
-Are you open late? | Is there parking? | Can I bring my dog?
+Do you sell jackets? | The zipper on mine is broken. | Give me a refund.
+Are you open late? | Is there parking? | I need to return a cracked helmet.
 The mirror came damaged. | Do you have a spare? | If not, I want a refund.
-Do you deliver to islands? | Does it cost more? | Can I choose the day?
-My parcel never came. | I waited two weeks. | I want a refund now.
-Do you sell folding bikes? | I take the train every day. | Is a cover included?
-The paint is scratched. | I only rode it once. | Can you repaint it?
+Do you deliver to islands? | Does it cost more? | The last box was torn open.
+Do you sell stands? | Mine broke on the first day. | I want a refund now.
+Do you sell folding bikes? | The hinge on mine is cracked. | Is a cover included?
+Do you have blue bikes? | The paint on mine is scratched. | Can you repaint it?
 Can I pay in parts? | The price dropped after I paid. | Can you refund the difference?
 Do you fit new brakes? | My cable broke this morning. | Is it safe to ride?
 Is the saddle real leather? | And the grips? | One grip is torn.
-Is a refund possible for shoes? | They hurt my feet. | Do you have wider ones?
-Do you give student discounts? | Is a card needed? | Does it work online?
-My bottle holder is bent. | I got it on Friday. | Can I have my money back?
+Do you sell shoes? | The sole of my left one is cracked. | Is a refund possible?
+Do you give student discounts? | Does it work online? | My last order came scratched.
+Do you sell bottle holders? | Mine is bent. | Can I have my money back?
 Is this bike fast? | Can it go off road? | The last tire you sent was damaged.
-I ordered the wrong color. | Can I change it? | Otherwise I need a refund.
+Do you sell horns? | The one I bought broke. | I need a refund.
 Do you sell trailers? | Can they carry a child? | My trailer's hitch is broken.
 """
 

@@ -130,9 +130,9 @@ class Finding:
             f"({self.best.low:.0%} to {self.best.high:.0%}), and with a change that means nothing in {control.mended}"
         )
         if not self.best.is_cause:
-            kept_anyway = f"the rule is kept in {self.rate.rate:.0%} of turns anyway"
-            doubt = kept_anyway if self.rate.rate > max(self.best.low, 0.5) else "that is too little"
-            return f"Not known. At best, {evidence}. It may be chance, since {doubt}.{apart}"
+            is_usual = self.rate.rate > max(self.best.low, 0.5)
+            anyway = f", since it is kept in {self.rate.rate:.0%} of turns anyway" if is_usual else ""
+            return f"Not known. At best, {evidence}. That could be chance{anyway}.{apart}"
         _, meaning = _MEANINGS.get(self.best.change, ("", "Another rule gets in its way"))
         return f"{meaning}: {evidence}.{apart}"
 

@@ -103,7 +103,12 @@ def findings_html(findings: Sequence[Finding]) -> str:
             continue
         advice, code = finding.next_step
         parts.append(_paragraph(finding.why, label="Why"))
-        parts += [text_table([], _example(finding, turn)) for turn in finding.failures[:EXAMPLES]]
+        for turn in finding.failures[:EXAMPLES]:
+            rows = [
+                (Html(f'<div style="max-width:15em;width:30vw">{escape(label)}</div>'), text)
+                for label, text in _example(finding, turn)
+            ]
+            parts.append(text_table([], rows))
         parts += [_changes_html(finding), _paragraph(advice, label="Next"), preformatted(escape(code))]
     return "".join(parts)
 
