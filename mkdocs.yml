@@ -24,7 +24,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
-            inherited_members: [save, save_html, summary, to_frame, plot, apply]
+            inherited_members: [save, save_html, summary, to_frame, plot, apply, fit, transferable, in_turn]
             members_order: source
             separate_signature: true
             show_bases: false

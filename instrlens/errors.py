@@ -88,15 +88,15 @@ class ModelError(InstrlensError, RuntimeError):
 
 
 class FitError(InstrlensError):
-    """The fit learnt nothing, or no table both helps and stays within the budget of harm.
+    """The fit learnt nothing, or its method doesn't help or is over the budget of harm.
 
     Args:
         report: What the fit measured. It is None with `max_harm=None`.
-        result: The table that helps with the least harm, or the whole one if none helps. It has its own report.
+        result: The method that it learnt, which has its own report.
 
     Attributes:
-        report: That `FitReport`, or None. Its `plot()` draws the trade-off.
-        result: That table, or None. To accept it without fitting again, use it as any other table.
+        report: That `FitReport`, or None. Its `plot()` draws the rates.
+        result: That method, or None. To accept it without fitting again, use it as any other.
 
     Examples:
         >>> try:
@@ -115,7 +115,7 @@ class FitError(InstrlensError):
     def __str__(self) -> str:
         if self.report is None:
             return self.NOTHING_LEARNT
-        accept = "\nTo accept the table without fitting again, take this error's .result."
+        accept = "\nTo accept the method without fitting again, take this error's .result."
         return self.report.summary() + ("" if self.result is None else accept)
 
 

@@ -12,8 +12,6 @@ import pytest
 import torch
 
 import instrlens as il
-from instrlens.fitting.fit import _chosen
-from instrlens.steering import ScaleResult
 
 SAVED = Path(__file__).parent / "saved"
 OUT = Path("my rule.safetensors")
@@ -66,26 +64,21 @@ def test_a_stopped_fit_keeps_its_table_under_a_name_that_says_so(fit, monkeypatc
     assert any(torch.equal(il.load_method(tables()[0]).bias, bias) for bias in steps[1:])
 
 
-def tried(scale, kept, right):
-    """Of 20 replies, `kept` keep the rule and `right` are right."""
-    return ScaleResult(
-        scale, [at < kept for at in range(20)], [], [at < right for at in range(20)], [False] * 40
-    )
-
-
-@pytest.mark.parametrize(
-    ("kept", "scale", "harm"), [([20, 15, 0], 0.7, pytest.approx(0.25)), ([0, 0, 0], 1, None)]
-)
-def test_a_refused_table_is_accepted_by_the_printed_command(fit, monkeypatch, kept, scale, harm):
-    strengths = list(map(tried, [1, 0.7, 0.5], kept, [10, 15, 20]))
-    measured = {"unsteered": tried(0, 0, 20), "tried": strengths, "chosen": None, "table": ""}
-    report = replace(il.load_result(SAVED / "fit_report-1.json"), **measured, max_harm=0.1, check="is_red")
-    monkeypatch.setattr(il.HeadBoost, "fit", lambda *_, **__: _chosen(il.HeadBoost(TABLE), report, False))
+def test_a_refused_table_is_accepted_by_the_printed_command(fit, monkeypatch):
+    report = replace(il.load_result(SAVED / "fit_report-3.json"), table="", max_harm=0.0)
+    refusal = il.FitError(replace(report, chosen=None), il.HeadBoost(TABLE, report=report))
+    monkeypatch.setattr(il.HeadBoost, "fit", mock.Mock(side_effect=refusal))
     il.HeadBoost(-TABLE).save(OUT)
     status, _, errors = fit()
     assert status == 1 and ".result" not in errors and torch.equal(il.load_method(OUT).bias, -TABLE)
     assert tables() == ["my rule.refused.safetensors", str(OUT)]
     subprocess.run(shlex.split(errors.rpartition("run: ")[2]), check=True)
     accepted = il.load_method(OUT)
-    assert torch.equal(accepted.bias, scale * TABLE)
-    assert accepted.report.tried == strengths and accepted.report.harm == harm
+    assert torch.equal(accepted.bias, TABLE) and accepted.report.tried == report.tried
+
+
+def test_the_command_fits_keys_and_values(fit, llama):
+    assert fit("--method", "kvboost", "--max-harm", "none", "--steps", 2, "--held-out", 0)[0] == 0
+    prompts = [il.Prompt(instruction="say red", context=word) for word in ("sun", "moon", "rain", "snow")]
+    expected = il.KVBoost.fit(llama, prompts, "red", max_harm=None, steps=2, held_out=0)
+    assert expected.change.any() and torch.equal(il.load_method(OUT).change, expected.change)

@@ -148,7 +148,7 @@ def test_sparsity_keeps_few_heads(llama):
 @pytest.mark.parametrize("held_out", [0, 0.25])
 @pytest.mark.parametrize("max_harm", [None, 0.1])
 def test_a_fit_that_learns_nothing_fails(llama, held_out, max_harm):
-    options = {"questions": {"rain": "dog"}, "max_new_tokens": 2, "max_harm": max_harm}
+    options = {"questions": {"rain": "dog"}, "max_new_tokens": 1, "max_harm": max_harm}
     with pytest.raises(il.FitError, match="No step lowered the loss") as caught:
         fit(llama, sparsity=100.0, held_out=held_out, **options)
     assert caught.value.result is None and (caught.value.report is None) == (max_harm is None)
@@ -180,7 +180,7 @@ def test_a_comparison_names_a_fit_that_learnt_nothing_and_keeps_the_rest(llama):
     solved = [il.tasks.Example(word, reply="red") for word in tiny.WORDS[:4]]
     splits = {"train": solved[:2], "validation": solved[2:3], "test": solved[3:]}
     task = il.Task("toy", "say red", lambda _, text: "red" in text, **splits, max_new_tokens=1)
-    with mock.patch("instrlens.fitting.table.TableTraining.run"):
+    with mock.patch("instrlens.fitting.learning.Learning.run"):
         result = il.compare(llama, task, methods=["headboost"], judge=quality(), n_questions=0)
         with pytest.raises(il.FitError, match="No step lowered"):
             il.tune(llama, task, "headboost", judge=quality())
@@ -188,7 +188,10 @@ def test_a_comparison_names_a_fit_that_learnt_nothing_and_keeps_the_rest(llama):
     assert list(result.to_frame()["method"]) == ["instruction"]
 
 
-def test_preserving_keeps_other_answers_nearer_to_what_they_were(llama, eager):
+def test_preserving_keeps_other_answers_nearer_to_what_they_were(llama, eager, monkeypatch):
+    # A random model's probability is spread over all of its tokens.
+    monkeypatch.setattr("instrlens.fitting.targets.TOP_TOKENS", eager.config.vocab_size)
+
     def divergence(table):
         total = 0
         for answer in il.generate(llama, OTHERS, max_new_tokens=8):

@@ -64,7 +64,7 @@ def test_imports_go_through_packages_with_no_circle_and_none_inside_a_function()
     late = {
         (name, target) for name, target, inside in found if inside and not name.startswith("instrlens.cli")
     }
-    upward = ("instrlens.steering.head_boost", "instrlens.fitting")
+    upward = ("instrlens.steering.fitted", "instrlens.fitting")
     assert late == {
         upward,
         ("instrlens.explorer.opening", "instrlens.explorer.widget"),

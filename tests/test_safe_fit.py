@@ -16,14 +16,13 @@ from scipy.stats import binomtest
 from test_head_boost import logits_under
 
 import instrlens as il
-from instrlens.cli.fit import _save
 from instrlens.engine import adapter_of
-from instrlens.fitting import measuring
-from instrlens.fitting.practice import shared_form, with_answer_weight
-from instrlens.fitting.rows import TrainingRow, given_rows
-from instrlens.fitting.table import TableTraining
+from instrlens.fitting import Fit, FitOptions
+from instrlens.fitting.learning import Learning
+from instrlens.fitting.measuring import Measuring
+from instrlens.fitting.rows import given_rows
 from instrlens.prompts import without_history
-from instrlens.scoring import checked_questions, find_answer, in_prompts, split_questions
+from instrlens.scoring import checked_questions, find_answer, in_prompts, open_requests, split_questions
 
 pytestmark = pytest.mark.xdist_group("pupil")
 SAVED = Path(__file__).parent / "saved"
@@ -35,8 +34,12 @@ MEASURED = [*pupil.WORDS[:2], *pupil.WORDS[9:11]]
 
 @pytest.fixture(scope="module", autouse=True)
 def few_questions():
-    """The pupil knows only a dozen answers."""
-    with mock.patch("instrlens.steering.fit_report.FEWEST_RIGHT", 2):
+    """The pupil knows only a dozen answers, and no open request."""
+    with (
+        mock.patch("instrlens.steering.fit_report.FEWEST_BEFORE", 2),
+        mock.patch("instrlens.scoring.harm.FEWEST_BEFORE", 2),
+        mock.patch("instrlens.fitting.requests.open_requests", lambda: ([], [])),
+    ):
         yield
 
 
@@ -54,7 +57,7 @@ def student(pupil_folder):
 
 @pytest.fixture(scope="module")
 def boost(student):
-    return fit(student, "red", whole_replies("red"), held_out=[0, 1])
+    return fit(student, "red", whole_replies("red"), check=opens_with("red"), held_out=[0, 1])
 
 
 def chats(colour, history=None):
@@ -98,15 +101,16 @@ def test_the_report_holds_what_plain_transformers_replies(boost, pupil_folder):
     [row] = report.to_frame().query("chosen and measure == 'right answers'").itertuples()
     interval = binomtest(sum(tried.right), len(MEASURED)).proportion_ci(method="wilson")
     assert (row.low, row.high) == pytest.approx(interval)
-    assert report.sources["yours"] == 8 and report.sources["for practice"] == 4
+    assert report.sources["yours"] == 6 and sum(report.sources.values()) == 8
 
 
 def test_the_report_is_printed_shown_and_saved(boost, student, capsys, tmp_path):
-    fit(student, "red", whole_replies("red"), held_out=[0, 1], progress=False)
+    options = {"check": opens_with("red"), "held_out": [0, 1]}
+    fit(student, "red", whole_replies("red"), **options, progress=False)
     assert capsys.readouterr().out == ""
-    fit(student, "red", whole_replies("red"), held_out=[0, 1])
+    fit(student, "red", whole_replies("red"), **options)
     assert capsys.readouterr().out == f"{boost.report}\n"
-    assert "right answers" in boost._repr_html_() and "(chosen)" in boost.report.plot().data[0].text[0]
+    assert "right answers" in boost._repr_html_() and boost.report.plot().data[1].x[0] == 1
     il.Gated(boost + il.InstABoost(0.5)).save(tmp_path / "table")
     opened = il.load_method(tmp_path / "table").method.parts[0]
     assert opened.report.to_frame().equals(boost.report.to_frame()) and str(opened.report) == str(
@@ -135,7 +139,9 @@ def test_a_file_of_version_4_opens_with_its_verdicts():
 
 def test_a_table_over_the_budget_is_refused_until_the_budget_is_raised(student):
     options = {"replies": ["blue: a please."] * 8, "check": opens_with("blue")}
-    with pytest.raises(il.FitError, match=r"(?s)table × 0\.5.*examples in the prompt.*max_harm=") as caught:
+    with pytest.raises(
+        il.FitError, match=r"(?s)Lost: right answers.*examples in the prompt.*max_harm="
+    ) as caught:
         fit(student, "blue", **options)
     assert caught.value.report.chosen is None and caught.value.report.plot().data
     assert "without fitting again, take this error's .result" in str(caught.value)
@@ -143,26 +149,12 @@ def test_a_table_over_the_budget_is_refused_until_the_budget_is_raised(student):
     accepted = fit(student, "blue", **options, max_harm=named)
     assert 0.5 < accepted.report.harm <= named
     refused = caught.value.result
-    assert refused.report.harm == min(
-        one.harm(refused.report.unsteered) for one in refused.report.tried if refused.report.helps(one)
-    )
-    whole, other = (one.bias / one.report.tried[one.report.chosen].scale for one in (accepted, refused))
-    torch.testing.assert_close(whole, other)
-
-
-def test_the_strongest_table_within_the_budget_is_chosen(student):
-    def learn(training, *_):
-        training.best = replace(training.best, bias=torch.full((2, 6), 5.0))
-
-    with mock.patch.object(TableTraining, "run", learn):
-        report = fit(student, "red", whole_replies("red"), held_out=[0, 1]).report
-    right = [sum(tried.right) / sum(report.unsteered.right) for tried in report.tried]
-    assert report.chosen == len(right) - 1 > 0 and right[-1] >= 0.9 > max(right[:-1])
+    assert torch.equal(refused.bias, accepted.bias) and refused.report.harm == accepted.report.harm
 
 
 def test_a_table_that_does_not_help_is_refused(student):
-    with pytest.raises(il.FitError, match="No table helps"):
-        fit(student, "red", whole_replies("red"), steps=1, learning_rate=0.001)
+    with pytest.raises(il.FitError, match="doesn't help"):
+        fit(student, "red", whole_replies("red"), check=opens_with("red"), steps=1, learning_rate=0.001)
     with pytest.raises(il.FitError, match="keeps the rule every time"):
         fit(student, "green", check=opens_with("green"))
 
@@ -204,26 +196,20 @@ def test_a_teacher_writes_what_the_model_does_not(student, pupil_folder):
 
 
 def test_a_reply_that_does_not_answer_is_no_pass(student):
-    with pytest.raises(il.InputError, match=r"Only 0 of the 8.*Another \d+ passed.*teacher="):
+    with pytest.raises(il.InputError, match=r"Only 0 of the 7.*Another \d+ passed.*teacher="):
         fit(student, "gold", check=opens_with("gold"), max_new_tokens=2)
 
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, ZeroDivisionError])
 def test_a_stop_while_the_table_is_measured_keeps_it(student, boost, monkeypatch, stop):
-    def answer(options, scorer, requests, steer, real=measuring._answer):
-        if steer is not None:
-            raise stop
-        return real(options, scorer, requests, steer)
-
-    monkeypatch.setattr(measuring, "_answer", answer)
+    monkeypatch.setattr(Measuring, "of", mock.Mock(side_effect=stop))
     with pytest.raises((il.Interrupted, ZeroDivisionError)) as caught:
-        fit(student, "red", whole_replies("red"), held_out=[0, 1])
-    scale = boost.report.tried[boost.report.chosen].scale
-    assert torch.equal(scale * caught.value.result.bias, boost.bias) and caught.value.result.report is None
+        fit(student, "red", whole_replies("red"), check=opens_with("red"), held_out=[0, 1])
+    assert torch.equal(caught.value.result.bias, boost.bias) and caught.value.result.report is None
 
 
 def test_preserve_true_takes_the_practice_questions(student):
-    practised = [il.Chat(pupil.chat("red", text)) for text in list(QUESTIONS)[2::3]]
+    practised = [il.Chat(pupil.chat("red", text)) for text in list(QUESTIONS)[8::3]]
     tables = [
         fit(student, "red", "red", preserve=kept, max_harm=None, steps=4).bias
         for kept in (True, practised, ())
@@ -237,6 +223,8 @@ def test_preserve_true_takes_the_practice_questions(student):
         ({}, "or check="),
         ({"check": "red"}, "A check is a function"),
         ({"replies": "red", "teacher": "large"}, "Give check= too"),
+        ({"check": [opens_with("red"), opens_with("gold")]}, "Give each once"),
+        ({"replies": "red", "keep": [len]}, "keep is a list"),
         ({"replies": "red", "max_harm": 10}, "from 0 to 1"),
         ({"replies": "red", "max_new_tokens": 0}, "max_new_tokens"),
         ({"replies": "red", "questions": ["cat"]}, "maps each question"),
@@ -248,39 +236,9 @@ def test_bad_options_say_what_to_change(student, options, message):
         fit(student, "red", **options)
 
 
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        ("Captain! The {} is here.", "Captain! A cat sat."),
-        ("[{} is here.]", "[A cat sat.]"),
-        ("See {}. Over.", "A cat sat. Over."),
-        ('{{"answer": "{}"}}', '{"answer": "A cat sat."}'),
-        ("It is {}, sir.", "A cat sat, sir."),
-        ("The {} is here.", None),
-        ("{}!", None),
-        ("It's {}.", None),
-        ("That is {}'s.", None),
-        ("Ahoy! I'd say {}.", "Ahoy! A cat sat."),
-        ("'{}'", "'A cat sat.'"),
-    ],
-)
-def test_the_form_of_replies_is_what_they_share_around_their_answers(template, expected):
-    replies = [template.format(word) for word in ("Rome", "Nile", "blue", "tree")]
-    form = shared_form(replies, are_whole=True)
-    assert (form and form.around("A cat sat.")) == expected
-    assert form is None or (all(map(form, replies)) and not form("A cat sat."))
-    assert shared_form(replies[:3], are_whole=True) is None
-
-
-def test_the_tokens_of_an_answer_count_most(student):
-    row = TrainingRow.of(adapter_of(student), il.encode(student, "cat"), "red: a fox.", ends=True)
-    weights = with_answer_weight(row, il.Example("cat", answer=["Fox"])).weights
-    assert student.tokenizer.decode(row.reply[weights > 1]) == " fox"
-
-
 def test_no_question_repeats_or_gives_its_answer_away():
     practised, measured = split_questions(None)
-    assert len({question.request for question in practised + measured}) == 256
+    assert len({one.request for some in (practised, measured, *open_requests()) for one in some}) == 320
     assert [one.request for one in practised + measured if find_answer(one, one.request)] == []
 
 
@@ -338,7 +296,7 @@ def test_questions_keep_the_instruction_beside_another_span(student):
 def test_a_prompt_that_was_encoded_with_no_template_gets_none(student):
     prompt = il.encode(student, "[INSTR]say red[/INSTR] cat", chat=False)
     model = adapter_of(student)
-    [row] = given_rows(model, [prompt], "red", None, None, end_turn=True)
+    [row] = given_rows(model, [prompt], "red", None, end_turn=True)
     assert row.reply[-1] == model.end_of_turn(templated=False)
     assert asking_owl(student, prompt).text == "say red\n\nowl"
 
@@ -351,22 +309,9 @@ def test_a_fit_says_when_its_questions_can_follow_no_history(student):
 
 @pytest.mark.parametrize("held_out", [0, 0.25])
 def test_a_rule_that_leaves_the_questions_alone_is_not_judged_on_them(student, held_out):
-    report = fit(student, "red", whole_replies("red"), preserve=True, held_out=held_out, steps=8).report
+    options = {"check": opens_with("red"), "preserve": True, "held_out": held_out, "steps": 8}
+    report = fit(student, "red", whole_replies("red"), **options).report
     assert "on the questions" not in str(report) and report.chosen is not None
-
-
-def test_a_stop_as_the_second_round_begins_keeps_the_first_table(student, monkeypatch):
-    table = torch.full((2, 6), 6.0)
-
-    def learn(training, *_):
-        if training.best.bias.any():
-            raise KeyboardInterrupt
-        training.best = replace(training.best, bias=table)
-
-    monkeypatch.setattr(TableTraining, "run", learn)
-    with pytest.raises(il.Interrupted) as caught:
-        fit(student, "red", whole_replies("red"))
-    assert torch.equal(caught.value.result.bias, table)
 
 
 def test_a_report_counts_each_request_once_and_none_that_was_learnt(student):
@@ -374,19 +319,58 @@ def test_a_report_counts_each_request_once_and_none_that_was_learnt(student):
     prompts = [pupil.chat("red", word) for word in words]
     replies = [f"red: {pupil.answer(word)}" for word in words]
     questions = {"name": "x", "Name": "x", "name!": "x", "Dog?": "x", "pick": "x"}
-    options = {"questions": questions, "held_out": range(7, 38), "steps": 8, "max_harm": 1}
+    options = {
+        "questions": questions,
+        "check": opens_with("red"),
+        "held_out": range(7, 38),
+        "steps": 8,
+        "max_harm": 1,
+    }
     with pytest.warns(UserWarning, match="not known"):
         report = il.HeadBoost.fit(student, list(map(il.Chat, prompts)), replies, **options).report
     assert (len(report.unsteered.kept), len(report.unsteered.right)) == (1, 2)
     assert report.left_out == {"that repeat another": 30, "that it learnt from": 2}
-    assert "repeat another are not counted: 30" in str(report) and report.sources["for practice"] == 0
+    assert "repeat another are not counted: 30" in str(report)
     with pytest.raises(il.InputError, match="every one of the questions"):
         fit(student, "red", whole_replies("red"), questions={ASKED[3]: "x"}, held_out=[0])
 
 
-def test_a_held_out_prompt_is_not_practised(student):
-    report = fit(student, "red", whole_replies("red"), held_out=[0, 1, 2], steps=8).report
-    assert report.sources["for practice"] == 3 and len(report.unsteered.kept) == 3
+def test_a_held_out_prompt_is_neither_learnt_nor_chooses_the_method(student):
+    with mock.patch.object(Learning, "run", autospec=True) as run, pytest.raises(il.FitError):
+        fit(student, "red", whole_replies("red"), held_out=[0, 1, 7])
+    _, rows, validation, _ = run.call_args.args
+    learnt = {row.prompt.messages[-1]["content"] for row in rows}
+    assert learnt and not learnt & {*ASKED[:2], ASKED[7], *MEASURED} and not validation
+
+
+def test_with_no_check_the_harm_is_measured_and_the_rule_is_not(student):
+    report = fit(student, "red", whole_replies("red"), held_out=[0, 1]).report
+    assert "rule is not measured" in str(report) and "rule kept" not in str(report) and report.harm <= 0.1
+
+
+def test_keys_and_values_are_fitted_on_the_same_rows_and_report(student, pupil_folder, tmp_path):
+    options = FitOptions(model=student, check=opens_with("red"), questions=QUESTIONS, held_out=[0, 1])
+    shared = Fit(chats("red"), whole_replies("red"), options)
+    table, found = shared.run(il.HeadBoost), shared.run(il.KVBoost)
+    assert found.report.unsteered == table.report.unsteered and "KVBoost" in str(found.report)
+    found.save(tmp_path / "kv")
+    opened = il.load_method(tmp_path / "kv")
+    assert str(opened.report) == str(found.report) and replace(found, change=2 * found.change).report is None
+    served = il.steered(families.plain(pupil_folder), tiny.tokenizer(), opened)
+    for word in MEASURED:
+        prompt = il.encode(student, pupil.chat("red", word)).tokens
+        new = served.generate(prompt[None], max_new_tokens=12, do_sample=False)[0, len(prompt) :]
+        assert tiny.tokenizer().decode(new, skip_special_tokens=True) == f"red: {pupil.answer(word)}"
+
+
+def test_each_rule_is_reported_apart_and_one_that_was_kept_counts_as_harm(student):
+    taught = [il.Rule("say", lambda reply: ":" in reply), il.Rule("red", opens_with("red"))]
+    short = il.Rule("Be brief.", lambda reply: len(reply.split()) < 3)
+    with pytest.raises(il.FitError, match=r"harm is 100%, in passes of 'Be brief\.'") as caught:
+        fit(student, "red", whole_replies("red"), check=taught, keep=[short], held_out=[0, 1])
+    found = caught.value.result
+    assert found.instruction == "say red"
+    assert found.report.tried[0].rules == {"say": [True] * 6, "red": [True] * 6, "Be brief.": [False] * 6}
 
 
 @pytest.mark.parametrize("form", [list, il.Chat])
@@ -399,7 +383,7 @@ def test_a_rule_marks_its_text_and_counts_only_where_it_applies(student, form):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         found = il.HeadBoost.fit(student, prompts, replies, **options)
-    assert found.instruction == "red" and found.report.sources["for practice"] == 2
+    assert found.instruction == "red"
     for result in (found.report.unsteered, *found.report.tried):
         applies = [verdict != "not_applicable" for verdict in result.verdicts]
         assert applies == [word in covered for word in [*ASKED[:2], *MEASURED]]
@@ -412,22 +396,13 @@ def test_a_rule_marks_its_text_and_counts_only_where_it_applies(student, form):
 def test_replies_are_gathered_only_where_the_rule_applies(student):
     rule = il.Rule("say gold", opens_with("gold"), lambda messages: messages[-1]["content"] in ASKED[:3])
     with pytest.raises(il.InputError, match=r"Only 3 of the 8.*Another 5 prompts.*doesn't apply"):
-        fit(student, "gold", check=rule)
+        fit(student, "gold", check=rule, held_out=0)
 
 
 @pytest.mark.parametrize("answer", [" café ", "cafe\u0301"])
 def test_an_answer_is_found_however_it_was_typed(answer):
     [question] = checked_questions({"Where?": answer})
     assert find_answer(question, "In a café.")
-
-
-def test_the_plot_shows_each_label_and_what_its_axes_hide(boost):
-    unsteered = replace(boost.report.unsteered, kept=[], kept_on_questions=[], unsound=[False] * 4)
-    tried = [replace(unsteered, scale=scale, unsound=[True] * 4) for scale in (1, 0.85, 0.7, 0.5)]
-    figure = replace(boost.report, unsteered=unsteered, tried=tried, chosen=None).plot()
-    assert len(set(figure.data[0].textposition)) == 5
-    assert figure.data[0].text[0] == "table × 1, 100% unsound"
-    assert "not measured" in figure.layout.xaxis.title.text
 
 
 @pytest.fixture
@@ -482,9 +457,3 @@ def test_the_command_names_its_flags_when_too_few_replies_pass(fit_command):
     rows = [{"messages": pupil.chat("red", word)} for word in ASKED]
     status, _, errors = fit_command(rows, "--check", "regex:^yak", "--max-new-tokens", 2)
     assert status == 1 and "--teacher" in errors and "--max-new-tokens" in errors
-
-
-def test_the_command_says_that_the_loss_is_not_that_of_a_weakened_table(boost, tmp_path, capsys):
-    weaker = replace(boost.report, tried=[replace(boost.report.tried[0], scale=0.5)], chosen=0)
-    _save(replace(boost, report=weaker), tmp_path / "table")
-    assert "before the table was weakened" in capsys.readouterr().out

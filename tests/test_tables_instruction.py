@@ -154,7 +154,7 @@ def test_the_command_uses_a_files_splits_and_instructions(command, folder, llama
         tmp_path / "r.csv", index=False
     )
     arguments = ["fit", "--model", folder("llama"), "--data", tmp_path / "r.csv", "--out", tmp_path / "t"]
-    status, printed, _ = command(*arguments, "--steps", 2, "--system-turn", "--max-new-tokens", 2)
+    status, printed, _ = command(*arguments, "--steps", 2, "--system-turn", "--max-harm", "none")
     table = il.load_method(tmp_path / "t")
     trained = il.HeadBoost.fit(
         llama, [prompt(*row[:2]) for row in rows[:2]], ["red", "blue"], steps=2, held_out=0, max_harm=None

@@ -115,7 +115,7 @@ def test_without_a_template_texts_are_joined_as_a_person_would(llama, prompt, te
 
 def test_without_a_template_a_space_parts_a_prompt_from_the_reply_that_is_fitted(llama):
     prompts = [il.Prompt(instruction="say red", context=word) for word in ("now", "please")]
-    [row, _] = given_rows(adapter_of(llama), prompts, "red", None, False, end_turn=False)
+    [row, _] = given_rows(adapter_of(llama), prompts, "red", False, end_turn=False)
     assert llama.tokenizer.decode(row.reply) == " red"
 
 
@@ -139,7 +139,7 @@ def test_a_reply_that_thinks_keeps_the_marks_of_its_channels():
 def test_a_fitted_reply_gets_the_space_that_its_template_gives_it():
     model = scripted.model([":", " red"], template=WORDS)
     prompts = [f"[INSTR]say[/INSTR] {word}" for word in ("now", "please")]
-    [row, _] = given_rows(adapter_of(model), prompts, "red", None, None, end_turn=False)
+    [row, _] = given_rows(adapter_of(model), prompts, "red", None, end_turn=False)
     assert model.tokenizer.decode(row.reply) == " red"
 
 

@@ -188,7 +188,7 @@ def test_a_fit_gathers_no_reply_that_was_cut_off():
         mock.patch("instrlens.fitting.gathering.SAMPLES", 0),
         pytest.raises(il.InputError, match=r"Only 0 of the 2.*4 replies were cut off.*whole replies"),
     ):
-        il.HeadBoost.fit(saying(TABLE["never ends"][1]), prompts, check=NO_DIGITS)
+        il.HeadBoost.fit(saying(TABLE["never ends"][1]), prompts, check=NO_DIGITS, held_out=0)
 
 
 def test_results_say_how_much_they_judged():

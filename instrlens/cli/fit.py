@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -18,7 +18,7 @@ from instrlens.cli.questions import read_questions
 from instrlens.errors import CheckError, FitError, InputError
 
 if TYPE_CHECKING:
-    from instrlens.steering import HeadBoost
+    from instrlens.steering import FittedMethod
     from instrlens.tasks import Example
 
 UNFINISHED = "unfinished"
@@ -40,6 +40,10 @@ def fit(
         typer.Option(help="The instruction, as plain text, of the rows that have none of their own."),
     ] = None,
     system_turn: common.SystemTurn = False,
+    method: Annotated[
+        Literal["headboost", "kvboost"],
+        typer.Option(help="What to learn: a bias for each head, or a change to keys and values."),
+    ] = "headboost",
     check: Check = None,
     trait: Trait = None,
     gather: Annotated[
@@ -51,9 +55,7 @@ def fit(
     ] = None,
     max_harm: Annotated[
         str | None,
-        typer.Option(
-            help="The share of right answers that may be lost, or none to measure nothing.  [default: 0.1]"
-        ),
+        typer.Option(help="The budget of harm, as a share, or none to measure nothing.  [default: 0.1]"),
     ] = None,
     questions: Annotated[
         Path | None,
@@ -73,8 +75,8 @@ def fit(
         bool, typer.Option("--preserve-questions", help="Keep the answers to everyday questions as they are.")
     ] = False,
     preserve_weight: Annotated[
-        float, typer.Option(min=0, help="What a change to those answers costs.")
-    ] = 1.0,
+        float | None, typer.Option(min=0, help="What a change to the model's own replies costs.")
+    ] = None,
     column: Annotated[
         list[str] | None,
         typer.Option(help="The file's name for a column, as in request=question. Repeat it for several."),
@@ -95,8 +97,8 @@ def fit(
     chat: common.Chat = None,
     seed: common.Seed = 0,
 ) -> None:
-    """Fit a HeadBoost that keeps an instruction, from replies that follow it or from a check."""
-    from instrlens.steering import METHOD, HeadBoost
+    """Fit a HeadBoost or a KVBoost that keeps an instruction, from replies that follow it or from a check."""
+    from instrlens.steering import METHOD, HeadBoost, KVBoost
     from instrlens.tasks import parse_check, prompt_of, read_replies
 
     if instruction is not None and not instruction.strip():
@@ -127,14 +129,16 @@ def fit(
         "questions": None if questions is None else read_questions(questions),
         "max_new_tokens": max_new_tokens,
         "steps": steps,
+        "preserve_weight": preserve_weight,
         "learning_rate": learning_rate,
     }
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     options |= {} if max_harm is None else {"max_harm": _budget(max_harm)}
     replies = None if gather else _replies(data, examples)
     loaded = loading.load()
+    kind = KVBoost if method == "kvboost" else HeadBoost
     with _saving_tables(out):
-        boost = HeadBoost.fit(
+        boost = kind.fit(
             loaded,
             [prompt_of(one, one.instruction, system_turn) for one in examples],
             replies,
@@ -142,7 +146,6 @@ def fit(
             teacher=None if teacher is None else replace(loading, model=teacher, revision=None).load(),
             preserve=preserve_questions
             or [prompt_of(one, one.instruction, system_turn) for one in preserved],
-            preserve_weight=preserve_weight,
             seed=seed,
             sparsity=sparsity,
             end_turn=end_turn,
@@ -159,9 +162,9 @@ def fit(
 def _saving_tables(out: Path) -> Iterator[None]:
     """If a fit ends with a table that is refused or not measured, keep that beside `out`, under a name that says so."""
 
-    def save_unfinished(table: "HeadBoost") -> None:
+    def save_unfinished(table: "FittedMethod") -> None:
         _save(table, outputs.labelled(out, UNFINISHED))
-        print("The fit stopped early. That is its best table until then, and its harm is not measured.")
+        print("The fit stopped early. That is its best method until then, and its harm is not measured.")
 
     try:
         with outputs.saving_work(save_unfinished):
@@ -183,15 +186,9 @@ def _refusal(error: FitError, out: Path) -> str:
     refused = outputs.labelled(out, REFUSED)
     _save(table, refused)
     return (
-        f"{error.report.summary()}\nThe table is kept with its report, at the strength {_strength(table):g}. "
+        f"{error.report.summary()}\nThe method is kept with its report. "
         f"To accept it without fitting again, run: {shlex.join(['mv', *map(os.path.expanduser, (refused, out))])}"
     )
-
-
-def _strength(table: "HeadBoost") -> float:
-    """What the fitted table was multiplied by."""
-    report = table.report
-    return 1 if report is None or report.chosen is None else report.tried[report.chosen].scale
 
 
 def _rows_to_fit(data: Path, splits: dict[str, list["Example"]], instruction: str | None) -> list["Example"]:
@@ -208,7 +205,7 @@ def _rows_to_fit(data: Path, splits: dict[str, list["Example"]], instruction: st
         raise InputError(f"Every row of {data} has an instruction of its own. Leave out --instruction.")
     if len(train) < sum(map(len, splits.values())):
         counts = [len(splits[split]) for split in ("train", "validation", "test")]
-        print("Rows: {} of train to fit on, {} of validation to stop on, {} of test left out".format(*counts))
+        print("Rows: {} of train to fit on, {} of validation held out, {} of test left out".format(*counts))
     return examples
 
 
@@ -245,10 +242,9 @@ def _with_flags(advice: str) -> str:
     return advice
 
 
-def _save(boost: "HeadBoost", out: Path) -> None:
+def _save(boost: "FittedMethod", out: Path) -> None:
     boost.save(out)
     print(boost)
     if boost.losses:
-        note = ", before the table was weakened" if _strength(boost) < 1 else ""
-        print(f"Held-out loss: {boost.losses[0]:.3f} unsteered, {min(boost.losses):.3f} fitted{note}")
+        print(f"Held-out loss: {boost.losses[0]:.3f} unsteered, {min(boost.losses):.3f} fitted")
     print(f"Wrote {out}")

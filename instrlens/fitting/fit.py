@@ -1,186 +1,230 @@
-"""A fit, from a user's prompts to a table within the budget of harm.
+"""A fit, from a user's prompts to a method and its report.
 
-1. Hold some prompts out. If there are no replies, gather some that pass the check.
-2. Measure the unsteered model, on the held-out prompts and on everyday questions.
-3. Add practice: right answers to other such questions, which keep the rule.
-4. Train the table.
-5. Measure it. If it is over the budget, train once more, and then weaken it until it is within.
+1. Hold some prompts out. Measure the unsteered model on them, and on built-in questions and open requests.
+2. Take the other prompts, and fill up with other built-in requests.
+3. Give each a reply that keeps the rule: the user's, or else the model's own with the least change that passes.
+4. Train the method on those replies.
+5. Measure it as in step 1, and refuse it if it doesn't help or is over the budget of harm.
+
+With `max_harm=None` it learns the user's replies alone, and stops when the loss on the held-out ones no longer falls.
 """
 
-from collections.abc import Sequence
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 
-from instrlens.datasets import as_request
-from instrlens.engine import Engine, running
+from instrlens.engine import Engine, adapter_of, running
 from instrlens.errors import FitError, InputError, warn
-from instrlens.fitting.gathering import gather_replies
-from instrlens.fitting.measuring import Measure, last_requests, measure_unsteered, new_requests
+from instrlens.fitting.gathering import Gathered, first_replies
+from instrlens.fitting.learning import Learning
+from instrlens.fitting.measuring import Measuring
 from instrlens.fitting.options import FitOptions
-from instrlens.fitting.practice import form_of, practice_rows, preserved_rows
+from instrlens.fitting.requests import filling, held_out_places, marked_prompts, new_requests
 from instrlens.fitting.rows import TrainingRow, given_rows
-from instrlens.fitting.table import TableTraining
-from instrlens.prompts import (
-    Chat,
-    Encoded,
-    PromptLike,
-    as_prompt_list,
-    rule_as_held,
-    template_date,
-    to_turns,
-    using_date,
-    without_history,
-)
+from instrlens.fitting.splicing import MOST_EXAMPLES
+from instrlens.fitting.targets import own_rows, preserved_rows
+from instrlens.models import fingerprint
+from instrlens.prompts import PromptLike, text_of, using_date, wordings_of
 from instrlens.results import show
-from instrlens.scoring import (
-    NOT_APPLICABLE,
-    PASSES,
-    Reply,
-    Rule,
-    Scorer,
-    describe_limit,
-    in_prompts,
-    not_asked,
-    split_questions,
-)
-from instrlens.steering import FitReport, HeadBoost, check_paired, encode_all
+from instrlens.scoring import NOT_APPLICABLE, PASSES, describe_limit
+from instrlens.steering import FitReport, FittedMethod, InstABoost, blank_method, check_paired, encode_all
 
-STEPS = 40
-STEPS_WITH_PRACTICE = 64
-WEAKER_SCALES = (0.85, 0.7, 0.5)
+M = TypeVar("M", bound=FittedMethod)
 
 
-def fit_head_boost(kind: type[HeadBoost], prompts: Any, replies: Any, options: FitOptions) -> HeadBoost:
-    """What `HeadBoost.fit` does."""
-    if torch.is_inference_mode_enabled():
-        raise InputError("HeadBoost.fit needs gradients. Call it outside torch.inference_mode().")
-    check_paired("replies", prompts, replies)
-    fast, memory_mb = options.running["fast"], options.running["memory_mb"]
-    with running(options.model, fast=fast, memory_mb=memory_mb) as engine, using_date(template_date()):
-        engine.model.check_gradients()
-        prompts = _marked(prompts, options)
-        zeros = torch.zeros(len(engine.model.attention_layers), engine.model.n_heads)
-        blank = kind(zeros, span=options.span, layer_kinds=engine.model.hybrid_kinds)
-        practised, measured = split_questions(options.questions)
-        encoded, rows, sources = _replies(engine, blank, prompts, replies, options)
-        training = TableTraining(engine, options, blank, encoded, rows)
-        if options.max_harm is not None:
-            practised = not_asked(practised, last_requests([prompt for prompt, _ in training.held_out]))
-        if options.preserve is True:
-            others = in_prompts(options.encoder, list(map(without_history, prompts)), practised, options.span)
-        else:
-            others = [] if options.preserve is False else _marked(options.preserve, options)
-        training.add(preserved_rows(engine, others, blank, options))
-        if options.max_harm is None:
-            with training.keeping_best():
-                training.run(STEPS)
-            if not training.best.bias.any():
-                raise FitError(None, None)
-            return training.best
+class Fit:
+    """The work of a fit that doesn't depend on the kind of method, which is done once for all kinds.
 
-        form = form_of(engine, list(rows.values()), options) if training.is_one_rule else None
-        scorer = options.scorer or (Scorer.of(form) if form else None)
-        learnt = [row.prompt for row in training.train]
-        requests, left_out = new_requests(options, prompts, training.held_out, measured, learnt)
-        unsteered, measure = measure_unsteered(options, scorer, requests)
-        report = FitReport(
-            unsteered,
-            tried=[],
-            chosen=None,
-            max_harm=float(options.max_harm),
-            check=scorer.name if scorer else None,
-            sources=sources,
-            provenance=engine.model.provenance(),
-            judged=describe_limit(options.max_new_tokens),
-            left_out=left_out,
-        )
-        if unsteered.keeping == 1 and options.scorer:
-            raise FitError(report, None)
-        practice = []
-        if training.is_one_rule and scorer and options.preserve is not True:
-            practice = practice_rows(engine, prompts[0], practised, form, scorer, options)
-            report = replace(report, sources=sources | {"for practice": len(practice)})
-            training.add(practice, least_share=0.5)
-        with training.keeping_best():
-            report = _train_within_budget(training, report, measure, has_practice=bool(practice))
-    return _chosen(training.best, report, options.progress)
-
-
-def _marked(prompts: Any, options: FitOptions) -> list[PromptLike]:
-    """The prompts as a list. A rule is the instruction of each chat that marks none of its own.
-
-    Such a chat may come from a log, so its final reply is left out.
+    Attributes:
+        prompts: The user's, each with its span marked.
+        given: The rows of the user's replies, by their prompts' places.
+        held_out: The places of the prompts that are not learnt.
     """
-    marked = as_prompt_list(prompts)
-    for at, prompt in enumerate(marked):
-        if isinstance(options.check, Rule) and isinstance(prompt, Chat | list | tuple):
-            chat = prompt if isinstance(prompt, Chat) else Chat(prompt, markup=True)
-            has_tags = to_turns(chat, keep_tags=True) != to_turns(chat)
-            if not has_tags and not chat.instruction:
-                if not (text := rule_as_held(chat, options.check.text)):
-                    raise InputError(
-                        f"Prompt {at}: the rule {options.check.text!r} is not in the system turn. Add it."
-                    )
-                marked[at] = replace(as_request(replace(chat, markup=False)), instruction=text)
-    return marked
 
-
-def _replies(
-    engine: Engine, blank: HeadBoost, prompts: Sequence[PromptLike], replies: Any, options: FitOptions
-) -> tuple[list[Encoded], dict[int, TrainingRow], dict[str, int]]:
-    """The encoded prompts, the rows of those that have a reply, and how many replies came from where."""
-    scorer = options.scorer
-    if replies is None:
-        if scorer is None:
+    def __init__(self, prompts: Any, replies: Any, options: FitOptions) -> None:
+        if torch.is_inference_mode_enabled():
+            raise InputError("A fit needs gradients. Call it outside torch.inference_mode().")
+        if replies is None and not options.scorers:
             raise InputError(
                 "Give a reply for each prompt, or check= to have the fit find replies that pass."
             )
-        encoded = encode_all(engine.model, prompts, blank, options.running["chat"])
-        found = gather_replies(options, scorer, prompts)
-        return encoded, found.rows, dict(found.sources)
-    rows = given_rows(engine.model, prompts, replies, blank, options.running["chat"], options.end_turn)
-    if scorer and options.end_turn:
-        verdicts = [scorer.verdict(Reply.to(row.prompt, row.text(engine.model), "end", None)) for row in rows]
-        if failing := [at for at, verdict in enumerate(verdicts) if verdict not in (PASSES, NOT_APPLICABLE)]:
-            warn(
-                f"{len(failing)} of your {len(rows)} replies fail the check, and the fit learns them all the same. The "
-                f"first is reply {failing[0]}, whose verdict is {verdicts[failing[0]]!r}. Mend those, or the check."
+        check_paired("replies", prompts, replies)
+        self.options = options
+        self.prompts = marked_prompts(prompts, options)
+        model = adapter_of(options.model)
+        model.check_gradients()
+        on_span = InstABoost(0.0, span=options.span)  # It refuses a prompt that lacks the span.
+        with using_date(options.encoder.now):
+            self.encoded = encode_all(model, self.prompts, on_span, options.chat)
+            self.given = {} if replies is None else self._given_rows(replies)
+            others = [] if isinstance(options.preserve, bool) else options.preserve
+            try:
+                self.preserved = encode_all(model, marked_prompts(others, options), on_span, options.chat)
+            except InputError as error:
+                raise InputError(f"In preserve: {error}") from error
+        self._warn_of_failing_replies()
+        self.held_out = held_out_places(self.encoded, options)
+        self.learnt = [at for at in range(len(self.prompts)) if at not in self.held_out]
+
+    def run(self, kind: type[M]) -> M:
+        """What `fit` does."""
+        options = self.options
+        if options.max_harm is None:
+            return self.train(kind)
+        # A model that it can't steer, and a lack of examples, are refused before the long work.
+        self._blank(kind)
+        _ = self.examples
+        with self._running() as engine:
+            report = FitReport(
+                self._measuring.unsteered,
+                tried=[],
+                chosen=None,
+                max_harm=float(options.max_harm),
+                check=", ".join(scorer.name for scorer in options.scorers) or None,
+                sources={},
+                provenance=engine.model.provenance(),
+                judged=describe_limit(options.max_new_tokens),
+                left_out=self._measuring.left_out,
+                method=kind.__name__,
             )
-    return [row.prompt for row in rows], dict(enumerate(rows)), {"yours": len(rows)}
+            if report.unsteered.keeping == 1:
+                raise FitError(report, None)
+            report = replace(report, sources=dict(self.targets.sources))
+            with self._learning(engine, kind) as learning:
+                if not learning.has_learnt:
+                    raise FitError(report, None)
+                report = replace(report, tried=[self._measuring.of(learning.best)])
+        helps = report.helps(report.tried[0])
+        method = replace(learning.best, report=replace(report, chosen=0 if helps else None))
+        if not (helps and report.is_within_budget):
+            raise FitError(report, method)
+        if not report.sees_losses:
+            warn(report.blind_spot)
+        if options.progress:
+            show(method.report)
+        return method
 
+    def train(self, kind: type[M]) -> M:
+        """A method of this kind, which is not measured."""
+        with self._running() as engine, self._learning(engine, kind) as learning:
+            if not learning.has_learnt:
+                raise FitError(None, None)
+            return learning.best
 
-def _train_within_budget(
-    training: TableTraining, report: FitReport, measure: Measure, *, has_practice: bool
-) -> FitReport:
-    """Train, and measure ever weaker tables until one is within the budget. That one is chosen if it helps."""
-    for _ in range(2 if has_practice and training.options.steps is None else 1):
-        before = training.best.bias
-        training.run(STEPS_WITH_PRACTICE if has_practice else STEPS)
-        if training.best.bias.equal(before):
-            break
-        report = replace(report, tried=[measure(1.0, training.best)])
-        if report.is_within_budget:
-            break
-    for scale in WEAKER_SCALES:
-        if report.tried and not report.is_within_budget:
-            weaker = replace(training.best, bias=scale * training.best.bias)
-            report = replace(report, tried=[*report.tried, measure(scale, weaker)])
-    is_accepted = report.is_within_budget and report.helps(report.tried[-1])
-    return replace(report, chosen=len(report.tried) - 1 if is_accepted else None)
+    @cached_property
+    def targets(self) -> Gathered:
+        """The rows to learn, and where their replies came from."""
+        options = self.options
+        with self._running() as engine:
+            if options.max_harm is None:
+                solved = self._solved
+                rows = {at: row for at, row in solved.rows.items() if at not in self.held_out}
+                found = solved._replace(rows=rows)
+                fill = self._fill if options.preserve is True else []
+            else:
+                requests = [self.prompts[at] for at in self.learnt]
+                given = {place: self.given[at] for place, at in enumerate(self.learnt) if at in self.given}
+                fill = self._fill if options.preserve is True else []
+                requests += [] if fill else self._fill
+                found = own_rows(engine, options, requests, given, self.examples)
+            preserved = preserved_rows(engine, [*self.preserved, *map(options.encoder, fill)])
+        if not found.rows:
+            raise InputError("Only held-out prompts got a reply. Hold out fewer, or give more prompts.")
+        found.rows.update(enumerate(preserved, start=max(found.rows) + 1))
+        found.sources["preserved"] = len(preserved)
+        return found._replace(sources=+found.sources)
 
+    @cached_property
+    def examples(self) -> list[TrainingRow]:
+        """The replies that show how the rule is kept: the user's, or else the first that are found."""
+        rows = [row for at, row in self._solved.rows.items() if at not in self.held_out]
+        return [row for row in rows if self.options.applies(row.prompt)]
 
-def _chosen(table: HeadBoost, report: FitReport, shown: bool) -> HeadBoost:
-    """The table at the chosen strength, with its report. A refusal holds the one that helps with the least harm."""
-    if not report.tried:
-        raise FitError(report, None)
-    at = report.least_harmful if report.chosen is None else report.chosen
-    table = replace(table, bias=report.tried[at or 0].scale * table.bias, report=replace(report, chosen=at))
-    if report.chosen is None:
-        raise FitError(report, table)
-    if not report.sees_losses:
-        warn(report.blind_spot)
-    if shown:
-        show(table.report)
-    return table
+    @cached_property
+    def _solved(self) -> Gathered:
+        """The user's replies, or else ones that pass. A fit that goes on to the model's own needs only a few."""
+        if any(self.options.applies(row.prompt) for row in self.given.values()):
+            return Gathered.of(self.given, "yours")
+        with self._running():
+            if self.options.max_harm is None:
+                return first_replies(self.options, dict(enumerate(self.prompts)), len(self.prompts))
+            return first_replies(self.options, {at: self.prompts[at] for at in self.learnt}, MOST_EXAMPLES)
+
+    @cached_property
+    def _fill(self) -> list[PromptLike]:
+        held_out = [self.encoded[at] for at in self.held_out]
+        return filling(self.options, [self.prompts[at] for at in self.learnt], held_out)
+
+    @cached_property
+    def _measuring(self) -> Measuring:
+        learnt = [*(self.encoded[at] for at in self.learnt), *self.preserved]
+        layouts = [self.prompts[at] for at in self.held_out]
+        return Measuring(self.options, *new_requests(self.options, self.prompts, layouts, learnt))
+
+    @contextmanager
+    def _running(self) -> Iterator[Engine]:
+        options = self.options
+        with (
+            running(options.model, fast=options.fast, memory_mb=options.memory_mb) as engine,
+            using_date(options.encoder.now),
+        ):
+            yield engine
+
+    @contextmanager
+    def _learning(self, engine: Engine, kind: type[M]) -> Iterator[Learning[M]]:
+        """Train. Whatever stops that, or the block, gets the best method so far."""
+        learning = Learning(engine, self.options, self._blank(kind))
+        rows = list(self.targets.rows.values())
+        # The held-out prompts of a report must not choose the method too.
+        solved = self._solved.rows if self.options.max_harm is None else {}
+        validation = [solved[at] for at in self.held_out if at in solved]
+        with learning.keeping_best():
+            learning.run(rows, validation, random.Random(int(self.options.seed)))
+            yield learning
+
+    def _blank(self, kind: type[M]) -> M:
+        """A method that changes nothing yet, and records what it is for."""
+        model = adapter_of(self.options.model)
+        wordings = wordings_of(self.encoded, self.options.span)
+        return replace(
+            blank_method(kind, model, [prompt.spans for prompt in self.encoded], self.options.span),
+            model=model.name_with_adapters,
+            fingerprint=fingerprint(model),
+            instruction=text_of(wordings[0]),
+            wordings=wordings,
+        )
+
+    def _given_rows(self, replies: Any) -> dict[int, TrainingRow]:
+        """The user's replies, checked and encoded. A fit that has a check finds its own in place of a None."""
+        options = self.options
+        is_listed = isinstance(replies, Iterable) and not isinstance(replies, str)
+        replies = list(replies) if is_listed else replies
+        if is_listed and len(self.prompts) == 1:  # One prompt may have several replies.
+            self.prompts *= len(replies)
+            self.encoded *= len(replies)
+        places = list(range(len(self.prompts)))
+        if is_listed and len(replies) == len(places) and options.scorers and options.max_harm is not None:
+            places = [at for at in places if replies[at] is not None]
+            replies = [replies[at] for at in places]
+            if not places:
+                return {}
+        prompts = [self.encoded[at] for at in places]
+        rows = given_rows(adapter_of(options.model), prompts, replies, options.chat, options.end_turn)
+        return dict(zip(places, rows, strict=True))
+
+    def _warn_of_failing_replies(self) -> None:
+        options = self.options
+        if not options.scorers or not options.end_turn:
+            return
+        model = adapter_of(options.model)
+        verdicts = {at: options.verdict(row.prompt, row.text(model)) for at, row in self.given.items()}
+        if failing := [at for at, verdict in verdicts.items() if verdict not in (PASSES, NOT_APPLICABLE)]:
+            warn(
+                f"{len(failing)} of your {len(verdicts)} replies fail the check, and the fit learns them all the same. "
+                f"The first is reply {failing[0]}, whose verdict is {verdicts[failing[0]]!r}. Mend those, or the check."
+            )

@@ -133,7 +133,7 @@ def train_lora(
     base = adapter_of(model)
     check_takes_lora(base)
     base.check_gradients()
-    rows = given_rows(base, prompts, replies, None, chat, end_turn=True)
+    rows = given_rows(base, prompts, replies, chat, end_turn=True)
     network, matrices = with_lora(base, rank, ALPHA, seed)
     rates = islice(repeat(learning_rate), steps)
     losses = []

@@ -8,7 +8,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from instrlens.engine import Steering, bind
 from instrlens.errors import InputError
 from instrlens.models import Adapter
 from instrlens.prompts import (
@@ -23,15 +22,27 @@ from instrlens.prompts import (
 from instrlens.steering import check_paired, pair_up
 
 
-class TrainingRow(NamedTuple):
-    """A prompt and a reply, with a weight for each of the reply's tokens.
+class OwnTokens(NamedTuple):
+    """The unsteered model's likeliest tokens at some positions, their log-probabilities, and each position's weight."""
 
-    The reply is to be made likely or, if `preserved`, kept as likely as it was.
+    tokens: Int[Tensor, "own top"]
+    log_probs: Float[Tensor, "own top"]
+    weights: Float[Tensor, " own"]
+
+
+class TrainingRow(NamedTuple):
+    """A prompt and a reply.
+
+    Attributes:
+        weights: How much each of the reply's tokens is to be made likely.
+        own: The distribution to keep at each token whose weight is 0.
+        preserved: The rule leaves this request alone.
     """
 
     prompt: Encoded
     reply: Int[Tensor, " new"]
     weights: Float[Tensor, " new"]
+    own: OwnTokens | None = None
     preserved: bool = False
 
     @classmethod
@@ -56,7 +67,7 @@ class TrainingRow(NamedTuple):
 
 
 def given_rows(
-    model: Adapter, prompts: Any, replies: Any, steer: Steering | None, chat: bool | None, end_turn: bool
+    model: Adapter, prompts: Any, replies: Any, chat: bool | None, end_turn: bool
 ) -> list[TrainingRow]:
     """The user's prompts and replies, checked and encoded."""
     check_paired("replies", prompts, replies)
@@ -66,9 +77,7 @@ def given_rows(
             raise InputError(
                 f"Reply {index} is {reprlib.repr(reply):.60}. Give each reply as text that isn't empty."
             )
-    encoded, targets = pair_up(
-        model.encoder(chat), prompts, replies, lambda one: bind(steer, model, [one.spans]), are_replies=True
-    )
+    encoded, targets = pair_up(model.encoder(chat), prompts, replies, are_replies=True)
     if not encoded:
         raise InputError("There is nothing to fit. Give some prompts, and a reply for each.")
     both = zip(encoded, targets, strict=True)

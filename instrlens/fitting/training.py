@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,9 +13,11 @@ from torch import Tensor
 from instrlens.engine import Edits, Engine, backward_bytes
 from instrlens.errors import ModelError
 from instrlens.fitting.rows import TrainingRow
-from instrlens.steering import divergence, reply_logits, token_log_probs
+from instrlens.steering import reply_logits
 
 BATCH = 8  # Replies in a step. Half as many preserved ones come with them.
+BODY_WEIGHT = 20.0  # A reply has far more tokens of its own than of the rule's.
+LEAST_REST = 1e-6  # A smaller probability is lost in rounding.
 Parameter = Float[Tensor, "..."]
 
 
@@ -22,8 +25,8 @@ Parameter = Float[Tensor, "..."]
 class Trainer:
     """Trains `parameters`, which act through the model's modules or through the `edits` of some rows.
 
-    The loss is the replies' mean negative log-probability a token, plus `preserve_weight` times the mean divergence
-    from the unedited model along the preserved replies.
+    The loss is the taught tokens' negative log-probability, plus `preserve_weight` times the divergence from the
+    unedited model: along the preserved replies, and `BODY_WEIGHT` times along the others. Each is a weighted mean.
     """
 
     engine: Engine
@@ -53,28 +56,30 @@ class Trainer:
 
     def loss(self, rows: Sequence[TrainingRow]) -> float:
         """The loss of some rows. If gradients are on, each parameter gets its own."""
-        totals = [sum(float(row.weights.sum()) for row in rows if row.preserved == kind) for kind in (0, 1)]
+        rows = sorted(rows, key=lambda row: row.n_tokens)
+        total_weight = sum(float(row.weights.sum()) for row in rows) or 1.0
+        own_weights = defaultdict[bool, float](float)
+        for row in rows:
+            own_weights[row.preserved] += 0 if row.own is None else float(row.own.weights.sum())
         gradients = [torch.zeros_like(parameter) for parameter in self.parameters]
 
         def run(some: Sequence[int], _prefix: object) -> list[float]:
             part = [rows[at] for at in some]
             steered = reply_logits(self.engine, [(row.prompt, row.reply) for row in part], self.edits(part))
-            preserved = [(row.prompt, row.reply) for row in part if row.preserved]
-            with torch.no_grad():
-                unsteered = iter(reply_logits(self.engine, preserved, Edits()) if preserved else ())
             loss = torch.zeros(())
             for row, logits in zip(part, steered, strict=True):
-                if row.preserved:
-                    loss = (
-                        loss
-                        + self.preserve_weight / totals[1] * divergence(next(unsteered), logits).sum().cpu()
-                    )
-                else:
-                    loss = loss - 1 / totals[0] * (row.weights * token_log_probs(logits, row.reply)).sum()
+                log_probs = logits.float().log_softmax(dim=-1)
+                found = log_probs[torch.arange(len(row.reply)), row.reply].cpu()
+                loss = loss - (row.weights * found).sum() / total_weight
+                if row.own is not None:
+                    places = (row.weights == 0).nonzero()
+                    moved = _divergence(row.own.log_probs, log_probs[places, row.own.tokens].cpu())
+                    weight = self.preserve_weight * (1 if row.preserved else BODY_WEIGHT)
+                    loss = loss + weight * (row.own.weights / own_weights[row.preserved] * moved).sum()
             if loss.requires_grad:
                 # Not `backward`: a part that runs out of memory is tried again, and must have added nothing.
-                found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-                for gradient, more in zip(gradients, found, strict=True):
+                added = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+                for gradient, more in zip(gradients, added, strict=True):
                     gradient += more
             return [float(loss.detach()) / len(some)] * len(some)
 
@@ -92,6 +97,12 @@ class Trainer:
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient
         return loss
+
+
+def _divergence(own: Float[Tensor, "pos top"], steered: Float[Tensor, "pos top"]) -> Float[Tensor, " pos"]:
+    """KL(own ‖ steered), from the log-probabilities of a few tokens. All the other tokens count as one."""
+    own_rest, steered_rest = ((1 - side.exp().sum(dim=-1)).clamp(min=LEAST_REST) for side in (own, steered))
+    return (own.exp() * (own - steered)).sum(dim=-1) + own_rest * (own_rest / steered_rest).log()
 
 
 def _batches(rows: Sequence[TrainingRow], size: int, rng: random.Random) -> Iterator[list[TrainingRow]]:

@@ -12,7 +12,7 @@ from instrlens.scoring.examples import (
     system_text,
     transcript,
 )
-from instrlens.scoring.harm import ANY_REPLY, measure_harm
+from instrlens.scoring.harm import ANY_REPLY, is_sound, measure_harm
 from instrlens.scoring.questions import (
     OPEN,
     Questions,

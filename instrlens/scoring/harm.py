@@ -54,7 +54,7 @@ def measure_harm(
         if question and question.answer and not (is_rewritten and question.kind == ENGLISH)
     ]
     sound = np.array(
-        [[_is_sound(prompt, reply) for reply in pair] for prompt, pair in zip(prompts, pairs, strict=True)]
+        [[is_sound(prompt, reply) for reply in pair] for prompt, pair in zip(prompts, pairs, strict=True)]
     )
     losses = _lost(RIGHT_ANSWERS, right) + _lost("sound replies", sound.tolist())
     comparable = [pairs[at] for at in np.flatnonzero(sound.all(axis=1) & ~rewritten)]
@@ -72,8 +72,8 @@ def _pairs(unsteered: Trial, steered: Trial) -> list[Pair]:
     return list(zip(unsteered.replies, steered.replies, strict=True))
 
 
-def _is_sound(prompt: Encoded, reply: ScoredReply) -> bool:
-    """A verdict doesn't tell this where the rule doesn't apply."""
+def is_sound(prompt: Encoded, reply: ScoredReply) -> bool:
+    """Whether a reply neither loops, recites nor is broken. A verdict doesn't tell where the rule doesn't apply."""
     return not reply.flags and not is_broken(reply.text, instruction_in(prompt))
 
 

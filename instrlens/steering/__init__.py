@@ -44,6 +44,7 @@ from instrlens.steering.reading import (
     divergence,
     encode_all,
     encode_each,
+    in_batches,
     last_residuals,
     log_prob,
     pair_up,
@@ -52,4 +53,5 @@ from instrlens.steering.reading import (
 )
 from instrlens.steering.saving import METHOD, Recipe, to_recipe
 from instrlens.steering.task_vector import TaskVector
+from instrlens.steering.trainable import Trainable, blank_method
 from instrlens.steering.vsteer import VSteer

@@ -1,9 +1,8 @@
-"""What a fit measures of its own table."""
+"""What a fit measures of its own method."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 from html import escape
-from itertools import cycle, islice
 from typing import ClassVar
 
 import numpy as np
@@ -11,27 +10,38 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from instrlens.errors import FitError
-from instrlens.results import MARK, Provenance, Result, colour, model_notes, short_name, styled, text_table
+from instrlens.results import (
+    MARK,
+    Provenance,
+    Result,
+    colour,
+    model_notes,
+    short_name,
+    styled,
+    text_table,
+    wrapped,
+)
 from instrlens.stats import difference_interval, wilson
+from instrlens.steering.losses import FEWEST_BEFORE, RIGHT_ANSWERS, Loss, harm_of
 
-LEAST_GAIN = 0.25  # The share of the unsteered failures that a table must remove, to count as a help.
+LEAST_GAIN = 0.25  # The share of the unsteered failures that a method must remove, to count as a help.
 FEWEST_FAILURES = 4  # With fewer on the held-out prompts, a gain there can't be told from chance.
-FEWEST_RIGHT = 10  # With fewer right answers unsteered, a loss of them can't be told from chance.
-# The places of the strengths' labels, which differ since their points often coincide.
-CORNERS = ("top left", "bottom left", "top center", "bottom center")
 
 
 @dataclass(frozen=True)
 class ScaleResult:
-    """The greedy replies under one strength of a table, each as a yes or a no. None was learnt from.
+    """The greedy replies under a method, each as a yes or a no. None was learnt from.
 
     Attributes:
-        scale: What the fitted table was multiplied by. It is 0 for the unsteered model.
+        scale: 1 for the method, and 0 for the unsteered model. An older report may have weaker tables too.
         kept: For each held-out prompt, whether the reply passes. Those that the rule doesn't apply to are left out.
         kept_on_questions: The same for each question. It is empty with no check, or with `preserve=True`.
         right: For each question, whether the reply holds its answer.
-        unsound: For each of all those replies, whether it loops, recites the instruction or is broken.
-        verdicts: For each of them, its verdict under the rule. A report of version 1 has none.
+        unsound: For each reply, whether it loops, recites the instruction or is broken.
+        verdicts: For each reply, its verdict under the rule. A report of version 1 has none.
+        kept_on_open: As `kept_on_questions`, for each open request.
+        rules: If there are several rules, whether each reply passes, for each rule and wherever it applies.
+        losses: What is lost against the unsteered model. A report before version 3 has none.
     """
 
     scale: float
@@ -40,46 +50,50 @@ class ScaleResult:
     right: list[bool]
     unsound: list[bool]
     verdicts: list[str] = field(default_factory=list)
+    kept_on_open: list[bool] = field(default_factory=list)
+    rules: dict[str, list[bool]] = field(default_factory=dict)
+    losses: list[Loss] = field(default_factory=list)
 
     @property
     def keeping(self) -> float | None:
-        """The mean of the rates at which the rule is kept. None if neither was measured."""
-        rates = [np.mean(kept) for kept in (self.kept, self.kept_on_questions) if kept]
+        """The mean of the rates at which the rule is kept. None if none was measured."""
+        rates = [np.mean(kept) for kept in (self.kept, self.kept_on_questions, self.kept_on_open) if kept]
         return float(np.mean(rates)) if rates else None
 
     def harm(self, unsteered: "ScaleResult") -> float:
-        """The share of right answers that is lost, or the rise in the share of unsound replies if that is more."""
-        lost = (sum(unsteered.right) - sum(self.right)) / max(sum(unsteered.right), FEWEST_RIGHT)
+        """The greatest of the losses. In an older report, those are of right answers and of sound replies."""
+        if self.losses:
+            return harm_of(self.losses)
+        lost = (sum(unsteered.right) - sum(self.right)) / max(sum(unsteered.right), FEWEST_BEFORE)
         return max(lost, (sum(self.unsound) - sum(unsteered.unsound)) / len(self.unsound))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FitReport(Result):
-    """What a fitted table does to the rule and to right answers, on requests that it didn't learn from.
+    """What a fitted method does to the rule and to the replies, on requests that it didn't learn from.
 
-    It holds no prompt, and of the replies only the form that they share.
+    It holds no request and no reply.
 
     Attributes:
-        unsteered: The model's replies with no table, each as a yes or a no.
-        tried: The same for each strength that was tried, with its `scale`.
-        chosen: The place in `tried` of the table. None if no strength both helps and is within the budget. A
-            refused table's own report has the place of its strength.
-        max_harm: That budget.
-        check: The name of the check, or the form that all the given replies share. With neither, the rule counts as
-            kept by a reply that follows the given one further than the unsteered reply does, or to its end.
+        unsteered: The model's own replies, each as a yes or a no.
+        tried: The same under the method, with its `losses`. It is empty if the fit ended before it had one.
+        chosen: The method's place in `tried`. None if it doesn't help, and in the report of a refusal.
+        max_harm: The budget.
+        check: The name of the check. With none, the rule is not measured.
         sources: How many of the fit's replies came from where.
         provenance: The model and the library versions behind it.
-        table: A digest of the chosen table, by which a changed one is noticed.
+        table: A digest of the method, by which a changed one is noticed.
         judged: How much of each reply was judged, in words. A report of version 1 doesn't say.
         left_out: How many held-out prompts and questions were not measured, for each reason.
+        method: The kind of method.
 
     Examples:
         >>> boost = il.HeadBoost.fit(model, prompts, check=is_french)
-        >>> boost.report.harm, boost.report.to_frame()
+        >>> boost.report.harm, boost.report.to_frame(), boost.report.losses
     """
 
     format: ClassVar[str] = "instrlens.fit_report"
-    format_version: ClassVar[int] = 2
+    format_version: ClassVar[int] = 3
 
     unsteered: ScaleResult
     tried: list[ScaleResult]
@@ -91,73 +105,80 @@ class FitReport(Result):
     table: str = ""
     judged: str = ""
     left_out: dict[str, int] = field(default_factory=dict)
+    method: str = "HeadBoost"
+
+    @property
+    def losses(self) -> list[Loss]:
+        """Each share that the method loses, with its interval."""
+        return self.tried[self.chosen or 0].losses if self.tried else []
 
     @property
     def harm(self) -> float | None:
-        """The share of right answers that the chosen table loses, or its rise in unsound replies if that is more.
+        """The greatest of the losses. None if the method is not chosen, or if the questions can show no loss."""
+        return self._harm if self.chosen is not None and self.sees_losses else None
 
-        It is None if no table was chosen, or if the questions can show no loss.
-        """
-        is_known = self.chosen is not None and self.sees_losses
-        return self.tried[self.chosen or 0].harm(self.unsteered) if is_known else None
+    @property
+    def _harm(self) -> float:
+        return self.tried[self.chosen or 0].harm(self.unsteered)
 
     @property
     def is_within_budget(self) -> bool:
-        """Whether the last strength that was tried does no more harm than `max_harm`."""
-        return bool(self.tried) and self.tried[-1].harm(self.unsteered) <= self.max_harm
+        """Whether the method does no more harm than `max_harm`."""
+        return bool(self.tried) and self._harm <= self.max_harm
 
     @property
-    def least_harmful(self) -> int | None:
-        """The place in `tried` of the strength that helps with the least harm. None if none helps."""
-        helping = [at for at, tried in enumerate(self.tried) if self.helps(tried)]
-        return min(helping, key=lambda at: self.tried[at].harm(self.unsteered), default=None)
+    def _n_right(self) -> int:
+        """How many of the unsteered model's right answers count toward the harm."""
+        if not self.losses:
+            return sum(self.unsteered.right)
+        return sum(loss.n for loss in self.losses if loss.measure == RIGHT_ANSWERS)
 
     @property
     def sees_losses(self) -> bool:
         """Whether the unsteered model answers enough questions rightly for a loss of them to show."""
-        return sum(self.unsteered.right) >= FEWEST_RIGHT
+        return self._n_right >= FEWEST_BEFORE
 
     @property
     def blind_spot(self) -> str:
         """What to tell a user if it doesn't."""
         return (
-            f"The unsteered model answers only {sum(self.unsteered.right)} of {len(self.unsteered.right)} questions "
-            "rightly under this instruction, so the table's harm is not known. Pass questions= that it can answer, as "
-            "in {'Who wrote Hamlet?': 'Shakespeare'}."
+            f"Under this instruction, the unsteered model has a right answer that can be compared for only "
+            f"{self._n_right} of {len(self.unsteered.right)} questions, so the harm is not known. Pass questions= "
+            "that it can answer, as in {'Who wrote Hamlet?': 'Shakespeare'}."
         )
 
     def helps(self, tried: ScaleResult) -> bool:
-        """Whether a strength removes enough of the unsteered failures to keep the rule.
+        """Whether a method removes enough of the unsteered failures to keep the rule.
 
         Args:
-            tried: One of `tried`. If the rule itself was not measured, the whole table counts as a help.
+            tried: One of `tried`. If the rule itself was not measured, it counts as a help.
 
         Returns:
             Whether it does so in the mean, and on the held-out prompts alone if several of those failed.
         """
         before = self.unsteered.keeping
-        if (self.check is None or before is None) and tried.scale == 1:
+        if self.check is None or before is None:
             return True
-        if before is None or tried.keeping is None:
-            return False
         failures = self.unsteered.kept.count(False)
         if failures >= FEWEST_FAILURES and failures - tried.kept.count(False) < LEAST_GAIN * failures:
             return False
-        return tried.keeping - before >= LEAST_GAIN * (1 - before)
+        return (tried.keeping or 0) - before >= LEAST_GAIN * (1 - before)
 
     def _measures(self, tried: ScaleResult) -> dict[str, list[bool]]:
-        kept = "rule kept" if self.check else "follows your reply"
+        kept = "rule kept" if self.check else "follows your reply"  # Only an older report has the second.
         measures = {
             f"{kept}, on held-out prompts": tried.kept,
             "rule kept, on the questions": tried.kept_on_questions,
-            "right answers": tried.right,
+            "rule kept, on open requests": tried.kept_on_open,
+            **{f"passes of {rule!r}": passes for rule, passes in tried.rules.items()},
+            RIGHT_ANSWERS: tried.right,
             "loops, recites or is broken": tried.unsound,
             "cut off": [verdict == "cut_off" for verdict in tried.verdicts],
         }
         return {name: values for name, values in measures.items() if values}
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each strength and measure: its rate and its change from unsteered, with 95% intervals."""
+        """A row for each measure, unsteered and steered: its rate and its change, with 95% intervals."""
         before = self._measures(self.unsteered)
         rows = []
         for at, tried in enumerate([self.unsteered, *self.tried], -1):
@@ -171,20 +192,25 @@ class FitReport(Result):
 
     @cached_property
     def _rates(self) -> pd.DataFrame:
-        """Each measure against each strength, as text."""
+        """Each measure, unsteered and steered, as text."""
         frame = self.to_frame()
         cells = [f"{row.count}/{row.n} [{row.low:.0%}, {row.high:.0%}]" for row in frame.itertuples()]
-        labels = [self._label(row.scale, row.chosen) for row in frame.itertuples()]
-        shown = frame.assign(cell=cells, label=labels)
+        shown = frame.assign(cell=cells, label=frame["scale"].map(self._label))
         table = shown.pivot_table("cell", "measure", "label", aggfunc="first", sort=False)
         return table.rename_axis(index=None, columns=None)
 
+    def _label(self, scale: float) -> str:
+        if not scale:
+            return "unsteered"
+        if len(self.tried) == 1:
+            return self.method
+        is_chosen = self.chosen is not None and self.tried[self.chosen].scale == scale
+        return f"{self.method} × {scale:g}{' (chosen)' if is_chosen else ''}"
+
     def _opening(self) -> list[str]:
-        sources = ", ".join(f"{count} {source}" for source, count in self.sources.items())
+        sources = "; ".join(f"{count} {source}" for source, count in self.sources.items()) or "none learnt"
         judged = (
-            f"The rule is judged by {self.check}."
-            if self.check
-            else "Pass check= to measure the rule itself."
+            f"The rule is judged by {self.check}." if self.check else "The rule is not measured: pass check=."
         )
         lines = [f"A fit on {self.provenance.model}. Replies: {sources}. {judged}"]
         lines += [f"Requests {reason} are not counted: {count}." for reason, count in self.left_out.items()]
@@ -193,90 +219,64 @@ class FitReport(Result):
         judging = f", judging {self.judged}" if self.judged else ""
         return [*lines, f"On requests that it didn't learn from{judging}, with 95% intervals:"]
 
+    def _lost(self) -> list[str]:
+        """The losses, as a line if there are any."""
+        shares = [f"{one.measure} {one.share:.0%} [{one.low:.0%}, {one.high:.0%}]" for one in self.losses]
+        return [f"Lost: {'; '.join(shares)}."] if shares else []
+
     def _finding(self) -> str:
-        return "\n".join([*self._opening(), self._rates.to_string(col_space=21), self._verdict()])
+        return "\n".join(
+            [*self._opening(), self._rates.to_string(col_space=21), *self._lost(), self._verdict()]
+        )
 
     def _summary_html(self) -> str:
         table = text_table(["", *self._rates.columns], self._rates.itertuples())
         opening = escape(" ".join(self._opening()))
+        lost = "".join(f"<p>{escape(line)}</p>" for line in self._lost())
         notes = escape("".join(f"\n{note}" for note in model_notes(self)))
-        return f"<p>{opening}</p>{table}<p><b>{escape(self._verdict())}</b>{notes}</p>"
-
-    @staticmethod
-    def _label(scale: float, is_chosen: bool) -> str:
-        return "unsteered" if not scale else f"table × {scale:g}{' (chosen)' if is_chosen else ''}"
+        return f"<p>{opening}</p>{table}{lost}<p><b>{escape(self._verdict())}</b>{notes}</p>"
 
     def _verdict(self) -> str:
-        budget = f"{self.max_harm:.0%}"
-        if self.chosen is not None and not self.sees_losses:
-            return self.blind_spot
-        if self.chosen is not None:
-            changes = np.subtract(self.tried[self.chosen].right, self.unsteered.right, dtype=float)
-            low, high = difference_interval(changes, seed=0)
-            return (
-                f"Right answers change by {100 * changes.mean():+.0f} points ({100 * low:+.0f} to "
-                f"{100 * high:+.0f}). The harm is {max(self.harm or 0, 0):.0%}, of a budget of {budget}."
-            )
         if not self.tried and self.unsteered.keeping != 1:
             return FitError.NOTHING_LEARNT
         if not self.tried:
             return "The unsteered model keeps the rule every time. Give prompts on which it fails, and hold out more."
-        if self.least_harmful is None:
-            return (
-                "No table helps. Give more prompts, or more steps. Solved examples in the prompt, or a larger model, "
-                "may serve better."
-            )
-        harm = self.tried[self.least_harmful].harm(self.unsteered)
+        others = "Solved examples in the prompt, or a larger model, may serve better."
+        if self.chosen is None and not self.helps(self.tried[0]):
+            return f"The {self.method} doesn't help. Give more prompts, or more steps. {others}"
+        if self.is_within_budget and not self.sees_losses:
+            return self.blind_spot
+        worst = max(self.losses, key=lambda loss: loss.weight * loss.share, default=None)
+        cause = f", in {worst.measure}" if worst and self._harm > 0 else ""
+        finding = f"The harm is {max(self._harm, 0):.0%}{cause}, of a budget of {self.max_harm:.0%}."
+        if self.is_within_budget:
+            return finding
         return (
-            f"No table both helps and stays within the budget of {budget} harm: the least that one does is "
-            f"{harm:.0%}. Solved examples in the prompt, or a larger model, may serve better. To accept the "
-            f"cost, pass max_harm={np.ceil(100 * harm) / 100:g} or more. If the rule should leave everyday "
-            "questions alone, pass preserve=True. If it forbids their answers, or changes their language, pass "
-            "questions= of your own."
+            f"{finding} {others} To accept the cost, pass max_harm={np.ceil(100 * self._harm) / 100:g} or more. If "
+            "the rule should leave everyday questions alone, pass preserve=True. If it asks for other words or shorter "
+            "replies, give a check= that rejects the old ones, or questions= of your own."
         )
-
-    def _unsound_note(self, tried: ScaleResult) -> str:
-        """Why a point above the budget's line may be over the budget all the same."""
-        rise = (sum(tried.unsound) - sum(self.unsteered.unsound)) / len(tried.unsound)
-        return f", {np.mean(tried.unsound):.0%} unsound" if rise > self.max_harm else ""
 
     def plot(self) -> Figure:
-        """The trade-off: the rule kept against right answers, at each strength, with the budget."""
-        points = [*self.tried, self.unsteered]
-        names = [
-            self._label(one.scale, at == self.chosen) + self._unsound_note(one)
-            for at, one in enumerate(points)
-        ]
-        right = np.array([np.mean(one.right) for one in points])
-        low, high = wilson([sum(one.right) for one in points], len(self.unsteered.right))
-        keeping = [one.keeping or 0 for one in points]
+        """Each rate, unsteered and steered, with its 95% interval."""
+        frame = self.to_frame()
         figure = Figure()
-        figure.add_scatter(
-            x=keeping,
-            y=right,
-            error_y={"array": high - right, "arrayminus": right - low, "thickness": 1},
-            text=names,
-            textposition=[*islice(cycle(CORNERS), len(self.tried)), "middle right"],
-            cliponaxis=False,
-            mode="markers+text",
-            marker={"color": colour(0), "size": 10},
-            name="a strength, with its 95% interval",
-            customdata=np.stack([low, high], axis=1).tolist(),
-            hovertemplate="<b>%{text}</b><br>rule kept: %{x:.0%}<br>right answers: %{y:.0%}<br>"
-            "95% interval: %{customdata[0]:.0%} to %{customdata[1]:.0%}<extra></extra>",
+        for at, (scale, rows) in enumerate(frame.groupby("scale", sort=False), -1):
+            figure.add_scatter(
+                x=rows["rate"],
+                y=[wrapped(measure) for measure in rows["measure"]],
+                error_x={"array": rows["high"] - rows["rate"], "arrayminus": rows["rate"] - rows["low"]},
+                mode="markers",
+                orientation="h",
+                marker={"color": colour(at) if scale else MARK, "size": 9},
+                name=self._label(scale),
+                customdata=rows[["count", "n", "low", "high"]].to_numpy().tolist(),
+                hovertemplate="%{y}: %{customdata[0]} of %{customdata[1]}<br>"
+                "95% interval: %{customdata[2]:.0%} to %{customdata[3]:.0%}",
+            )
+        figure.update_xaxes(
+            title="share of replies, with its 95% interval", tickformat=".0%", range=(-0.03, 1.03)
         )
-        figure.add_scatter(
-            x=[-0.05, 1.15],
-            y=[right[-1] * (1 - self.max_harm)] * 2,
-            mode="lines",
-            line={"color": MARK, "dash": "dash"},
-            name=f"the budget, {self.max_harm:.0%} fewer right answers",
-            hovertemplate="fewest right answers within the budget: %{y:.0%}<extra></extra>",
-        )
-        ticks = {"tickformat": ".0%", "tickvals": np.linspace(0, 1, 6)}
-        kept = "rule kept" if self.check else "follows your reply"
-        note = " (not measured: no prompt was held out)" if self.unsteered.keeping is None else ""
-        figure.update_xaxes(ticks, title=kept + note, range=(-0.05, 1.15))
-        figure.update_yaxes(ticks, title="right answers", range=(-0.1, 1.1))
-        title = f"{short_name(self.provenance.model)}: what the table gains and costs"
-        return styled(figure, title)
+        figure.update_yaxes(autorange="reversed")
+        figure.update_layout(scattermode="group", scattergap=0.6)
+        return styled(figure, f"{short_name(self.provenance.model)}: what the {self.method} gains and costs")

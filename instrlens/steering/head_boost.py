@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,17 +14,14 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 from typing_extensions import Self
 
-from instrlens.engine import Edits, Model, Scores
+from instrlens.engine import Edits, Scores
 from instrlens.errors import InputError
 from instrlens.models import Adapter, Shape
-from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask
+from instrlens.prompts import SpanMask
 from instrlens.results import map_figure
 from instrlens.steering.attention_method import Amount, AttentionMethod, AttentionSite
 from instrlens.steering.fitted import FittedMethod
 from instrlens.steering.profiling import rank_heads
-
-if TYPE_CHECKING:
-    from instrlens.scoring import Check, Questions, Rule
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,8 +37,8 @@ class HeadBoost(FittedMethod, AttentionMethod):
             `il.Lens(model).layer_kinds`.
         model: The name of the model that it was fitted on.
         fingerprint: A few of that model's logits, by which other weights are noticed.
-        losses: The held-out loss before the fit and at each check. The table is that of the lowest, times the
-            scale that `report` chose.
+        losses: With `max_harm=None`, the held-out loss before the fit and at each check. The table is that of the
+            lowest.
         instruction: The text that it was fitted for, or the shortest of several. It refuses to steer any that it
             wasn't fitted for. None, as in a `transferable` copy, steers whichever is marked.
         wordings: Each text that it was fitted for, as its passages and the turns that they stood in. A fit fills
@@ -60,6 +57,7 @@ class HeadBoost(FittedMethod, AttentionMethod):
     bias: Float[Tensor, "layer head"]
 
     _tensor_field = "bias"
+    _learning_rate = 0.5
 
     def __post_init__(self) -> None:
         if not isinstance(self.bias, Tensor) or self.bias.ndim != 2 or not self.bias.isfinite().all():
@@ -91,110 +89,6 @@ class HeadBoost(FittedMethod, AttentionMethod):
         values = np.full((len(self.layer_kinds or self.bias), self.bias.shape[1]), np.nan, np.float32)
         values[self.attention_layers] = self.bias.numpy()
         return values
-
-    @classmethod
-    def fit(
-        cls,
-        model: Model,
-        prompts: Sequence[PromptLike],
-        replies: str | Sequence[str] | None = None,
-        *,
-        check: Rule | Check | None = None,
-        teacher: Model | None = None,
-        max_harm: float | None = 0.1,
-        questions: Questions | None = None,
-        max_new_tokens: int | None = None,
-        seed: int = 0,
-        sparsity: float = 0.0,
-        preserve: Sequence[PromptLike] | bool = (),
-        preserve_weight: float = 1.0,
-        steps: int | None = None,
-        learning_rate: float = 0.5,
-        held_out: float | Sequence[int] = 0.125,
-        end_turn: bool = True,
-        span: str = INSTRUCTION,
-        chat: bool | None = None,
-        fast: bool = True,
-        memory_mb: float | None = None,
-        progress: bool = True,
-    ) -> HeadBoost:
-        """Learn a table under which the model keeps an instruction and still answers. No weight changes.
-
-        The fit measures its table on requests that it didn't learn from, and weakens it until its harm is within
-        `max_harm`. The measurements are the table's `report`.
-
-        Args:
-            model: The model to steer.
-            prompts: Prompts in any form, each with its instruction marked. A few dozen are enough.
-            replies: For each prompt, a reply that follows the instruction. Without a chat template, a space
-                parts it from the prompt. Leave them out to have the fit find replies that pass `check`.
-            check: A function from a reply's text to whether it keeps the rule, or an `il.Rule`. A rule's text is the
-                instruction of each chat that marks none. Where its `when` says no, it isn't counted or practised.
-            teacher: A larger model, which writes replies where this one finds none that pass.
-            max_harm: The budget: the share of the unsteered model's right answers that the table may lose. It also
-                bounds the rise in the share of replies that loop, recite or are broken. None learns from the
-                replies alone, and measures nothing.
-            questions: Your own questions, each with a word that a right reply holds, or a list of such words. A
-                third are practised, and the others measure the harm. None takes 256 everyday questions in English.
-            max_new_tokens: Judge only the first so many tokens of each reply that is gathered or measured. None reads
-                replies to their end. One that is cut off even so is counted apart, and is never a pass.
-            seed: Chooses the held-out prompts and the order of the others.
-            sparsity: A penalty on the table's absolute sum, which sets most heads to exactly 0. Try 0.001.
-            preserve: Other prompts with the instruction, whose answers should stay as they are unsteered. True
-                takes the practice questions, for a rule that leaves them alone.
-            preserve_weight: What divergence on those answers costs, against the loss on `replies`.
-            steps: The most Adam steps, each on eight replies. None is 40, or 64 if the fit adds practice.
-            learning_rate: Adam's first step size.
-            held_out: The share of prompts kept out, to tell when to stop. With 0, every step is taken. A list
-                gives the places of the prompts to keep out.
-            end_turn: Whether the turn ends after each reply. Pass False if they are only openings.
-            span: The name of the span to steer toward.
-            chat: Whether to use the chat template. None uses it if there is one.
-            fast: False runs the plain hook loop, one prompt at a time. So does a model on which the fast path can't
-                be exact, with a warning.
-            memory_mb: Working MiB to aim for, above the weights. None is 512, or a third of what a GPU has free.
-            progress: Whether to print the report, and show a progress bar once a stage has taken two seconds.
-
-        Returns:
-            The fitted method.
-
-        Raises:
-            FitError: The fit learnt nothing, or no table both helps and stays within the budget. Its `.result` is
-                then the table that helps with the least harm, with its report.
-            InputError: An option, a prompt or a reply is malformed, a prompt lacks the span, there are too few
-                prompts to hold one out, or too few replies pass. It is refused within `torch.inference_mode()` too.
-            ModelError: The model's attention can't be steered, memory runs out, or the loss is not finite.
-            Interrupted: On Ctrl-C, once something is learnt. Its `.result` is the best table so far, not measured.
-                Any other error from then on has that `.result` too.
-
-        Examples:
-            >>> prompts = [il.Prompt(instruction="Answer in brackets.", context=q) for q in questions]
-            >>> boost = il.HeadBoost.fit(model, prompts, ["[Paris]", "[blue]", ...])
-            >>> boost = il.HeadBoost.fit(model, chats, check=is_french)
-        """
-        # A fit measures its table, so it lies above this package.
-        from instrlens.fitting import FitOptions, fit_head_boost
-
-        options = FitOptions(
-            model=model,
-            check=check,
-            teacher=teacher,
-            max_harm=max_harm,
-            questions=questions,
-            max_new_tokens=max_new_tokens,
-            seed=seed,
-            sparsity=sparsity,
-            preserve=preserve,
-            preserve_weight=preserve_weight,
-            steps=steps,
-            learning_rate=learning_rate,
-            held_out=held_out,
-            end_turn=end_turn,
-            span=span,
-            progress=progress,
-            running={"chat": chat, "fast": fast, "memory_mb": memory_mb},
-        )
-        return fit_head_boost(cls, prompts, replies, options)
 
     def top(self, k: int) -> list[tuple[int, int]]:
         """Choose the most raised heads.

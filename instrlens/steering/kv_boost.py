@@ -59,6 +59,7 @@ class KVBoost(FittedMethod):
     tokens: Sequence[str]
 
     _tensor_field = "change"
+    _learning_rate = 0.015
 
     def __post_init__(self) -> None:
         change = self.change
