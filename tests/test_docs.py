@@ -27,7 +27,7 @@ def test_the_readmes_python_prints_what_its_comments_promise(tmp_path, monkeypat
     assert promised and len(promised) == code.count("print(")
     is_whole = bool(os.environ.get("INSTRLENS_SLOW"))
     if not is_whole:  # The default fit takes minutes.
-        code = code.replace("max_new_tokens=32", "max_harm=None, held_out=0, steps=6")
+        code = code.replace("max_new_tokens=32", "max_harm=None, held_out=0, steps=6, learning_rate=0.05")
     exec(code, {})
     report = il.load_method("captain.safetensors").report
     assert capsys.readouterr().out.replace(f"{report}\n", "").splitlines() == promised

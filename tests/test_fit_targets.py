@@ -13,6 +13,7 @@ from test_head_boost import TABLE, logits_under
 import instrlens as il
 from instrlens.engine import adapter_of, bind, running
 from instrlens.fitting import Fit, FitOptions, targets
+from instrlens.fitting.rows import TrainingRow
 from instrlens.fitting.splicing import Splice, find_splices
 from instrlens.fitting.training import Trainer
 from instrlens.steering import Generation
@@ -114,6 +115,17 @@ def test_a_prompt_with_none_for_its_reply_gets_the_models_own():
         saying(), replies, {Splice("Ahoy ", ""): 5}, check=lambda text: "Ahoy" in text, held_out=0
     )
     assert sources == {"yours": 3, "its own, spliced": 6}
+
+
+def test_examples_that_were_found_are_learnt_where_no_other_reply_passes():
+    model = saying()
+    fit = Fit(
+        list(map(chat, REQUESTS)),
+        None,
+        FitOptions(model=model, check=lambda text: "Hi" not in text, questions=QUESTIONS, held_out=0),
+    )
+    fit.examples = [TrainingRow.of(adapter_of(model), fit.encoded[0], "Bonjour", ends=True)]
+    assert fit.targets.sources == {"found as examples": 1, "left out, as no reply passed": 8}
 
 
 def test_requests_that_no_reply_passes_are_counted():

@@ -70,6 +70,11 @@ def own_rows(
     whole = _whole_replies(options, dict(enumerate(requests)), lacking, shown)
     found.rows.update(whole.rows)
     found.sources.update(whole.sources)
+    solved = {row.prompt.text: row for row in examples}
+    for at, prompt in prompts.items():
+        if at not in found.rows and prompt.text in solved:
+            found.rows[at] = solved[prompt.text]
+            found.sources["found as examples"] += 1
     found.sources["left out, as no reply passed"] = len(requests) - len(found.rows)
     # A long reply that is learnt whole must not outweigh the few tokens of many splices.
     rows = [row._replace(weights=row.weights / row.weights.sum().clamp(min=1)) for row in found.rows.values()]
