@@ -144,7 +144,13 @@ def in_compare(model, rule, **limit):
 def fit_report(model, rule, **options):
     """No step can change these models' replies, so the fit is refused, with what it measured before."""
     prompts = [chat(rule), [chat(rule)[0], {"role": "user", "content": "Hello."}]]
-    with warnings.catch_warnings(), pytest.raises(il.FitError) as caught:
+    with (
+        mock.patch("instrlens.fitting.requests.open_requests", lambda: ([], [])),
+        mock.patch("instrlens.fitting.requests.N_REQUESTS", 0),
+        mock.patch("instrlens.fitting.requests.FEWEST_BUILT_IN", 0),
+        warnings.catch_warnings(),
+        pytest.raises(il.FitError) as caught,
+    ):
         warnings.filterwarnings("ignore", ".*replies fail the check")
         il.HeadBoost.fit(model, prompts, "Hi.", check=rule, held_out=[0], steps=1, sparsity=1e6, **options)
     return caught.value.report
