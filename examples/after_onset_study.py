@@ -7,9 +7,11 @@ import argparse
 from functools import cache, partial
 from pathlib import Path
 
+import pandas as pd
 from rule_onsets import REQUESTS, is_french
 
 import instrlens as il
+from instrlens.stats import estimate_mean
 
 TASKS = {
     "world_knowledge": il.datasets.world_knowledge,
@@ -37,7 +39,16 @@ def kept(name, measure):
     path = args.out / Path(args.model).name / f"{name}.json"
     if not path.exists():
         measure().save(path)
-    print(f"\n{name}\n{il.load_result(path)}", flush=True)
+    result = il.load_result(path)
+    print(f"\n{name}\n{result}", flush=True)
+    return result
+
+
+def print_excess(rule, control):
+    """The layers whose patch gives the rule's reply the most nats beyond what it gives the control's, by request."""
+    gains = [pd.DataFrame(one.patched - one.clean[:, :1], one.pair_indices) for one in (rule, control)]
+    excess = estimate_mean((gains[0] - gains[1]).dropna(), seed=0)
+    print(pd.DataFrame(excess._asdict()).rename_axis("layer").nlargest(4, "value").round(1))
 
 
 def is_spanish(reply):
@@ -80,8 +91,8 @@ elif args.part == "tuning":
     # The control has a system turn that asks for nothing new, so it shows what tuning changed in any reply.
     control = il.datasets.from_rule(NEUTRAL, REQUESTS[:32:2], SPANISH)
     for site, span in [("resid_pre", "keyword"), ("attn_out", "all"), ("mlp_out", "all")]:
-        kept(f"rule {site}", partial(across, rule, is_spanish, site, span))
-        kept(f"control {site}", partial(across, control, is_not_spanish, site, span))
+        with_rule = kept(f"rule {site}", partial(across, rule, is_spanish, site, span))
+        print_excess(with_rule, kept(f"control {site}", partial(across, control, is_not_spanish, site, span)))
     kept("onset of the base", partial(onset, args.base, rule))
     kept("onset of the fine-tune", partial(onset, args.model, rule))
 else:

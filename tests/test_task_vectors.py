@@ -193,7 +193,7 @@ def test_the_window_is_the_longest_run_in_which_most_pairs_do_the_task():
         ((3, 3), (4, 5)),
         1,
     )
-    assert "only 4 pairs" in find_window(outcomes[:4], seed=0)["reason"]
+    assert "too few crossed pairs (4" in find_window(outcomes[:4], seed=0)["reason"]
     outcomes[10:] = 2
     assert (
         find_window(outcomes, seed=0)["reason"] == "the task alone moves in at most 50% of pairs, at layer 1"

@@ -189,7 +189,7 @@ def find_window(outcomes: Int[np.ndarray, "pair layer"], *, seed: int) -> dict[s
     """The fields of `TaskVectors` that say where the task alone moves."""
     none = {"window": None, "window_interval": None, "window_support": 0.0}
     if len(outcomes) < MIN_PAIRS:
-        return none | {"reason": f"only {len(outcomes)} pairs could be crossed, and it takes {MIN_PAIRS}"}
+        return none | {"reason": f"too few crossed pairs ({len(outcomes)}; at least {MIN_PAIRS} are needed)"}
     moves = outcomes == OUTCOMES["task"]
     rate = moves.mean(axis=0)
     window = _longest_majority(rate)
