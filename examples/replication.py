@@ -19,6 +19,7 @@ WORDINGS = {"paper": ({}, None), "easy": ({"wording": "plain", "shots": 6}, Fals
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--models", nargs="+", default=SMALL + LARGE)
 parser.add_argument("--tasks", nargs="+", default=TASKS)
+parser.add_argument("--wordings", nargs="+", default=list(WORDINGS), choices=WORDINGS)
 parser.add_argument("--max-pairs", type=int, default=16, help="The usable pairs at which a cell stops.")
 parser.add_argument("--out", type=Path, default=Path("out/replication"))
 args = parser.parse_args()
@@ -49,7 +50,7 @@ def usable(study):
 def measure(name, model, task):
     """The first wording that fills half of a cell, or else the fullest. The curves play no part in the choice."""
     tried = {}
-    for wording in WORDINGS:
+    for wording in args.wordings:
         first, most = caps(name, wording)
         tried[wording] = run(name, model, task, wording, first)
         if 2 <= usable(tried[wording]) < args.max_pairs:  # With fewer, the rest is not worth screening.

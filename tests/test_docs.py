@@ -28,6 +28,7 @@ def test_the_readmes_python_prints_what_its_comments_promise(tmp_path, monkeypat
     is_whole = bool(os.environ.get("INSTRLENS_SLOW"))
     if not is_whole:  # The default fit takes minutes.
         code = code.replace("max_new_tokens=32", "max_harm=None, held_out=0, steps=6, learning_rate=0.05")
+        code = code.replace("world_knowledge(24", "world_knowledge(2")
     exec(code, {})
     report = il.load_method("captain.safetensors").report
     assert capsys.readouterr().out.replace(f"{report}\n", "").splitlines() == promised

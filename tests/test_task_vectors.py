@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import plain_reference
@@ -232,3 +233,11 @@ def test_the_saved_result_of_a_real_model_has_its_findings():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(il.InputError, match=message):
         il.task_vectors(both("llama")[0], dataset("llama"), **options)
+
+
+def test_ctrl_c_in_the_tests_keeps_the_crossings(monkeypatch):
+    monkeypatch.setattr("instrlens.analyses.task_probes.run", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(il.Interrupted) as stopped:
+        il.task_vectors(both("llama")[0], dataset("llama"), layer=1, **RAW)
+    result = stopped.value.result
+    assert result.partial and result.n_pairs > 2 and result.layer is None and result.summary()

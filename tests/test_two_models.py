@@ -170,3 +170,15 @@ def test_a_study_gives_its_models_the_same_tokens(folder, tmp_path):
         study = il.run_study({"base": base}, {"d": pairs}, out=tmp_path, tokens_of=other, progress=False)
         formats.append(study.onsets[0].result.settings["prompt_format"])
     assert formats == ["<bos>...", il.encode(tuned, "...").text]
+
+
+def test_an_error_in_screening_holds_a_result_of_the_same_kind():
+    def check(reply, messages):
+        return 1 / ("dog" not in messages[-1]["content"]) > 0 and reply in own
+
+    model, tuned = both("llama")[0], both("llama", seed=1)[0]
+    pairs = il.datasets.from_rule("be brief and say the word", ["red cat", "owl sun", "the dog"])
+    own = {reply.text for reply in il.generate(tuned, [pair.base for pair in pairs], max_new_tokens=3)}
+    with pytest.raises(il.CheckError) as stopped:
+        il.patch_sites(model, pairs, source_model=tuned, check=check, max_new_tokens=3)
+    assert isinstance(stopped.value.result, il.SiteEffects) and stopped.value.result.partial
