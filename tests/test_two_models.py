@@ -181,4 +181,4 @@ def test_an_error_in_screening_holds_a_result_of_the_same_kind():
     own = {reply.text for reply in il.generate(tuned, [pair.base for pair in pairs], max_new_tokens=3)}
     with pytest.raises(il.CheckError) as stopped:
         il.patch_sites(model, pairs, source_model=tuned, check=check, max_new_tokens=3)
-    assert isinstance(stopped.value.result, il.SiteEffects) and stopped.value.result.partial
+    assert stopped.value.result.format == "instrlens.sites" and stopped.value.result.partial

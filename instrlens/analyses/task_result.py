@@ -156,9 +156,9 @@ class TaskVectors(ExperimentResult):
             return [f"No window: {self.reason}."]
         rates = self.rates["task"].value[self.window[0] : self.window[1] + 1]
         first, last = map(list, self.window_interval)
+        shares = " to ".join(dict.fromkeys(f"{rate:.0%}" for rate in (rates.min(), rates.max())))
         lines = [
-            f"Window: {self._caption}, in {rates.min():.0%} to {rates.max():.0%} of pairs "
-            f"(95% intervals: first layer {first}, last {last})"
+            f"Window: {self._caption}, in {shares} of pairs (95% intervals: first layer {first}, last {last})"
         ]
         if self.window_support < 0.95:
             lines.append(
