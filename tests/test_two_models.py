@@ -172,7 +172,11 @@ def test_a_study_gives_its_models_the_same_tokens(folder, tmp_path):
     assert formats == ["<bos>...", il.encode(tuned, "...").text]
 
 
-def test_an_error_in_screening_holds_a_result_of_the_same_kind():
+def test_an_error_in_screening_holds_a_result_of_the_same_kind(monkeypatch):
+    monkeypatch.setattr(
+        "instrlens.scoring.scorer.is_broken", lambda *_: False
+    )  # A random model writes noise.
+
     def check(reply, messages):
         return 1 / ("dog" not in messages[-1]["content"]) > 0 and reply in own
 
