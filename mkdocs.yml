@@ -49,6 +49,7 @@ nav:
       - mechanism.md
       - studies.md
       - audit.md
+      - fix.md
       - steering.md
       - head_boost.md
       - attach.md

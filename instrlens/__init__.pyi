@@ -35,6 +35,7 @@ from .errors import InstrlensError as InstrlensError
 from .errors import Interrupted as Interrupted
 from .errors import ModelError as ModelError
 from .evaluation import compare as compare
+from .evaluation import fix as fix
 from .evaluation import tune as tune
 from .explorer import explore as explore
 from .fitting import train_lora as train_lora

@@ -20,6 +20,7 @@ _FORMATS = {
     "instrlens.fit_report": "instrlens.steering:FitReport",
     "instrlens.tuning": "instrlens.evaluation:Tuning",
     "instrlens.comparison": "instrlens.evaluation:Comparison",
+    "instrlens.repairs": "instrlens.evaluation:Repairs",
     "instrlens.knockout": "instrlens.analyses:KnockoutResult",
     "instrlens.reader_heads": "instrlens.analyses:ReaderHeads",
     "instrlens.depth": "instrlens.analyses:DepthResult",
@@ -107,6 +108,9 @@ def _conditions(result: Any) -> Iterator[tuple[str, bool]]:
             yield "scores", bool(result.scores)
         case "theory":
             yield "curves", "state_coercion" in result.curves
+        case "repairs":
+            rules = [one.verdicts.keys() for one in result.repairs]
+            yield "verdicts", bool(rules) and all(one == rules[0] and result.rule in one for one in rules)
         case "tuning":
             yield from _task_conditions(result.task, [result.search])
         case "comparison":

@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import planted
+import pupil
 import pytest
 import tiny
 import torch
@@ -73,6 +74,13 @@ def command(monkeypatch, capsys):
 @pytest.fixture(scope="session")
 def smol():
     return il.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def pupil_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pupil")
+    pupil.train(folder)
+    return str(folder)
 
 
 @pytest.fixture(scope="session")

@@ -44,13 +44,6 @@ def few_questions():
 
 
 @pytest.fixture(scope="module")
-def pupil_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pupil")
-    pupil.train(folder)
-    return str(folder)
-
-
-@pytest.fixture(scope="module")
 def student(pupil_folder):
     return il.Lens(families.plain(pupil_folder), tokenizer=tiny.tokenizer())
 

@@ -14,6 +14,7 @@ from instrlens.cli.audit import audit, errors_apart
 from instrlens.cli.check import check
 from instrlens.cli.compare import compare
 from instrlens.cli.fit import fit
+from instrlens.cli.fix import fix
 from instrlens.cli.generate import generate
 from instrlens.cli.study import study
 from instrlens.cli.theory import theory
@@ -31,6 +32,7 @@ app.command()(check)
 app.command()(sites)
 app.command()(study)
 app.command()(audit)
+app.command()(fix)
 app.command()(fit)
 app.command()(generate)
 app.command()(compare)

@@ -42,6 +42,7 @@ def check_outputs(
     labels: Sequence[str] = (),
     checkpoint: Path | None = None,
     junit: Path | None = None,
+    method: Path | None = None,
 ) -> None:
     """Refuse, before any work, an output that can't be written or that would do harm.
 
@@ -53,14 +54,17 @@ def check_outputs(
         labels: Those under which the command may keep unfinished work beside both files.
         checkpoint: The folder of --checkpoint, if there is one.
         junit: The file of --junit, if it was given.
+        method: The file of --save-method, if it was given.
     """
     from instrlens.results import JUNIT, PAGE, check_writable, format_of
+    from instrlens.steering import METHOD
 
     paths = {}
     for flag, given, kinds in (
         ("--out", out, formats),
         ("--html", html, [PAGE]),
         ("--junit", junit, [JUNIT]),
+        ("--save-method", method, [METHOD]),
     ):
         if given is None:
             continue

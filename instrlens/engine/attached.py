@@ -3,7 +3,7 @@
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -47,6 +47,8 @@ class Attachment:
 class AttachedScope(Scope):
     """An attachment, as a value that can be entered any number of times."""
 
+    runs_all_layers = True
+
     def __init__(self, model: Adapter, attachment: Attachment) -> None:
         edits = attachment.edits(model, [None if attachment.names else {}])
         super().__init__(model, edits, key=uuid.uuid4().hex)
@@ -55,14 +57,6 @@ class AttachedScope(Scope):
     def _hooked(self) -> AbstractContextManager[None]:
         passes = _AttachedPasses(self.model, self._edits, self._seen, self)
         return following(self.model, passes, self, fused=True)
-
-    def _follow_passes(self, hooks: ExitStack) -> None:
-        """A transformers model runs all of its blocks, so only the two ends of its decoder need hooks."""
-        begin = ScopedHook(self._begin_pass, partial(self._may_begin, 0))
-        end = ScopedHook(lambda *_: self._end_pass(), self.is_passing)
-        hooks.enter_context(self.model.blocks[0].register_forward_pre_hook(begin, prepend=True))
-        for module in (self.model.blocks[-1], self.network.get_decoder()):  # The second is for an error.
-            hooks.enter_context(module.register_forward_hook(end, always_call=True))
 
     def _check_ended(self, reached: int) -> None:
         if not reached:

@@ -42,9 +42,9 @@ def compare(
         tasks: One task or many.
         methods: Names; by default "none", "instruction", "instaboost", "spotlight", "pasta", "random",
             "diffmean", "linear", "pcact", "pcdiff", "projection", "repeated", "examples" and "guidance". "gate",
-            "headboost", "vsteer" and "lora" run if they are named. A mapping may also give a label its own list of
-            method values to try. "instruction" always runs. By default, a method that a task can't run is left out
-            and named.
+            "headboost", "kvboost", "vsteer" and "lora" run if they are named. A mapping may also give a label its own
+            list of method values to try. "instruction" always runs. By default, a method that a task can't run is
+            left out and named.
         strengths: For some of the methods, the strengths to try, as in `{"instaboost": [3, 9]}`.
         n_test: Use at most this many test examples.
         questions: Unrelated questions, which each method answers at its chosen setting. Each maps to a word that a

@@ -145,7 +145,7 @@ class Evaluator:
         if not self.questions:
             return []
         # The task's scorer has nothing to say of these.
-        trial = self._evaluate(setting, self.asked, Scorer.of(lambda _: True), self.question_limit)
+        trial = self.evaluate(setting, self.asked, Scorer.of(lambda _: True), self.question_limit)
         return [
             Answer(question.request, question.answer, reply.text, bool(find_answer(question, reply.text)))
             for question, reply in zip(self.questions, trial.replies, strict=True)
@@ -155,7 +155,7 @@ class Evaluator:
         """Greedy replies to a split or a `part` of it, scored. Profiling needs only their success."""
         self.bar.set_description(f"{self.record.label}, {method}, {split}", refresh=False)
         examples = self.examples[split][part]
-        trial = self._evaluate(setting, examples, self.scorer, self.task.max_new_tokens)
+        trial = self.evaluate(setting, examples, self.scorer, self.task.max_new_tokens)
         replies = trial.replies if split == "profile" else self._with_quality(examples, trial.replies)
         if split == "test" and (constraints := self.scorer.constraints):
             both = zip(examples, replies, strict=True)
@@ -167,9 +167,10 @@ class Evaluator:
         described = self.record.label, method, split, setting.label, setting.strength, setting.layer
         return Trial(*described, replies, trial.seconds if split == "test" else None)
 
-    def _evaluate(
+    def evaluate(
         self, setting: Setting, examples: Sequence[Example], scorer: Scorer, max_new_tokens: int | None
     ) -> Trial:
+        """Greedy replies to any examples, under any scorer. They are written once, however many scorers judge them."""
         prompts = [self.prompt(example, setting) for example in examples]
         stop = [*self.task.stop, *setting.stops(self.encoder)]
         recipe = setting.key

@@ -1,4 +1,4 @@
-"""The settings of methods that are fitted or profiled first: the latent ones, HeadBoost, a LoRA and PASTA."""
+"""The settings of methods that are fitted or profiled first: the latent ones, the two fits, a LoRA and PASTA."""
 
 import base64
 import math
@@ -25,9 +25,12 @@ from instrlens.prompts import Encoded, as_reply, insert_tokens, wordings_of
 from instrlens.scoring import without_nan
 from instrlens.steering import (
     PASTA,
+    FittedMethod,
     HeadBoost,
+    KVBoost,
     LatentMethod,
     Random,
+    Trainable,
     continuation_tokens,
     from_recipe,
     last_residuals,
@@ -38,8 +41,8 @@ from instrlens.tasks import Example
 
 QUICK_PAIRS = 12
 NORM_PROMPTS = 8
-MOST_REPLIES = 64  # That a HeadBoost is fitted on.
-QUICK_STEPS = 16  # Of a HeadBoost in a quick comparison.
+MOST_REPLIES = 64  # That a method is fitted on.
+QUICK_STEPS = 16  # Of a fit in a quick comparison.
 PASTA_LAYERS = 6
 
 
@@ -141,8 +144,8 @@ class LatentGrid(Grid):
         return insert_tokens(prompt, len(prompt.tokens), continuation.tolist())
 
 
-class HeadBoostGrid(Grid):
-    """Multiples of one table, which is fitted on the train split's replies."""
+class FitGrid(Grid):
+    """Multiples of one `HeadBoost` or `KVBoost`, which is fitted on the train split's replies."""
 
     def check(self) -> None:
         task = self.evaluator.task
@@ -160,12 +163,14 @@ class HeadBoostGrid(Grid):
 
     def at(self, strength: float, like: Setting | None = None) -> Setting:
         label = f"{len(self.solved)} replies, scale {strength:g}"
-        return Setting.of(replace(self.fitted, bias=strength * self.fitted.bias), label, float(strength))
+        whole = Trainable(self.fitted)
+        return Setting.of(whole.with_values(strength * whole.values), label, float(strength))
 
     @cached_property
     def timed_fit(self) -> list[Any]:
-        """The table's recipe, or None if the fit learnt nothing, and the seconds that the fit took."""
+        """The method's recipe, or None if the fit learnt nothing, and the seconds that the fit took."""
         evaluator = self.evaluator
+        kind = KVBoost if self.kind == "kvboost" else HeadBoost
         # The comparison chooses a strength, and measures its harm.
         options: dict[str, Any] = {**self.options, "max_harm": None}
         options |= {"steps": QUICK_STEPS} if evaluator.options.quick else {}
@@ -174,26 +179,24 @@ class HeadBoostGrid(Grid):
             with running(evaluator.lens):  # The checks of a model's first use are not timed.
                 start = time.perf_counter()
                 try:
-                    boost = HeadBoost.fit(
-                        evaluator.lens, self.prompts, self.replies, progress=False, **options
-                    )
+                    boost = kind.fit(evaluator.lens, self.prompts, self.replies, progress=False, **options)
                 except FitError:  # A LoRA still needs the time.
                     return [None, time.perf_counter() - start]
                 return [to_recipe(boost), time.perf_counter() - start]
 
         return evaluator.checkpoint.step(
-            ["timed headboost", prompt_keys(self.prompts), self.replies, options], fit
+            [f"timed {kind.__name__.lower()}", prompt_keys(self.prompts), self.replies, options], fit
         )
 
     @cached_property
-    def fitted(self) -> HeadBoost:
-        """The table."""
+    def fitted(self) -> FittedMethod:
+        """The method."""
         evaluator = self.evaluator
         recipe, _ = self.timed_fit
         if recipe is None:
             raise FitError(None, None)
         fitted = from_recipe(recipe)
-        assert isinstance(fitted, HeadBoost)
+        assert isinstance(fitted, FittedMethod)
         # A task may have more instructions than the examples that were fitted on.
         asked = [
             *self.solved,
@@ -204,7 +207,7 @@ class HeadBoostGrid(Grid):
         return replace(fitted, wordings=wordings_of(list(map(evaluator.prompt, asked)), fitted.span))
 
 
-class LoraGrid(HeadBoostGrid):
+class LoraGrid(FitGrid):
     """Multiples of one LoRA, which is trained on the table's replies for as long as the table's fit took."""
 
     def check(self) -> None:

@@ -10,7 +10,7 @@ from instrlens.steering import LATENT_METHODS, Method
 
 LatentName = Literal["random", "diffmean", "linear", "pcact", "pcdiff", "projection"]
 TunableName = Literal[
-    "instaboost", "spotlight", "pasta", LatentName, "guidance", "gate", "headboost", "vsteer"
+    "instaboost", "spotlight", "pasta", LatentName, "guidance", "gate", "headboost", "kvboost", "vsteer"
 ]
 MethodName = Literal["none", "instruction", "repeated", "examples", "lora", TunableName]
 Candidates = str | Method | Iterable[Method]
@@ -40,7 +40,7 @@ UNTUNED = (*BASELINES, "repeated")
 LATENT = {kind.__name__.lower(): kind for kind in LATENT_METHODS}
 _ATTENTION = ("instaboost", "spotlight", "pasta")
 DEFAULT_METHODS = (*BASELINES, *_ATTENTION, *LATENT, "repeated", "examples", "guidance")
-METHODS = (*DEFAULT_METHODS, "gate", "headboost", "vsteer", "lora")
+METHODS = (*DEFAULT_METHODS, "gate", "headboost", "kvboost", "vsteer", "lora")
 
 _BOOSTS = (1.25, 1.5, 2, 3, 5, 7, 11, 19)
 _TARGETS = (0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4)
@@ -60,6 +60,7 @@ STRENGTHS = {
     "examples": Strengths("examples", (2, 4, 6), _SHOTS, _SHOTS, zero=None),
     "pasta": Strengths("heads", (), (), (10, 25, 50), zero=None),
     "headboost": Strengths("scale", (0.5, 1), _SCALES, _SCALES),
+    "kvboost": Strengths("scale", (0.5, 1), _SCALES, _SCALES),
     "lora": Strengths("LoRA scale", (0.5, 1), _SCALES, _SCALES),
     **dict.fromkeys(LATENT, Strengths("c", (0.01, 0.03, 0.06), _SHARES, [n / 100 for n in range(1, 11)])),
     "projection": Strengths("c", (1,), (1,), (1,)),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from instrlens.errors import InputError, check_choice
 from instrlens.evaluation.evaluator import Evaluator
-from instrlens.evaluation.fitted_grids import HeadBoostGrid, LatentGrid, LoraGrid, PastaGrid
+from instrlens.evaluation.fitted_grids import FitGrid, LatentGrid, LoraGrid, PastaGrid
 from instrlens.evaluation.grids import CandidateGrid, Grid, ShotGrid, UntunedGrid
 from instrlens.evaluation.methods import LATENT, METHODS, STRENGTHS, UNTUNED, Candidates
 from instrlens.evaluation.settings import Setting
@@ -18,7 +18,8 @@ _GRIDS: dict[str, type[Grid]] = {
     **dict.fromkeys(UNTUNED, UntunedGrid),
     **dict.fromkeys(LATENT, LatentGrid),
     "examples": ShotGrid,
-    "headboost": HeadBoostGrid,
+    "headboost": FitGrid,
+    "kvboost": FitGrid,
     "lora": LoraGrid,
     "pasta": PastaGrid,
 }

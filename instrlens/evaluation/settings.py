@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from instrlens.evaluation.logs import LoggedTurn, PromptChange
 from instrlens.fitting import Lora
 from instrlens.prompts import JOIN, SYSTEM_ROLES, Chat, Encoded, Encoder, Prompt, Turn, to_turns
 from instrlens.steering import Guidance, HeadMethod, Method, Recipe, parts_of, to_recipe, ungated
@@ -17,6 +18,7 @@ class Setting:
         shots: Solved examples that come first.
         repeated: The instruction comes both before the request and after it.
         lora: Its model answers, in place of the user's.
+        change: What is done to the prompt of a logged turn.
     """
 
     label: str
@@ -27,6 +29,7 @@ class Setting:
     shots: tuple[Example, ...] = ()
     repeated: bool = False
     lora: Lora | None = None
+    change: PromptChange | None = None
 
     @classmethod
     def of(cls, method: Method, label: str | None = None, strength: float | None = None) -> "Setting":
@@ -43,6 +46,8 @@ class Setting:
 
     def prompt(self, encoder: Encoder, task: Task, example: Example) -> Encoded:
         """What the model reads."""
+        if isinstance(example, LoggedTurn):
+            return encoder((self.change or PromptChange(task.instruction))(example.chat))
         if self.shots:
             return encoder(_with_shots(task, example, self.shots, encoder.templated))
         instruction = instruction_of(task, example)

@@ -135,7 +135,7 @@ def tune(
     Raises:
         InputError: An option is malformed, the method changes only the prompt or is "lora", the task lacks what the
             method is fitted on, or a prompt and its reply don't fit the context.
-        FitError: The fit of a "headboost" learnt nothing.
+        FitError: The fit of a "headboost" or a "kvboost" learnt nothing.
         ModelError: The model isn't supported or runs out of memory, or a judge can't be loaded or reached.
         Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the settings so far. So does any error.
 

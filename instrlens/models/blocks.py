@@ -68,7 +68,13 @@ def _opened_with(one: Entry, entries: Sequence[Entry]) -> set["Block"]:
 
 
 class Block(AbstractContextManager[None]):
-    """Hooks on a model, as a value that can be entered any number of times, and acts once."""
+    """Hooks on a model, as a value that can be entered any number of times, and acts once.
+
+    Attributes:
+        runs_all_layers: The model is a plain one of transformers, whose passes can't start or stop at another layer.
+    """
+
+    runs_all_layers = False
 
     def __init__(self, model: Adapter) -> None:
         self.model = model
@@ -133,10 +139,19 @@ class Block(AbstractContextManager[None]):
 
     def _follow_passes(self, hooks: ExitStack) -> None:
         """Add the hooks that tell where each pass begins and ends."""
-        for layer, module in enumerate(self.model.blocks):
+        layers = dict(enumerate(self.model.blocks))
+        first_layers = last_layers = layers
+        if self.runs_all_layers:  # The layers between need no hooks. An error is seen where the decoder ends.
+            last = len(layers) - 1
+            first_layers = {0: layers[0]}
+            last_layers = {last: layers[last]}
+            end = ScopedHook(partial(self._after_layer, last), self.is_passing)
+            hooks.enter_context(self.network.get_decoder().register_forward_hook(end, always_call=True))
+        for layer, module in first_layers.items():
             begin = ScopedHook(self._begin_pass, partial(self._may_begin, layer))
-            end = ScopedHook(partial(self._after_layer, layer), self.is_passing)
             hooks.enter_context(module.register_forward_pre_hook(begin, prepend=True))
+        for layer, module in last_layers.items():
+            end = ScopedHook(partial(self._after_layer, layer), self.is_passing)
             hooks.enter_context(module.register_forward_hook(end, always_call=True))
 
     def _may_begin(self, layer: int) -> bool:

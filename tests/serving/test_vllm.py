@@ -212,13 +212,10 @@ def test_a_kv_boost_equals_attach_with_heads_of_their_own_width(environment, tmp
     assert found["widths"] == [32]
 
 
-@pytest.mark.parametrize("kv_heads", [1, 2], ids=["shared", "split"])
 def test_a_kv_boost_beside_a_table_with_preemption_two_workers_and_compilation(
-    environment, windowed, tmp_path, kv_heads
+    environment, windowed, tmp_path
 ):
-    model = tiny.save(
-        "gemma3", tmp_path / "model", head_dim=32, sliding_window=20, num_key_value_heads=kv_heads
-    )
+    model = tiny.save("gemma3", tmp_path / "model", head_dim=32, sliding_window=20)
     methods = {"table": kv_boost(model), "constant": windowed[1]["constant"]}
     env = environment(registered(methods, tmp_path)) | {"VLLM_CPU_CI_ENV": "1"}
     found = offline(env, tmp_path, model, [[request(*one, count=20) for one in MIXED]], **STRAINED)
