@@ -3,10 +3,11 @@
 --method is headboost or kvboost.
 """
 
-import statistics
+import time
 from contextlib import nullcontext
 
 import common
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -39,14 +40,20 @@ print(f"il.steered adds {added} bytes to {sum(storages(model).values())} bytes o
 
 
 def seconds(batch, way):
-    """Of a whole call, with entering any block and finding the instruction."""
+    """Of a whole call, with entering any block and finding the instruction, and of its decoding steps alone."""
+    chosen_at = []
+
+    def note_time(_ids, scores):
+        chosen_at.append(time.perf_counter())
+        return scores
 
     def run():
         network = served if way == "steered" else model
+        lengths = {"max_new_tokens": args.tokens, "min_new_tokens": args.tokens}
         with il.attach(model, tokenizer, boost, instruction=RULE) if way == "attach" else nullcontext():
-            network.generate(**batch, max_new_tokens=args.tokens, min_new_tokens=args.tokens, do_sample=False)
+            network.generate(**batch, **lengths, do_sample=False, logits_processor=[note_time])
 
-    return common.timed(run)[0]
+    return np.array([common.timed(run)[0], chosen_at[-1] - chosen_at[0]])
 
 
 for rows in (1, len(TOPICS)):
@@ -61,5 +68,6 @@ for rows in (1, len(TOPICS)):
     for way in ("steered", "attach"):
         seconds(batch, way)
         ratios = [seconds(batch, "unsteered") / seconds(batch, way) for _ in range(args.repeats)]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"{way}, {rows} rows: {statistics.median(ratios):.2f} of the unsteered speed ({spread})")
+        for part, own in zip(("whole call", "decoding"), np.transpose(ratios), strict=True):
+            spread = f"{own.min():.2f} to {own.max():.2f}"
+            print(f"{way}, {rows} rows, {part}: {np.median(own):.2f} of the unsteered speed ({spread})")
