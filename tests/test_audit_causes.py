@@ -13,7 +13,7 @@ import instrlens as il
 from instrlens.auditing.causes import mendings
 from instrlens.auditing.records import AuditedTurn, Retry, RuleAtTurn
 from instrlens.auditing.replying import Replier
-from instrlens.auditing.sentences import sentences_in
+from instrlens.prompts import sentences_in
 
 pytestmark = pytest.mark.xdist_group("planted_bot")
 

@@ -1,50 +1,26 @@
 """What does each sentence of a system prompt do? Take it out, and see how far the replies' log-probability moves."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
-from functools import lru_cache, partial
-
-import regex
+from functools import partial
 
 from instrlens.auditing.log import Log
 from instrlens.auditing.records import UNTRIED, AuditedTurn
 from instrlens.auditing.replying import Replier
-from instrlens.prompts import SYSTEM_ROLES, Chat, Encoded, places_of, to_turns, with_systems, without_places
+from instrlens.prompts import (
+    SYSTEM_ROLES,
+    Chat,
+    Encoded,
+    Places,
+    places_of,
+    sentences_in,
+    to_turns,
+    with_systems,
+    without_places,
+)
 from instrlens.results import progress_bar
 
-Places = list[tuple[int, int]]
-
-_BULLET = r"(?:[-*+•]|\d+[.)])[ \t]+"
-_BREAK = regex.compile(
-    rf"""
-    # Code and quotations stay whole, and so does a sentence in wrapped lines.
-      (?: ```.*?``` | (?<!\w)"[^"\n]*" | “[^”\n]*” ) (*SKIP)(*FAIL)
-    | (?<=[^\n]{{60}}[\w,]) [ \t]*\r?\n[ \t]* (?=\p{{Ll}}) (*SKIP)(*FAIL)
-    # So does one that goes on after a quotation, or after a short form.
-    | (?<=['"”’)] | \b\p{{Lu}}\p{{Ll}}{{0,2}}\.) [ \t]+ (?=\p{{Ll}}) (*SKIP)(*FAIL)
-    | (?<=\b(?:\p{{Ll}}|Mr|Mrs|Ms|Dr|St|vs)\.) [ \t]+ (?=\S) (*SKIP)(*FAIL)
-    # A line ends, or a sentence does.
-    | (?:\A|\s*\n)\s* (?:{_BULLET})?
-    | (?<=[\p{{Sentence_Terminal}}…]['"”’)*_]{{0,2}}) [ \t]+ (?!\s)
-    | (?<=[。！？]) (?!\s)
-    """,
-    regex.VERBOSE | regex.DOTALL,
-)
 ALIKE = 0.6  # Sentences that begin alike and share this much are one, with a date or a name filled in.
-
-
-@lru_cache(maxsize=256)
-def sentences_in(text: str) -> dict[str, Places]:
-    """Each sentence or list item of a text, with the characters of each copy of it."""
-    breaks = [found.span() for found in _BREAK.finditer(text)]
-    starts = [0, *(end for _, end in breaks)]
-    ends = [*(start for start, _ in breaks), len(text.rstrip())]
-    found = defaultdict(list)
-    for start, end in zip(starts, ends, strict=True):
-        if any(map(str.isalnum, text[start:end])):
-            found[text[start:end]].append((start, end))
-    return dict(found)
 
 
 def wordings_in(chats: Iterable[Chat]) -> dict[str, set[str]]:

@@ -61,7 +61,7 @@ from instrlens.prompts.rules import (
     without_places,
     without_rule,
 )
-from instrlens.prompts.sentences import sentence_starts, split_at
+from instrlens.prompts.sentences import Places, sentence_starts, sentences_in, split_at
 from instrlens.prompts.spans import SpanMask, marked_text, prompt_tokens, span_tokens
 from instrlens.prompts.tool_calls import decoded_arguments
 from instrlens.prompts.turns import next_turn, turn_marks

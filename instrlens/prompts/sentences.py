@@ -1,16 +1,48 @@
-"""Part a reply's tokens into sentences."""
+"""Part a prompt's text, or a reply's tokens, into sentences and list items."""
 
-import re
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
+
+import regex
 
 from instrlens.prompts.continuations import decode_after
 from instrlens.prompts.encoded import Encoded
 
-# What lies between two sentences: a stop and a space, a stop of a script that has no spaces, or a line break.
-_BETWEEN = re.compile(r"""[.!?]["')\]*”’]*\s+(?![a-z\s])|[。！？]\s*|\n\s*""")
-_TAG = re.compile(r"<[^<>\s]*>")
+Places = list[tuple[int, int]]
+
+_BULLET = r"(?:[-*+•]|\d+[.)])[ \t]+"
+_BREAK = regex.compile(
+    rf"""
+    # Code and quotations stay whole, and so does a sentence in wrapped lines.
+      (?: ```.*?``` | (?<!\w)"[^"\n]*" | “[^”\n]*” ) (*SKIP)(*FAIL)
+    | (?<=[^\n]{{60}}[\w,]) [ \t]*\r?\n[ \t]* (?=\p{{Ll}}) (*SKIP)(*FAIL)
+    # So does one that goes on after a quotation, or after a short form.
+    | (?<=['"”’)] | \b\p{{Lu}}\p{{Ll}}{{0,2}}\.) [ \t]+ (?=\p{{Ll}}) (*SKIP)(*FAIL)
+    | (?<=\b(?:\p{{Ll}}|Mr|Mrs|Ms|Dr|St|vs)\.) [ \t]+ (?=\S) (*SKIP)(*FAIL)
+    # A line ends, or a sentence does.
+    | (?:\A|\s*\n)\s* (?P<bullet>{_BULLET})?
+    | (?<=[\p{{Sentence_Terminal}}…]['"”’)*_]{{0,2}}) [ \t]+ (?!\s)
+    | (?<=[。！？]) (?!\s)
+    """,
+    regex.VERBOSE | regex.DOTALL,
+)
+_TAG = regex.compile(r"<[^<>\s]*>")
+
+
+@lru_cache(maxsize=256)
+def sentences_in(text: str) -> dict[str, Places]:
+    """Each sentence or list item of a text, with the characters of each copy of it."""
+    breaks = [found.span() for found in _BREAK.finditer(text)]
+    starts = [0, *(end for _, end in breaks)]
+    ends = [*(start for start, _ in breaks), len(text.rstrip())]
+    found = defaultdict(list)
+    for start, end in zip(starts, ends, strict=True):
+        if any(map(str.isalnum, text[start:end])):
+            found[text[start:end]].append((start, end))
+    return dict(found)
 
 
 def tokens_before(prompt: Encoded, tokens: Sequence[int], character: int) -> int:
@@ -23,10 +55,11 @@ def sentence_starts(prompt: Encoded, tokens: Sequence[int]) -> list[int]:
     """How many tokens come before each sentence. A list's number, or a tag alone, is no sentence of its own."""
     text = decode_after(prompt, tokens)
     starts = [0]
-    for gap in _BETWEEN.finditer(text):
-        before, after = (_TAG.sub("", part) for part in (text[starts[-1] : gap.end()], text[gap.end() :]))
+    for gap in _BREAK.finditer(text):
+        start = gap.end() - len(gap["bullet"] or "")
+        before, after = (_TAG.sub("", part) for part in (text[starts[-1] : start], text[start:]))
         if any(map(str.isalpha, before)) and any(map(str.isalnum, after)):
-            starts.append(gap.end())
+            starts.append(start)
     return sorted({0, *(tokens_before(prompt, tokens, start) for start in starts[1:])})
 
 
