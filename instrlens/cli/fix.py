@@ -90,7 +90,7 @@ def fix(
     if save_method is None:
         return
     if result.best is None or result.best.method is None:
-        print(f"The best repair is no method, so {save_method} is not written.")
+        print(f"No method was chosen, so {save_method} is not written.")
     else:
         result.best.save(save_method)
         print(f"Wrote {save_method}")

@@ -129,7 +129,7 @@ class Repairs(Result):
             row |= rates.loc[repair.name].loc[self.rule].to_dict()
             row |= {"harm": harm_of(repair.losses), "harm_to": _harmed(repair)}
             row["harm_low"] = harm_of(replace(loss, share=loss.low) for loss in repair.losses)
-            row["harm_high"] = harm_of(replace(loss, share=loss.high) for loss in repair.losses)
+            row["harm_high"] = harm_of(replace(loss, share=min(loss.high, 1)) for loss in repair.losses)
             row |= {"added_tokens": repair.prompt_tokens - unchanged.prompt_tokens}
             row |= {"time": repair.seconds / unchanged.seconds, "setup_seconds": repair.setup_seconds}
             row |= {"fault": "" if repair is unchanged else self._fault(repair)}
