@@ -15,7 +15,7 @@ from instrlens.scoring.examples import Example
 from instrlens.scoring.questions import ENGLISH, find_answer
 from instrlens.scoring.scorer import Reply, Scorer
 from instrlens.scoring.trials import ScoredReply, Trial
-from instrlens.scoring.verdicts import FAILS, NOT_APPLICABLE, PASSES
+from instrlens.scoring.verdicts import CUT_OFF, FAILS, NOT_APPLICABLE, PASSES
 from instrlens.stats import difference_interval, estimate, estimate_mean, wilson
 from instrlens.steering import FEWEST_BEFORE, RIGHT_ANSWERS, Loss, instruction_in, is_broken
 
@@ -108,11 +108,11 @@ def _lost(measure: str, outcomes: Sequence[Sequence[bool]]) -> list[Loss]:
 
 
 def _length_lost(pairs: Sequence[Pair]) -> list[Loss]:
-    """The share of tokens that is lost. A reply that was cut off has no known length."""
+    """The share of tokens that is lost. Under a user's limit, a reply counts up to that. Any other must end."""
     lengths = [
         [reply.new_tokens for reply in pair]
         for pair in pairs
-        if all(reply.stop_reason != "length" and reply.new_tokens for reply in pair)
+        if all(reply.verdict != CUT_OFF and reply.new_tokens for reply in pair)
     ]
     if len(lengths) < 2:
         return []

@@ -220,8 +220,9 @@ class FitReport(Result):
         return [*lines, f"On requests that it didn't learn from{judging}, with 95% intervals:"]
 
     def _lost(self) -> list[str]:
-        """The losses, as a line if there are any."""
-        shares = [f"{one.measure} {one.share:.0%} [{one.low:.0%}, {one.high:.0%}]" for one in self.losses]
+        """The losses, as a line if there are any. What has more than doubled is plain from the rates."""
+        shown = [one for one in self.losses if one.share >= -1]
+        shares = [f"{one.measure} {one.share:.0%} [{one.low:.0%}, {one.high:.0%}]" for one in shown]
         return [f"Lost: {'; '.join(shares)}."] if shares else []
 
     def _finding(self) -> str:
