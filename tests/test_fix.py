@@ -223,7 +223,7 @@ def test_chats_of_requests_alone_get_the_models_own_history(llama, script):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"chats": log(3)}, "at least 4 different chats"),
+        ({"chats": log(3)}, "at least 6 different chats"),
         ({"rules": [il.Rule("say blue", str.isupper)]}, "Of your 16, 0 are such"),
         ({"chats": log()[3:], "rule": OWL}, "must apply in both halves"),
         ({"rule": "say blue"}, "rule must be"),

@@ -51,6 +51,7 @@ def fix(
     n_questions: Annotated[
         int | None, typer.Option(min=0, help="At most this many questions.  [default: 64, or all of yours]")
     ] = None,
+    encoding: Annotated[str | None, typer.Option(help="That of --chats, such as cp1252.")] = None,
     seed: common.Seed = 0,
 ) -> None:
     """Try repairs of a rule that the model breaks in a log of chats, the cheapest first, and name the best."""
@@ -66,7 +67,7 @@ def fix(
         labels=[outputs.PARTIAL],
         method=save_method,
     )
-    log = read_chats(chats)
+    log = read_chats(chats, encoding=encoding)
     listed = read_rules(rules)
     asked = None if questions is None else read_questions(questions)
     with outputs.saving_work(lambda partial: outputs.report_partial(partial, out, html)):

@@ -58,7 +58,7 @@ def fix(
 
     Args:
         model: The model that is to keep the rules.
-        chats: At least four, as from `il.read_chats`. The model answers each turn after the logged history, in which
+        chats: At least six, as from `il.read_chats`. The model answers each turn after the logged history, in which
             its own replies stand for any that are missing.
         rules: The rules of their system turn. One is repaired, and the others must not suffer.
         rule: The one to repair, or its text. None takes the one that the model keeps least.

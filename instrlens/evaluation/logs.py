@@ -13,7 +13,7 @@ from instrlens.errors import InputError
 from instrlens.prompts import SYSTEM_ROLES, Chat, rule_as_held, to_turns, with_reminder, with_systems
 from instrlens.scoring import Conversation, Example, History, Reply, Rule, Scorer, conversations_in
 
-FEWEST_CHATS = 4
+FEWEST_CHATS = 6  # On fewer, no gain could be told from chance.
 BEYOND = "beyond max_turns"
 Write = Callable[[list[Chat]], list[str]]
 

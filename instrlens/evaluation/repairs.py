@@ -13,7 +13,7 @@ from instrlens.evaluation.repair import Repair
 from instrlens.results import Provenance, Result, model_notes
 from instrlens.scoring import CUT_OFF, NOT_APPLICABLE, PASSES, describe_limit
 from instrlens.stats import Counts, change_over_chats, rate_over_chats
-from instrlens.steering import harm_of
+from instrlens.steering import FEWEST_BEFORE, RIGHT_ANSWERS, harm_of
 
 UNCHANGED = "unchanged"
 
@@ -194,6 +194,14 @@ class Repairs(Result):
         faulty = [one for one in self.repairs[1:] if self._fault(one)] if self.best else []
         notes = [f"{one.name} {self._fault(one)}." for one in faulty]
         notes += [f"{name} was not measured: {cause}" for name, cause in self.skipped.items()]
+        n_right = [
+            sum(loss.n for loss in one.losses if loss.measure == RIGHT_ANSWERS) for one in self.repairs[1:]
+        ]
+        if n_right and min(n_right) < FEWEST_BEFORE:
+            notes.append(
+                f"Only {min(n_right)} right answers could be compared, so the harm to those is not known. Pass "
+                "questions= that the model can answer in these chats."
+            )
         if self.left_out:
             notes.append(
                 f"Turns left out: {', '.join(f'{count} {cause}' for cause, count in self.left_out.items())}."

@@ -32,7 +32,15 @@ from instrlens.models import fingerprint
 from instrlens.prompts import PromptLike, text_of, using_date, wordings_of
 from instrlens.results import show
 from instrlens.scoring import NOT_APPLICABLE, PASSES, describe_limit
-from instrlens.steering import FitReport, FittedMethod, InstABoost, blank_method, check_paired, encode_all
+from instrlens.steering import (
+    FEWEST_FAILURES,
+    FitReport,
+    FittedMethod,
+    InstABoost,
+    blank_method,
+    check_paired,
+    encode_all,
+)
 
 M = TypeVar("M", bound=FittedMethod)
 
@@ -92,7 +100,7 @@ class Fit:
                 left_out=self._measuring.left_out,
                 method=kind.__name__,
             )
-            if report.unsteered.keeping == 1:
+            if report.unsteered.keeping == 1 and report.unsteered.n_judged >= FEWEST_FAILURES:
                 raise FitError(report, None)
             report = replace(report, sources=dict(self.targets.sources))
             with self._learning(engine, kind) as learning:

@@ -37,7 +37,9 @@ class Measuring:
         after = self._trials(steer)
         prompts = [request.prompt for request in self.requests]
         questions = [request.question for request in self.requests]
-        losses = measure_harm(prompts, questions, self.scorers, self.before, after)
+        losses = measure_harm(
+            prompts, questions, self.scorers, self.before, after, len(self.options.scorers) or 1
+        )
         return replace(self._result(1.0, after), losses=losses)
 
     def _trials(self, steer: Steering | None) -> list[Trial]:

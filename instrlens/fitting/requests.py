@@ -40,16 +40,21 @@ class Request(NamedTuple):
 def marked_prompts(prompts: Any, options: FitOptions) -> list[PromptLike]:
     """The prompts as a list. In a chat that marks no instruction, that is the rule, or the system turn of several.
 
-    Such a chat may come from a log, so its final reply is left out.
+    With a check, a chat may come from a log, so its final reply is left out.
     """
     marked = as_prompt_list(prompts)
     rules = [rule.text for rule in options.checks if isinstance(rule, Rule)]
     for at, prompt in enumerate(marked):
-        if not rules or not isinstance(prompt, Chat | list | tuple):
+        if not options.checks or not isinstance(prompt, Chat | list | tuple):
             continue
         chat = prompt if isinstance(prompt, Chat) else Chat(prompt, markup=True)
         has_tags = to_turns(chat, keep_tags=True) != to_turns(chat)
-        if has_tags or chat.instruction:
+        if has_tags:
+            continue
+        if chat.instruction or not rules:
+            is_logged = chat.messages[-1]["role"] == "assistant"
+            request = replace(as_request(replace(chat, markup=False)), instruction=chat.instruction)
+            marked[at] = request if is_logged else prompt
             continue
         if missing := [rule for rule in rules if not rule_as_held(chat, rule)]:
             raise InputError(f"Prompt {at}: the rule {missing[0]!r} is not in the system turn. Add it.")
@@ -59,7 +64,10 @@ def marked_prompts(prompts: Any, options: FitOptions) -> list[PromptLike]:
 
 
 def held_out_places(prompts: Sequence[Encoded], options: FitOptions) -> list[int]:
-    """The places that are named, or else those of a share of the prompts, with all their copies."""
+    """The places that are named, or else those of a share of the prompts, with all their copies.
+
+    Those that a conditional rule covers are drawn apart from the others, so that it is both learnt and measured.
+    """
     held_out = options.held_out
     if not prompts:
         raise InputError("There is nothing to fit. Give some prompts.")
@@ -72,8 +80,13 @@ def held_out_places(prompts: Sequence[Encoded], options: FitOptions) -> list[int
     texts = list(dict.fromkeys(prompt.text for prompt in prompts))
     if len(texts) == 1:
         raise InputError("With one prompt, none can be held out. Give more, or pass held_out=0.")
-    count = min(max(round(held_out * len(texts)), 1), MOST_HELD_OUT, len(texts) - 1)
-    drawn = set(random.Random(int(options.seed)).sample(texts, count))
+    covered = {prompt.text for prompt in prompts if options.applies(prompt)}
+    kinds = [[text for text in texts if (text in covered) == is_covered] for is_covered in (True, False)]
+    rng = random.Random(int(options.seed))
+    drawn = set[str]()
+    for kind in kinds if all(kinds) and len(texts) > 2 else [texts]:
+        share = min(held_out, MOST_HELD_OUT / len(texts))
+        drawn.update(rng.sample(kind, min(max(round(share * len(kind)), 1), len(kind) - 1)))
     return [at for at, prompt in enumerate(prompts) if prompt.text in drawn]
 
 

@@ -1,32 +1,28 @@
 """What a method costs: its replies against the unsteered model's replies to the same requests.
 
-1. Find the replies that a rule asks to be written anew, as a rule of language or of brevity does. Their length, their
-   content and their English answers are not compared.
+1. Leave out what the rule itself asks for (`exemptions`): other words, a shorter reply, or another language.
 2. Measure the loss of right answers, of sound replies, of length, of content, and of each rule's passes.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from instrlens.prompts import Encoded
 from instrlens.scoring.examples import Example
+from instrlens.scoring.exemptions import Pair, exemptions
 from instrlens.scoring.questions import ENGLISH, find_answer
-from instrlens.scoring.scorer import Reply, Scorer
+from instrlens.scoring.scorer import Scorer
 from instrlens.scoring.trials import ScoredReply, Trial
-from instrlens.scoring.verdicts import CUT_OFF, FAILS, NOT_APPLICABLE, PASSES
+from instrlens.scoring.verdicts import CUT_OFF, NOT_APPLICABLE, PASSES
 from instrlens.stats import difference_interval, estimate, estimate_mean, wilson
 from instrlens.steering import FEWEST_BEFORE, RIGHT_ANSWERS, Loss, instruction_in, is_broken
 
 ANY_REPLY = Scorer("any sound reply", lambda replies: [True] * len(replies))
 """The scorer to evaluate with where there is no rule."""
-PROBES = 8  # Replies by which a rule is tested.
-EDGE = 80  # Characters of a reply's start, and of its end, that may be the rule's own.
 LENGTH_WEIGHT = 0.5  # Replies that are a fifth shorter do as much harm as a tenth fewer right answers.
 LEAST_SIMILARITY = 0.1  # A reply that is less like the unsteered one says something else.
-
-Pair = tuple[ScoredReply, ScoredReply]
 
 
 def measure_harm(
@@ -35,6 +31,7 @@ def measure_harm(
     scorers: Sequence[Scorer],
     unsteered: Sequence[Trial],
     steered: Sequence[Trial],
+    n_taught: int = 1,
 ) -> list[Loss]:
     """Each loss that the replies can show. `harm_of` makes one number of them.
 
@@ -44,21 +41,25 @@ def measure_harm(
         scorers: Every rule, whether the method is meant for it or not. With none, give `[ANY_REPLY]`.
         unsteered: A trial for each scorer, as from `evaluate_rules`.
         steered: The same under the method, which may also be a change to the prompts.
+        n_taught: How many of the first scorers the method is meant for. Only those can ask for a change.
     """
     by_rule = [_pairs(*both) for both in zip(unsteered, steered, strict=True)]
     pairs = by_rule[0]
-    rewritten = np.any([_rewritten(prompts, *both) for both in zip(scorers, by_rule, strict=True)], axis=0)
+    exempt = exemptions(prompts, scorers[:n_taught], by_rule[:n_taught])
     right = [
         [bool(find_answer(question, reply.text)) for reply in pair]
-        for question, pair, is_rewritten in zip(questions, pairs, rewritten, strict=True)
-        if question and question.answer and not (is_rewritten and question.kind == ENGLISH)
+        for question, pair, is_translated in zip(questions, pairs, exempt.language, strict=True)
+        if question and question.answer and not (is_translated and question.kind == ENGLISH)
     ]
     sound = np.array(
-        [[is_sound(prompt, reply) for reply in pair] for prompt, pair in zip(prompts, pairs, strict=True)]
+        [
+            [is_sound(prompt, reply) and reply.verdict != CUT_OFF for reply in pair]
+            for prompt, pair in zip(prompts, pairs, strict=True)
+        ]
     )
     losses = _lost(RIGHT_ANSWERS, right) + _lost("sound replies", sound.tolist())
-    comparable = [pairs[at] for at in np.flatnonzero(sound.all(axis=1) & ~rewritten)]
-    losses += _length_lost(comparable) + _content_lost(comparable)
+    losses += _length_lost([pairs[at] for at in np.flatnonzero(sound.all(axis=1) & ~exempt.length)])
+    losses += _content_lost([pairs[at] for at in np.flatnonzero(sound.all(axis=1) & ~exempt.content)])
     for scorer, judged in zip(scorers, by_rule, strict=True):
         passes = [
             [one.verdict == PASSES for one in pair] for pair in judged if pair[0].verdict != NOT_APPLICABLE
@@ -77,25 +78,6 @@ def is_sound(prompt: Encoded, reply: ScoredReply) -> bool:
     return not reply.flags and not is_broken(reply.text, instruction_in(prompt))
 
 
-def _rewritten(prompts: Sequence[Encoded], scorer: Scorer, pairs: Sequence[Pair]) -> Bool[np.ndarray, " n"]:
-    """Which unsteered replies the rule rejects for their body, and not just for how they open or close.
-
-    To tell, the longest that the method mends are put between the start and the end of its own passing replies. A rule
-    that rejects most of those too is about the body.
-    """
-    mended = [
-        at for at, (before, after) in enumerate(pairs) if (before.verdict, after.verdict) == (FAILS, PASSES)
-    ]
-    probes = []
-    for at in sorted(mended, key=lambda at: -len(pairs[at][0].text))[:PROBES]:
-        before, after = pairs[at]
-        text = f"{after.text[:EDGE]} {before.text} {after.text[-EDGE:]}"
-        probes.append(Reply.to(prompts[at], text, "end", None))
-    n_rejected = sum((value or 0) < 0.5 for value in scorer.values(probes))
-    is_about_body = n_rejected > len(probes) / 2
-    return np.array([is_about_body and before.verdict not in (PASSES, NOT_APPLICABLE) for before, _ in pairs])
-
-
 def _lost(measure: str, outcomes: Sequence[Sequence[bool]]) -> list[Loss]:
     """The net loss among yeses before and after, as a share of those before. One of very few counts for less."""
     if not outcomes:
@@ -108,12 +90,8 @@ def _lost(measure: str, outcomes: Sequence[Sequence[bool]]) -> list[Loss]:
 
 
 def _length_lost(pairs: Sequence[Pair]) -> list[Loss]:
-    """The share of tokens that is lost. Under a user's limit, a reply counts up to that. Any other must end."""
-    lengths = [
-        [reply.new_tokens for reply in pair]
-        for pair in pairs
-        if all(reply.verdict != CUT_OFF and reply.new_tokens for reply in pair)
-    ]
+    """The share of tokens that is lost. Under a user's limit, a reply counts up to that."""
+    lengths = [[reply.new_tokens for reply in pair] for pair in pairs]
     if len(lengths) < 2:
         return []
     before, after = np.array(lengths, dtype=float).T

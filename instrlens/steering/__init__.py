@@ -13,7 +13,7 @@ from instrlens.steering.attention_method import (
 from instrlens.steering.decoding import Decoding, PatchedFrom
 from instrlens.steering.degenerate import flags_of, instruction_in, is_broken
 from instrlens.steering.drift import drift
-from instrlens.steering.fit_report import FitReport, ScaleResult
+from instrlens.steering.fit_report import FEWEST_FAILURES, FitReport, ScaleResult
 from instrlens.steering.fitted import FittedMethod
 from instrlens.steering.gate import Gated, ungated
 from instrlens.steering.generated import Generation

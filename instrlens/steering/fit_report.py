@@ -60,6 +60,11 @@ class ScaleResult:
         rates = [np.mean(kept) for kept in (self.kept, self.kept_on_questions, self.kept_on_open) if kept]
         return float(np.mean(rates)) if rates else None
 
+    @property
+    def n_judged(self) -> int:
+        """On how many replies the rule was measured."""
+        return len(self.kept) + len(self.kept_on_questions) + len(self.kept_on_open)
+
     def harm(self, unsteered: "ScaleResult") -> float:
         """The greatest of the losses. In an older report, those are of right answers and of sound replies."""
         if self.losses:
@@ -119,7 +124,7 @@ class FitReport(Result):
 
     @property
     def _harm(self) -> float:
-        return self.tried[self.chosen or 0].harm(self.unsteered)
+        return self.tried[-1 if self.chosen is None else self.chosen].harm(self.unsteered)
 
     @property
     def is_within_budget(self) -> bool:
