@@ -98,6 +98,27 @@ def test_pairs_with_answers_need_a_check(thinker):
         il.find_onset(thinker, pair, thinking=True)
 
 
+@pytest.mark.parametrize("analysis", [il.patch_sites, il.knockout_sweep])
+def test_so_do_pairs_from_a_rule(thinker, analysis):
+    pairs = il.datasets.from_rule("be brief", ["say"], "be gold")
+    with pytest.raises(il.InputError, match="Give a check="):
+        analysis(thinker, pairs, thinking=True)
+
+
+def test_a_reply_ends_with_the_turn_of_another_models_template():
+    template = (
+        "{% for m in messages %}<|s|>{{ m.role }}\n{{ m.content }}<|e|>{% endfor %}"
+        "{% if add_generation_prompt %}<|s|>assistant\n{{ '?' if enable_thinking else '!' }}{% endif %}"
+    )
+    chain = ["?", "<think>", "sun", "</think>", "red", "<|e|>", " blue"]
+    tuned, base = (
+        scripted.model(chain, template=one, special=["<|s|>", "<|e|>"], added=TAGS)
+        for one in (template, None)
+    )
+    found = il.knockout_over_reply(base, "[INSTR]be brief[/INSTR] say", thinking=True, tokens_of=tuned)
+    assert found.replies[0].sentences == ["<think>sun</think>", "red"]
+
+
 def test_the_commands_pass_it_on(command, thinker, monkeypatch, tmp_path):
     monkeypatch.setattr("instrlens.cli.common.ModelOptions.load", lambda _: thinker)
     status, out, _ = command("generate", "--model", "m", "--prompt", "say", "--thinking")

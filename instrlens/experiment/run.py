@@ -124,7 +124,8 @@ def run(
             raise InputError(
                 "max_new_tokens is for replies that a check judges. Give check=, or leave it out."
             )
-        elif encoder.thinking and any(isinstance(one, Prepared) and one.labels for one in prepared):
+        has_pairs = any(isinstance(one, Prepared) and (one.labels or one.is_judged) for one in prepared)
+        if encoder.thinking and has_pairs and options.get("check") is None and not screen.answers_prompts:
             raise InputError(
                 "With thinking=True the next token begins a trace, and is no answer. Give a check= that reads the "
                 "answer after the trace, or leave thinking out."

@@ -29,11 +29,13 @@ def decode_after(prompt: Encoded, new: Sequence[int]) -> str:
 
 
 def turn_controls(prompt: Encoded) -> frozenset[int]:
-    """The control tokens by which a reply leaves its turn. A reply that thinks first may need the template's own."""
-    if not is_templated(prompt) or prompt._thinking:
+    """The control tokens by which a reply leaves its turn. A reply that thinks first may need all but its end."""
+    if not is_templated(prompt):
         return frozenset()
-    controls = turn_marks(prompt._tokenizer).controls
-    return frozenset(token for token in controls if not _is_thought(prompt._tokenizer.decode([token])))
+    marks = turn_marks(prompt._tokenizer)
+    if prompt._thinking:
+        return frozenset([] if marks.end_token is None else [marks.end_token])
+    return frozenset(token for token in marks.controls if not _is_thought(prompt._tokenizer.decode([token])))
 
 
 def without_controls(prompt: Encoded, new: Sequence[int], text: str) -> str:
