@@ -11,9 +11,12 @@ import pytest
 import tiny
 import torch
 from four_families import NAMES, both
+from scipy.stats import binomtest
 
 import instrlens as il
+from instrlens.analyses.task_probes import contents_of
 from instrlens.analyses.task_result import find_window
+from instrlens.experiment import TowardSource, run
 
 CONTENTS = [" ".join(tiny.WORDS[at : at + 1 + at % 3]) for at in range(2, 36)]
 RAW = {"chat": False, "progress": False}
@@ -118,8 +121,10 @@ def test_the_two_tests_use_only_other_content(family):
     (model, plain), pairs = both(family), dataset(family)
     result = il.task_vectors(model, pairs, scoring="choice", layer=LAYER, **RAW)
     used = [pairs[at] for at in result.pair_indices]
-    contents = [frozenset([pair.base_answer, pair.source_answer]) for pair in used]
+    answered = [frozenset([pair.base_answer, pair.source_answer]) for pair in pairs]
+    contents = [list(dict.fromkeys(answered)).index(answered[at]) for at in result.pair_indices]
     folds = [list(dict.fromkeys(contents)).index(content) % 4 for content in contents]
+    assert result.contents == result.steered_contents == contents and result.ranks
 
     @functools.cache
     def at_last(prompt):
@@ -143,10 +148,45 @@ def test_the_two_tests_use_only_other_content(family):
         assert list(result.steered[row, :2]) == [
             does_task(bare, scale * others.mean(dim=0)) for scale in (0, 1)
         ]
-        leading = torch.linalg.svd(others, full_matrices=False)[2]
+        unseen = [
+            toward(keyword, pairs[index])
+            for index, at in zip(result.pair_indices, folds, strict=True)
+            if at != folds[row] and answered[index] != answered[result.partners[row][0]]
+        ]
+        leading = torch.linalg.svd(torch.stack(unseen), full_matrices=False)[2]
         move = at_last(donor) - at_last(pair.base)
         expected = [does_task(pair.base, leading[:rank].T @ leading[:rank] @ move) for rank in result.ranks]
         assert list(result.projected[row, :, 0]) == expected
+
+
+def test_a_content_is_one_under_any_instructions_and_in_any_wording():
+    def pair(content, keyword, *answers):
+        return il.ContrastPair(text(content, keyword), text(content, "blue"), *answers)
+
+    pairs = [
+        pair("cat", "red", 50, 51),
+        pair("sun", "red", 52, 53),
+        pair("cat", "green", 54, 51),
+        pair("the cat", "red", 51, 50),
+    ]
+    found = run(both("llama")[0], pairs, [], TowardSource(), **RAW)
+    assert contents_of(found.examples) == {0: 0, 1: 1, 2: 0, 3: 0}
+
+
+def test_repeating_a_content_narrows_no_interval():
+    saved = il.load_result(Path(__file__).parent / "saved" / "task_vectors-1.json")
+    contents = np.repeat(range(saved.n_pairs), 4).tolist()
+    rows = {name: getattr(saved, name).repeat(4, axis=0) for name in ("outcomes", "steered", "projected")}
+    repeated = replace(saved, contents=contents, steered_contents=contents, **rows)
+    exact = binomtest(int((saved.outcomes[:, 22] == 1).sum()), saved.n_pairs).proportion_ci()
+    np.testing.assert_allclose(np.array(repeated.rates["task"].band)[:, 22], exact)
+    for table in (il.TaskVectors.held_out, il.TaskVectors.by_rank):
+        np.testing.assert_allclose(table(repeated)[["low", "high"]], table(saved)[["low", "high"]])
+    window = find_window(repeated.outcomes, contents, seed=0)
+    assert (window["window_interval"], window["window_support"]) == (
+        saved.window_interval,
+        saved.window_support,
+    )
 
 
 def test_a_users_directions_need_not_be_orthogonal_and_all_of_them_are_the_whole_patch():
@@ -188,16 +228,17 @@ def test_padding_is_not_a_prompts_last_token():
 def test_the_window_is_the_longest_run_in_which_most_pairs_do_the_task():
     outcomes = np.array([[0, 1, 0, 1, 1, 1, 2]] * 20)
     outcomes[:9, 5] = 2
-    found = find_window(outcomes, seed=0)
+    found = find_window(outcomes, range(20), seed=0)
     assert (found["window"], found["window_interval"], found["window_support"]) == (
         (3, 5),
         ((3, 3), (4, 5)),
         1,
     )
-    assert "too few crossed pairs (4" in find_window(outcomes[:4], seed=0)["reason"]
+    assert "different content (4" in find_window(outcomes, [0, 1, 2, 3] * 5, seed=0)["reason"]
     outcomes[10:] = 2
     assert (
-        find_window(outcomes, seed=0)["reason"] == "the task alone moves in at most 50% of pairs, at layer 1"
+        find_window(outcomes, range(20), seed=0)["reason"]
+        == "the task alone moves in at most 50% of pairs, at layer 1"
     )
 
 

@@ -1,16 +1,18 @@
 """Test a task's mean vector, and its leading directions, on content that they were not fitted on.
 
-The pairs are dealt into four folds by their content. Each fold is scored with what the other three give.
+The pairs are dealt into four folds by their content. Each fold is scored with what the other three give. A pair's
+directions also leave out the content of the partner that it is patched from.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from scipy.cluster.hierarchy import DisjointSet
 from scipy.linalg import orth
 from torch import Tensor
 
@@ -64,6 +66,23 @@ def instruction_of(prompt: Encoded, tokenizer: Any) -> str:
     return marked_text(prompt.spans[INSTRUCTION], tokenizer) or "" if INSTRUCTION in prompt.spans else ""
 
 
+def contents_of(pairs: Sequence[Prepared]) -> dict[int, int]:
+    """Number each pair's content, by the pair's index.
+
+    Pairs share a content if they have the same tokens outside the instruction. So do those with the same two answers,
+    such as one country in two wordings.
+    """
+    alike = DisjointSet(pair.index for pair in pairs)
+    firsts: dict[object, int] = {}
+    for pair in pairs:
+        answers = frozenset(min(label.spellings) for label in pair.labels[:2])
+        bare = [without_span(one, INSTRUCTION) if INSTRUCTION in one.spans else one for one in pair.prompts]
+        for sign in (answers, *(tuple(one.tokens.tolist()) for one in bare)):
+            alike.merge(pair.index, firsts.setdefault(sign, pair.index))
+    numbers: dict[int, int] = {}
+    return {pair.index: numbers.setdefault(alike[pair.index], len(numbers)) for pair in pairs}
+
+
 def mean_vectors(crossed: Sequence[Crossed]) -> dict[str, Float[np.ndarray, "layer d_model"]]:
     """For each instruction, the mean residual under it less that under its pairs' other instructions."""
     differences = defaultdict(list)
@@ -96,6 +115,7 @@ def checked_directions(directions: Any, layer: object, d_model: int) -> Rows | N
 def probe(
     model: Model,
     crossed: Sequence[Crossed],
+    contents: Mapping[int, int],
     layer: int,
     own: Rows | None,
     metric: WhichAnswer,
@@ -103,9 +123,8 @@ def probe(
 ) -> dict[str, Any]:
     """The fields of `TaskVectors` that hold the two tests at a layer."""
     rng = np.random.default_rng(options.get("seed", 0))
-    contents = [frozenset(min(label.spellings) for label in one.pair.labels[:2]) for one in crossed]
-    places = {content: at for at, content in enumerate(dict.fromkeys(contents))}
-    folds = [places[content] % FOLDS for content in contents]
+    dealt = list(dict.fromkeys(contents[one.pair.index] for one in crossed))
+    folds = [dealt.index(contents[one.pair.index]) % FOLDS for one in crossed]
     others = {
         fold: [one for one, at in zip(crossed, folds, strict=True) if at != fold] for fold in set(folds)
     }
@@ -131,15 +150,24 @@ def probe(
         bare = [_alone(pair, without_span(pair.base, INSTRUCTION)) for pair, _ in tested]
         changes = [[0 * vector, vector, _random_like(vector, rng)] for _, vector in tested]
         fields["steered"] = does_task(bare, changes, steer and OnBothPrompts(steer))
+        fields["steered_contents"] = [contents[pair.index] for pair, _ in tested]
 
-    rows = {fold: _leading(some, layer) if own is None else own for fold, some in others.items()}
+    # What each pair's directions are not fitted on: its fold, and its partner's content. A user's are not fitted.
+    left_out = [
+        (fold, contents[one.partner[0]] if own is None else None)
+        for one, fold in zip(crossed, folds, strict=True)
+    ]
+    rows = {}
+    for fold, content in dict.fromkeys(left_out):
+        fitted = [one for one in others[fold] if contents[one.pair.index] != content]
+        rows[fold, content] = _leading(fitted, layer) if own is None else own
     if most := min(map(len, rows.values())):
         ranks = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
-        bases = {fold: _bases(found, ranks, rng) for fold, found in rows.items()}
+        bases = {key: _bases(found, ranks, rng) for key, found in rows.items()}
         moves = [(one.donor[layer] - one.residuals[BASE, layer]).numpy() for one in crossed]
         changes = [
-            [basis @ (basis.T @ move) for basis in bases[fold]]
-            for move, fold in zip(moves, folds, strict=True)
+            [basis @ (basis.T @ move) for basis in bases[key]]
+            for move, key in zip(moves, left_out, strict=True)
         ]
         found = does_task([_alone(one.pair, one.pair.base) for one in crossed], changes, steer)
         fields |= {"ranks": ranks, "projected": found.reshape(len(crossed), len(ranks), 2)}

@@ -1,5 +1,6 @@
 """What `task_vectors` returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -17,7 +18,7 @@ from instrlens.analyses.onset_result import OnsetResult
 from instrlens.errors import InputError, check_choice, check_count
 from instrlens.experiment import BASE, NEITHER, SOURCE
 from instrlens.results import named
-from instrlens.stats import MIN_PAIRS, Estimate, estimate_rate, resample, whole_interval
+from instrlens.stats import MIN_PAIRS, Estimate, estimate_rate, rate_over_chats, resample, whole_interval
 from instrlens.steering import TaskVector
 
 # Each outcome's place among a crossed pair's answers. The pair's own source has the partner's task on its content.
@@ -30,6 +31,8 @@ ENOUGH = 0.9  # Of the whole patch's rate.
 class TaskVectors(ExperimentResult):
     """What a base replies when its last token is patched from a prompt with the other instruction and other content.
 
+    Pairs with one content go together, so the intervals of the rates and the window take the content as their unit.
+
     Attributes:
         window: The first and last of the longest run of layers at which most pairs do the patch's task on their own
             content. None when `reason` says why there is none.
@@ -39,11 +42,12 @@ class TaskVectors(ExperimentResult):
         onset: The keyword's flips and onset, as `find_onset` gives them.
         outcomes: What each run gave: 0 is the base's answer, 1 the task, 2 the partner's answer and -1 neither.
         partners: For each pair, the index of the pair that it was patched from, and "base" or "source".
+        contents: For each pair, the number of its content. `steered_contents` has it for each row of `steered`.
         instructions: The instructions that have a vector.
         vectors: The last token's mean residual under each, less that under its pairs' other instructions.
         layer: Where the two tests were made, if they were.
         steered: Whether each pair, with no instruction, does its source's task when each of `ADDED` is added.
-        ranks: How many directions were patched at a time.
+        ranks: How many directions were patched at a time: the powers of two, and all that there are.
         projected: Whether each pair does the task under so many directions, and under as many random ones.
 
     Examples:
@@ -63,6 +67,8 @@ class TaskVectors(ExperimentResult):
     partners: list[tuple[int, str]]
     instructions: list[str]
     vectors: Float[np.ndarray, "instruction layer d_model"]
+    contents: list[int] = field(default_factory=list)
+    steered_contents: list[int] = field(default_factory=list)
     layer: int | None = None
     steered: Bool[np.ndarray, "pair added"] = field(default_factory=lambda: np.empty((0, len(ADDED)), bool))
     ranks: list[int] = field(default_factory=list)
@@ -70,12 +76,12 @@ class TaskVectors(ExperimentResult):
 
     @property
     def rates(self) -> dict[str, Estimate]:
-        """The rates of "base", "task", "answer" and "neither" by layer, each with Wilson's 95% interval."""
-        return {name: estimate_rate(self.outcomes == place) for name, place in OUTCOMES.items()}
+        """The rates of "base", "task", "answer" and "neither" by layer, each with its 95% interval."""
+        return {name: _rate(self.outcomes == place, self.contents) for name, place in OUTCOMES.items()}
 
     @property
     def dimensions(self) -> int | None:
-        """The fewest of `ranks` that move the task at 90% of the whole patch's rate. None if none does."""
+        """The first of `ranks` that moves the task at 90% of the whole patch's rate. None if none does."""
         if self.layer is None or not (whole := self.rates["task"].value[self.layer]):
             return None
         rates = estimate_rate(self.projected).value[:, 0]
@@ -117,12 +123,12 @@ class TaskVectors(ExperimentResult):
 
     def held_out(self) -> pd.DataFrame:
         """How often a prompt with no instruction does the task: alone, with the task vector, and with a random one."""
-        rate, low, high = estimate_rate(self.steered)
+        rate, low, high = _rate(self.steered, self.steered_contents)
         return tidy_table({"added": ADDED}, rate=rate, low=low, high=high, n_pairs=len(self.steered))
 
     def by_rank(self) -> pd.DataFrame:
         """How often the task moves when only so many directions are patched, beside as many random ones."""
-        rate, low, high = estimate_rate(self.projected)
+        rate, low, high = _rate(self.projected, self.contents)
         kinds = ["given" if self.settings["own_directions"] else "leading", "random"]
         axes: dict[str, Any] = {"rank": self.ranks, "directions": kinds}
         return tidy_table(axes, rate=rate, low=low, high=high, n_pairs=len(self.projected))
@@ -149,6 +155,12 @@ class TaskVectors(ExperimentResult):
             )
             rates = self.by_rank().pivot(index="rank", columns="directions", values="rate")
             lines.append(table_text(rates.reset_index()))
+        elif self.layer is not None:
+            lines.append("No directions were tested: there are too few contents to fit them on others.")
+        if 0 < len(set(self.contents)) < self.n_pairs:
+            lines.append(
+                f"The pairs have {len(set(self.contents))} contents. All intervals but the keyword's allow for that."
+            )
         return "\n".join(lines + self._describe_pairs(MIN_PAIRS))
 
     def _describe_window(self) -> list[str]:
@@ -185,13 +197,35 @@ class TaskVectors(ExperimentResult):
         return figure.update_yaxes(range=RATE_RANGE)
 
 
-def find_window(outcomes: Int[np.ndarray, "pair layer"], *, seed: int) -> dict[str, Any]:
+def _by_content(
+    passed: Bool[np.ndarray, "pair ..."], contents: Sequence[int]
+) -> tuple[Int[np.ndarray, "content ..."], Int[np.ndarray, " content"]]:
+    """Each content's passes, and its number of pairs. Where no contents were saved, each pair has its own."""
+    _, rows, sizes = np.unique(contents or range(len(passed)), return_inverse=True, return_counts=True)
+    passes = np.zeros((len(sizes), *passed.shape[1:]), dtype=np.int64)
+    np.add.at(passes, rows, passed)
+    return passes, sizes
+
+
+def _rate(passed: Bool[np.ndarray, "pair ..."], contents: Sequence[int]) -> Estimate:
+    """The share of pairs that passed. For its interval, a content counts as a chat does, and a pair as a turn."""
+    passes, sizes = _by_content(passed, contents)
+    found = np.empty((*passed.shape[1:], 3))
+    for at in np.ndindex(passed.shape[1:]):
+        found[at] = rate_over_chats(np.column_stack([passes[(..., *at)], sizes]))
+    return Estimate(*np.moveaxis(found, -1, 0))
+
+
+def find_window(
+    outcomes: Int[np.ndarray, "pair layer"], contents: Sequence[int], *, seed: int
+) -> dict[str, Any]:
     """The fields of `TaskVectors` that say where the task alone moves."""
     none = {"window": None, "window_interval": None, "window_support": 0.0}
-    if len(outcomes) < MIN_PAIRS:
-        return none | {"reason": f"too few crossed pairs ({len(outcomes)}; at least {MIN_PAIRS} are needed)"}
-    moves = outcomes == OUTCOMES["task"]
-    rate = moves.mean(axis=0)
+    moves, sizes = _by_content(outcomes == OUTCOMES["task"], contents)
+    if len(sizes) < MIN_PAIRS:
+        needed = f"{len(sizes)}; at least {MIN_PAIRS} are needed"
+        return none | {"reason": f"too few crossed pairs with different content ({needed})"}
+    rate = moves.sum(axis=0) / sizes.sum()
     window = _longest_majority(rate)
     if window is None:
         peak = (
@@ -201,7 +235,8 @@ def find_window(outcomes: Int[np.ndarray, "pair layer"], *, seed: int) -> dict[s
         )
         return none | {"reason": f"the task alone moves in {peak}"}
     draws = resample(len(moves), seed=seed)
-    ends = np.array([found for rows in draws if (found := _longest_majority(moves[rows].mean(axis=0)))])
+    rates = (moves[rows].sum(axis=0) / sizes[rows].sum() for rows in draws)
+    ends = np.array([found for one in rates if (found := _longest_majority(one))])
     interval = tuple(whole_interval(drawn, end) for drawn, end in zip(ends.T, window, strict=True))
     return {
         "window": window,

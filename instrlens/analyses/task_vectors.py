@@ -23,7 +23,14 @@ from typing_extensions import Unpack
 from instrlens.analyses.onset import conclude, measure_pairs
 from instrlens.analyses.onset_plan import Plan
 from instrlens.analyses.onset_rows import OnsetRows
-from instrlens.analyses.task_probes import Crossed, checked_directions, instruction_of, mean_vectors, probe
+from instrlens.analyses.task_probes import (
+    Crossed,
+    checked_directions,
+    contents_of,
+    instruction_of,
+    mean_vectors,
+    probe,
+)
 from instrlens.analyses.task_result import TaskVectors, find_window
 from instrlens.engine import Model, adapter_of
 from instrlens.errors import InputError
@@ -112,7 +119,9 @@ def task_vectors(
             if one.index not in crossing.done
         ]
         outcomes = np.array([one.outcomes for one in crossed], dtype=np.int64).reshape(-1, adapter.n_layers)
-        window = find_window(outcomes, seed=found.settings["seed"])
+        content_of = contents_of(list(crossing.pairs.values()))
+        contents = [content_of[one.pair.index] for one in crossed]
+        window = find_window(outcomes, contents, seed=found.settings["seed"])
         tested = layer
         if tested == "window":
             tested = sum(window["window"]) // 2 if window["window"] else None
@@ -121,6 +130,7 @@ def task_vectors(
             onset=conclude(measured, plan, pairs, found.size, options),
             outcomes=outcomes,
             partners=[one.partner for one in crossed],
+            contents=contents,
             instructions=list(vectors),
             vectors=np.array(list(vectors.values()), np.float32).reshape(
                 -1, adapter.n_layers, adapter.d_model
@@ -133,7 +143,8 @@ def task_vectors(
         )
         if tested is None or found.partial or not crossed:
             return result
-        return replace(result, layer=tested, **probe(model, crossed, tested, rows, crossing.metric, options))
+        tests = probe(model, crossed, content_of, tested, rows, crossing.metric, options)
+        return replace(result, layer=tested, **tests)
 
     return measure_pairs(model, dataset, plan, also=crossing.measure, read=read, **options)
 
