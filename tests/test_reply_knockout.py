@@ -12,6 +12,7 @@ from four_families import NAMES, both
 from test_thinking import ASKS, TAGS
 
 import instrlens as il
+from instrlens.analyses.reply_result import HiddenReply
 from instrlens.prompts import sentence_starts, split_at
 
 PROMPTS = ["please [INSTR]say red[/INSTR] to the cat now", "[INSTR]be brief[/INSTR] and pick a name"]
@@ -107,13 +108,50 @@ def test_the_final_answer_follows_the_trace(thinker, monkeypatch, tmp_path):
         thinker, il.encode(thinker, pairs[0].base, thinking=True), reply.rewritten[0] + "<eos>"
     )
     assert reply.clean == pytest.approx(float(expected.per_token[-3:].sum()), rel=0.01, abs=1e-5)
-    assert il.knockout_over_reply(thinker, pairs, thinking=True, every=3).replies[0].starts == [0, 4, 5]
+    assert "fragment" not in result.summary() and "stretched" not in result.summary()
 
-    short = replace(
-        reply, sentences=reply.sentences[:2], change=np.ones((3, 2)), verdicts=["fails", "loops", "passes"]
+
+@pytest.fixture(scope="module")
+def sparse(thinker):
+    """Of six sentences, the first and the fourth are measured, and the fifth, which begins the answer."""
+    return il.knockout_over_reply(
+        thinker, "[INSTR]be brief[/INSTR] say", check=lambda reply: "Red" in reply, thinking=True, every=3
     )
-    mixed = replace(result, replies=[reply, short])
-    assert short.needed_until == 1 and mixed.passes.value.tolist() == [0.5] * 4 + [1] * 3
+
+
+def test_places_are_sentence_numbers_when_some_are_skipped(sparse):
+    [reply] = sparse.replies
+    places = [0, 1, 4, 5]
+    assert (reply.starts, reply.places, reply.answer_place) == ([0, 4, 5], places, 5)
+    assert sparse.sentences()["place"].tolist() == sparse.to_frame()["place"].unique().tolist() == places
+    assert sparse.sentences()["in_answer"].tolist() == [False, False, False, True]
+    assert [list(line.x) for line in sparse.plot().data if line.name and "pass" in line.name][-1] == places
+    assert list(map(int, sparse.plot_map().layout.yaxis.ticktext)) == places
+    assert replace(reply, verdicts=["fails", "fails", "loops", "passes"]).needed_until == 4
+
+
+def test_traces_and_answers_are_stretched_separately(sparse):
+    def reply(trace, answer):
+        change = np.array([0] + [-1] * trace + [-10] * answer)[:, None].repeat(2, axis=1)
+        return HiddenReply(["A. "] * (trace + answer), [], trace + 1, 0.0, change, [], [])
+
+    mixed = replace(sparse, replies=[reply(4, 1), reply(1, 3)])
+    assert mixed.places == list(range(8)) and mixed.change.value[:, 0].tolist() == [0] + [-1] * 4 + [-10] * 3
+    assert "lined up at place 5" in mixed.summary()
+
+
+def test_a_rewritten_reply_that_is_cut_off_is_counted_apart(sparse):
+    [whole] = sparse.replies
+    cut = replace(whole, verdicts=["fails", "passes", "cut_off", "passes"])
+    mixed = replace(sparse, replies=[whole, cut])
+    assert cut.needed_until == 0 and mixed.passes.value.tolist() == [0.5, 1, 1, 1]
+    assert mixed.to_frame()["n_cut_off"].dropna().tolist() == [0, 0, 1, 0]
+    assert "never (1); not known, since a rewritten reply was cut off (1)" in mixed.summary()
+
+
+def test_a_final_answer_that_the_limit_cuts_is_counted(thinker):
+    result = il.knockout_over_reply(thinker, "[INSTR]be brief[/INSTR] say", thinking=True, max_new_tokens=6)
+    assert result.replies[0].sentences[-1] == "Red. " and "cut 1 of 1 replies short" in result.summary()
 
 
 @pytest.mark.parametrize(

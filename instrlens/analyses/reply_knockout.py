@@ -66,6 +66,7 @@ def knockout_over_reply(
         layers: The map hides the span from each of these upward. The first is always among them. By default they are
             eight, evenly spaced.
         every: Measure only every so many sentences, to save time on a long reply. The final answer's start is kept.
+            Places are still the sentences' own numbers.
         **options: The keywords that all analyses share. With `thinking`, the final answer is what follows the trace.
             With `check`, a prompt is usable if its reply passes, and the reply is written again from each place.
 
@@ -94,8 +95,11 @@ def knockout_over_reply(
     def measure(batch: CleanBatch) -> Iterator[HiddenReply]:
         for at in batch.usable:
             example = batch.examples[at]
-            tokens = screen.written[example.index]
-            starts = sorted({*sentence_starts(example.base, tokens)[::every], example.unscored})
+            written = screen.written[example.index]
+            tokens = written.tokens.tolist()
+            sentences = sentence_starts(example.base, tokens)
+            numbers = {start: at for at, start in enumerate(sorted({*sentences, example.unscored}), start=1)}
+            starts = sorted({*sentences[::every], example.unscored})
             # A token is written at the position before its own.
             positions = [0, *(len(example.base.tokens) + start - 1 for start in starts)]
             knockouts = [
@@ -109,7 +113,9 @@ def knockout_over_reply(
             yield HiddenReply(
                 sentences=split_at(example.base, tokens, starts),
                 starts=starts,
-                answer_place=1 + starts.index(example.unscored),
+                places=[0, *(numbers[start] for start in starts)],
+                answer_place=numbers[example.unscored],
+                is_unfinished=written.stop_reason == "length",
                 clean=clean,
                 change=scores.double().numpy().reshape(len(positions), len(mapped)) - clean,
                 rewritten=[reply.text for reply in rewritten],
@@ -143,10 +149,10 @@ class _OwnReply(RuleScreen):
     """Gives a prompt its own reply as its continuation, of which the final answer is scored.
 
     Attributes:
-        written: Each reply's tokens without the one that ends it, by its prompt's index.
+        written: Each usable reply, by its prompt's index.
     """
 
-    written: dict[int, list[int]] = field(default_factory=dict)
+    written: dict[int, Generation] = field(default_factory=dict)
 
     answers_prompts = True
     together = 1
@@ -156,8 +162,8 @@ class _OwnReply(RuleScreen):
         verdict = self._soundness(reply) if self.scorer is None else self.verdict(reply, pair.base)
         if verdict != PASSES:
             return Drop(pair.index, f"reply_{verdict}", f"the reply was {reply.text!r}")
-        self.written[pair.index] = reply.tokens.tolist()
-        unscored = trace_length(reply) or sentence_starts(pair.base, self.written[pair.index])[-1]
+        self.written[pair.index] = reply
+        unscored = trace_length(reply) or sentence_starts(pair.base, reply.tokens.tolist())[-1]
         return replace(pair, continuation=reply.with_end, unscored=unscored)
 
     def _soundness(self, reply: Generation) -> str:
