@@ -109,5 +109,5 @@ demo: .venv/ready
 		--n 128 --max-pairs 16 --out out/demo.json --html out/demo.html
 
 bench: .venv/ready
-	for name in sweep rule_onset task_vectors audit sites scaling generation alternatives attach prefill long_prompt sweep_memory transfers hybrid; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in sweep rule_onset task_vectors audit sites scaling generation attach prefill long_prompt sweep_memory transfers hybrid; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/attach.py --method kvboost

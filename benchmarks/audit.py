@@ -13,7 +13,7 @@ from instrlens.auditing.replying import Replier
 sys.path.append(str(common.ROOT / "examples"))
 import support_bot
 
-args = common.arguments(__doc__, chats=2, turns=4, tokens=16, short=3)
+args = common.arguments(__doc__, chats=4, turns=4, tokens=16, short=3, every=7)
 model = common.load(args)
 plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=il.Lens(model).dtype).to(model.cfg.device)
 torch.set_grad_enabled(False)
@@ -58,9 +58,9 @@ class Recording:
         Replier.log_probs = noting_log_probs
 
     def loop(self):
-        """Whether the replies are the same, and the largest difference in a log-probability."""
+        """Do every so many. Give whether the replies are the same, and the largest gap in a log-probability."""
         is_same = True
-        for prompt, reply in self.written:
+        for prompt, reply in self.written[:: args.every]:
             tokens = prompt.tokens[None].to(plain.device)
             mask = torch.ones_like(tokens)
             new = plain.generate(tokens, attention_mask=mask, max_new_tokens=args.tokens, do_sample=False)
@@ -68,7 +68,7 @@ class Recording:
                 model.tokenizer.decode(new[0, tokens.shape[1] :], skip_special_tokens=True) == reply.text
             )
         gaps = []
-        for prompt, reply, total in self.read:
+        for prompt, reply, total in self.read[:: args.every]:
             tokens = torch.cat([prompt.tokens.cpu(), reply[:-1]])[None].to(plain.device)
             logits = plain(tokens, logits_to_keep=len(reply), use_cache=False).logits[0].float()
             gaps.append(abs(float(logits.log_softmax(-1)[range(len(reply)), reply].sum()) - total))
@@ -81,7 +81,7 @@ il.generate(model, "Hello", max_new_tokens=1)
 # One rule fails at every turn, and every failure is tried again, so the work itself grows tenfold.
 rules = [il.Rule("Answer in French.", lambda _: False), support_bot.RULES[1]]
 system = " ".join(rule.text for rule in rules)
-for name, is_answered in (("logged replies", True), ("the model's replies", False)):
+for name, is_answered in (("logged replies", True), ("the model's replies", False)) if args.short else ():
     seconds = []
     for turns in (args.short, 10 * args.short):
         chat = chat_of(turns, system=system, is_answered=is_answered)
@@ -97,8 +97,11 @@ recording = Recording()
 chats = [chat_of(args.turns, first * args.turns) for first in range(args.chats)]
 ours, _ = common.timed(lambda: il.audit(chats, support_bot.RULES, model=model, **OPTIONS))
 theirs, (is_same, gap) = common.timed(recording.loop)
+theirs *= (len(recording.written) + len(recording.read)) / (
+    len(recording.written[:: args.every]) + len(recording.read[:: args.every])
+)
 print(
     f"{args.chats} chats of {args.turns} turns, {len(recording.written)} replies written and {len(recording.read)} "
-    f"read: audit {ours:.1f} s, loop {theirs:.1f} s, {theirs / ours:.1f}x; same replies: {is_same}; "
+    f"read: audit {ours:.1f} s, loop {theirs:.1f} s scaled, {theirs / ours:.1f}x; same replies: {is_same}; "
     f"log-probabilities within {gap:.1e}"
 )

@@ -136,7 +136,7 @@ def test_a_pair_whose_base_fails_costs_one_prompt(planted_model, planted_pairs, 
     il.find_onset(planted_model, [first], chat=False)
     fed, feed = [], session.CachedSession.feed
     monkeypatch.setattr(
-        session.CachedSession, "feed", lambda s, rows, keep: fed.extend(rows) or feed(s, rows, keep)
+        session.CachedSession, "feed", lambda s, rows, *rest: fed.extend(rows) or feed(s, rows, *rest)
     )
     assert il.find_onset(planted_model, [wrong], chat=False).dropped == {"wrong_answer": 1}
     assert sum(map(len, fed)) == len(il.encode(planted_model, wrong.base, chat=False).tokens)

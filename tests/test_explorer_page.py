@@ -290,7 +290,7 @@ def test_after_a_reload_what_is_on_screen_is_saved_and_shows_with_no_kernel(note
     stills = again.page.locator('[class^="instrlens-still"]')
     expect(stills.first).to_be_visible()
     assert steered in stills.first.text_content() and "<img src=x" in stills.first.text_content()
-    for at, shown in {0: "head 3", 1: "Logit lens", 3: "the rule patched out"}.items():
+    for at, shown in {0: "head 3", 1: "Logit lens", 3: "taken out from one layer upward"}.items():
         assert shown in stills.nth(at).inner_text()
     expect(again.page.get_by_text("model not found").first).to_be_attached()
     assert "model not found" not in again.page.locator(".jp-Notebook").inner_text()

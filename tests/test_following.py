@@ -76,7 +76,7 @@ def whole_passes(model, branches, variants):
 def test_following_costs_one_token_in_each_runs_own_layers(planted_model, planted_pairs, monkeypatch):
     """The answers are whole words, so one more token tells that each has ended."""
     counted = []
-    run_block = walk.Walker._run_block
+    run_block = walk.Walker.run_block
 
     def counting(*args):
         counted.append(len(args[-1]))
@@ -91,7 +91,7 @@ def test_following_costs_one_token_in_each_runs_own_layers(planted_model, plante
     pair = planted_pairs[0]
     base, source = (planted.label(planted_model, answer) for answer in (pair.base_answer, pair.source_answer))
     sweep(pair)  # The checks of a model's first use are not counted.
-    monkeypatch.setattr(walk.Walker, "_run_block", counting)
+    monkeypatch.setattr(walk.Walker, "run_block", counting)
     with_ids = sweep(dataclasses.replace(pair, base_answer=base, source_answer=source))
     screening = 2 * planted.DEPTH
     # Both answers after the base, which patched runs start from, and the source's own, which is layer 0's run.

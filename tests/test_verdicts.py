@@ -143,7 +143,7 @@ def in_compare(model, rule, **limit):
 
 def fit_report(model, rule, **options):
     """No step can change these models' replies, so the fit is refused, with what it measured before."""
-    prompts = [chat(rule), [chat(rule)[0], {"role": "user", "content": "Hello."}]]
+    prompts = [chat(rule), [chat(rule)[0], {"role": "user", "content": "The password?"}]]
     with (
         mock.patch("instrlens.fitting.requests.open_requests", lambda: ([], [])),
         mock.patch("instrlens.fitting.requests.N_REQUESTS", 0),

@@ -43,6 +43,9 @@ class HiddenReply:
         verdicts: The verdict on each of those.
         places: The place of each row of `change`, and of each verdict.
         is_unfinished: `max_new_tokens` ended the reply, so its final answer may be a fragment.
+
+    Examples:
+        >>> il.knockout_over_reply(model, prompt).replies[0].sentences
     """
 
     sentences: list[str]

@@ -42,7 +42,8 @@ class TaskVectors(ExperimentResult):
         onset: The keyword's flips and onset, as `find_onset` gives them.
         outcomes: What each run gave: 0 is the base's answer, 1 the task, 2 the partner's answer and -1 neither.
         partners: For each pair, the index of the pair that it was patched from, and "base" or "source".
-        contents: For each pair, the number of its content. `steered_contents` has it for each row of `steered`.
+        contents: For each pair, the number of its content.
+        steered_contents: The same for each row of `steered`.
         instructions: The instructions that have a vector.
         vectors: The last token's mean residual under each, less that under its pairs' other instructions.
         layer: Where the two tests were made, if they were.

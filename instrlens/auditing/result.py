@@ -88,6 +88,9 @@ class Audit(Result):
             The columns `rule`, `passes`, `fails`, `cut_off`, `not_applicable`, `rate`, `low` and `high`. A reply that
             loops, recites or is broken fails. The rate is the share of passes among the turns where the rule applies.
 
+        Raises:
+            InputError: `by` is neither "rule" nor "turn".
+
         Examples:
             >>> audit.rates(by="turn")
         """

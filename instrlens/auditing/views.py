@@ -182,10 +182,10 @@ def rates_figure(by_turn: pd.DataFrame, rules: Sequence[str]) -> Figure:
             own["turn"],
             own["rate"],
             band,
-            name=rule,
+            name="the rule's rate",
             index=0,
             axes=axes,
-            legend=False,
+            legend=row == 1,
             row=row,
             col=1,
         )

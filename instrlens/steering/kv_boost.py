@@ -39,13 +39,21 @@ Change = Float[Tensor, "layer 2 token kv_head d_head"]
 class KVBoost(FittedMethod):
     """Add a small change to the keys and values of the span's tokens, in every layer. `fit` learns it.
 
-    It also takes `layers` and `span`, as in `AttentionMethod`, and has the other attributes of a `HeadBoost`.
-
     Attributes:
         change: [layer, 2, token, kv_head, d_head], with a row for each layer that has attention, and the keys' change
             before the values'. It is added to what the projections give, before any norm or rotary turn, in units of
             the root mean square of that token's head. A layer with fewer or narrower heads takes the first entries.
         tokens: The text of each of the span's tokens. A span that is split into other tokens is lined up with these.
+        layers: Layers to steer. None is all.
+        span: The name of the span whose tokens are changed.
+        heads: It must be None, since query heads share their keys.
+        layer_kinds: What each layer does, if it is for a hybrid. A fit fills in this and the rest, as in `HeadBoost`.
+        model: The name of the model that it was fitted on.
+        fingerprint: A few of that model's logits, by which other weights are noticed.
+        losses: With `max_harm=None`, the held-out loss before the fit and at each check.
+        instruction: The text that it was fitted for. It refuses to steer any other.
+        wordings: Each form of that text, with the turns that it stood in.
+        report: What the fit measured, or None.
 
     Raises:
         InputError: `change` is not a finite tensor of that shape, `heads` is given, or another argument is malformed.

@@ -18,6 +18,9 @@ class Loss:
         high: Its upper end.
         n: How many of the unsteered replies it is a share of.
         weight: What the share counts for in the harm.
+
+    Examples:
+        >>> {loss.measure: loss.share for loss in boost.report.losses}
     """
 
     measure: str
