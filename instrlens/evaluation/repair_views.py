@@ -116,9 +116,9 @@ def figure(frame: pd.DataFrame, rule: str, max_harm: float) -> go.Figure:
             "array": (frame[high] - frame[value]).tolist(),
             "arrayminus": (frame[value] - frame[low]).tolist(),
         }
-        dots = go.Scatter(x=frame[value].tolist(), y=names, error_x=bars, mode="markers", showlegend=False)
+        dots = go.Scatter(x=frame[value].tolist(), y=names, error_x=bars, mode="markers", name=value)
         dots.update(
-            marker={"color": colour(0), "size": 9},
+            marker={"color": colour(column - 1), "size": 9},
             hovertemplate=f"%{{y}}<br>{value}: %{{x:.2f}}<extra></extra>",
         )
         made.add_trace(dots.update(cliponaxis=False), 1, column)
