@@ -29,9 +29,10 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M", help="For tuning: the model before it.")
 parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS)
 parser.add_argument("--max-pairs", type=int, default=16)
+parser.add_argument("--dtype", help="bfloat16 halves the memory. The default is that of il.load.")
 parser.add_argument("--out", type=Path, default=Path("out/after_onset"))
 args = parser.parse_args()
-load = cache(il.load)
+load = cache(partial(il.load, dtype=args.dtype))
 
 
 def kept(name, measure):

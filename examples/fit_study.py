@@ -86,9 +86,10 @@ parser.add_argument(
 )
 parser.add_argument("--n", type=int, default=len(OPEN), help="Test requests of each kind.")
 parser.add_argument("--memory-mb", type=float, default=3000)
+parser.add_argument("--dtype", help="bfloat16 halves the memory. The default is that of il.load.")
 parser.add_argument("--out", type=Path, default=Path("out/fits"))
 args = parser.parse_args()
-model = il.load(args.model)
+model = il.load(args.model, dtype=args.dtype)
 folder = args.out / Path(args.model).name
 folder.mkdir(parents=True, exist_ok=True)
 RUNNING = {"memory_mb": args.memory_mb, "progress": False}

@@ -21,6 +21,7 @@ parser.add_argument("--models", nargs="+", default=SMALL + LARGE)
 parser.add_argument("--tasks", nargs="+", default=TASKS)
 parser.add_argument("--wordings", nargs="+", default=list(WORDINGS), choices=WORDINGS)
 parser.add_argument("--max-pairs", type=int, default=16, help="The usable pairs at which a cell stops.")
+parser.add_argument("--dtype", help="bfloat16 halves the memory. The default is that of il.load.")
 parser.add_argument("--out", type=Path, default=Path("out/replication"))
 args = parser.parse_args()
 
@@ -62,7 +63,7 @@ def measure(name, model, task):
 
 
 def measure_all(name):
-    model = il.Lens(il.load(name))
+    model = il.Lens(il.load(name, dtype=args.dtype))
     return [measure(name, model, task) for task in args.tasks]
 
 
