@@ -1,5 +1,6 @@
 """`instrlens fix`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -51,6 +52,9 @@ def fix(
     n_questions: Annotated[
         int | None, typer.Option(min=0, help="At most this many questions.  [default: 64, or all of yours]")
     ] = None,
+    teacher: Annotated[
+        str | None, typer.Option(help="A larger model, which writes replies for a fit where this one fails.")
+    ] = None,
     encoding: Annotated[str | None, typer.Option(help="That of --chats, such as cp1252.")] = None,
     seed: common.Seed = 0,
 ) -> None:
@@ -63,7 +67,7 @@ def fix(
         out,
         html,
         formats=[evaluation.Repairs.format],
-        models=[loading.model],
+        models=[loading.model, *([teacher] if teacher else [])],
         labels=[outputs.PARTIAL],
         method=save_method,
     )
@@ -85,6 +89,7 @@ def fix(
             max_new_tokens=max_new_tokens,
             questions=asked,
             n_questions=n_questions,
+            teacher=None if teacher is None else replace(loading, model=teacher, revision=None).load(),
             seed=seed,
         )
     outputs.report(result, out, html)

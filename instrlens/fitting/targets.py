@@ -91,7 +91,7 @@ def _answers(engine: Engine, options: FitOptions, prompts: Sequence[Encoded]) ->
     """The unsteered replies. They leave room in the context for a splice."""
     room = (engine.model.n_ctx - max((len(prompt.tokens) for prompt in prompts), default=0)) // 2
     limit = max(min(options.max_new_tokens or LONGEST_OWN, LONGEST_OWN, room), 1)
-    return continue_prompts(engine, prompts, None, limit, progress=options.progress)
+    return continue_prompts(engine, prompts, None, None, progress=options.progress, longest_reply=limit)
 
 
 def _whole_replies(

@@ -131,11 +131,12 @@ def continue_prompts(
     patches: Sequence[PatchedFrom] = (),
     begun: Sequence[Sequence[int]] = (),
     prefix: Prefix | None = None,
+    longest_reply: int = LONGEST_REPLY,
 ) -> list[Generation]:
     """`generate`, on an engine that is running and on checked arguments.
 
     `patches` has one for each prompt, or none. So has `begun`, the start of each reply. With `prefix`, the prompts may
-    go on from those of earlier calls.
+    go on from those of earlier calls. With no `max_new_tokens`, a reply is read to its end or to `longest_reply`.
     """
     begun = begun or [()] * len(prompts)
     patch_of: Sequence[PatchedFrom | None] = patches or [None] * len(prompts)
@@ -163,7 +164,7 @@ def continue_prompts(
         return [draft.answer for draft in drafts if draft.answer is not None]
 
     longest = [
-        max_new_tokens or (LONGEST_WITH_REASONING if is_thinking(one) else STAGES[-1]) for one in prompts
+        max_new_tokens or (LONGEST_WITH_REASONING if is_thinking(one) else longest_reply) for one in prompts
     ]
     for stage in [*STAGES, LONGEST_WITH_REASONING] if max_new_tokens is None else [max_new_tokens]:
         rooms = {
