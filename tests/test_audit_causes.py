@@ -12,8 +12,8 @@ import transformers as hf
 import instrlens as il
 from instrlens.auditing.causes import mendings
 from instrlens.auditing.records import AuditedTurn, Retry, RuleAtTurn
-from instrlens.auditing.replying import Replier
 from instrlens.prompts import sentences_in
+from instrlens.scoring import Replier
 
 pytestmark = pytest.mark.xdist_group("planted_bot")
 
@@ -68,7 +68,7 @@ def test_the_summary_shows_the_reply_that_it_blames(found):
 
 
 def test_the_next_step_for_a_conflict_runs_and_mends_it(found, model):
-    [code] = [line.strip() for line in found.summary().splitlines() if "system=" in line]
+    [code] = [line.strip() for line in found.summary().splitlines() if "without=" in line]
     edited = eval(
         code[:-1] + ", max_failures=0, max_chats=0)",
         {"il": il, "chats": CHATS, "rules": bot.RULES, "model": model},
@@ -76,6 +76,24 @@ def test_the_next_step_for_a_conflict_runs_and_mends_it(found, model):
     with pytest.warns(UserWarning, match="baseline judges logged replies"):
         change = edited.against(found).set_index("rule").loc[bot.CONFLICTING]
     assert (change.before, change.after, change.paired) == (0, 1, True) and change.low > 0.5
+
+
+def test_a_rule_is_taken_out_with_its_bullet_whatever_its_spacing(model):
+    seen = []
+    rule = il.Rule("red", lambda reply, messages: seen.append(messages[0]["content"]))
+    systems = ["- red\n- blue sun\n- fox", "1. red\n2. blue\n   sun"]
+    chats = [[{"role": "system", "content": text}, {"role": "user", "content": "fox"}] for text in systems]
+    limits = {"max_new_tokens": 1, "max_failures": 0, "max_chats": 0}
+    assert il.audit(chats, rule, model=model, without="blue sun", **limits).is_edited
+    assert seen == ["- red\n- fox", "1. red"]
+    refused = {
+        "either system or without": {"without": "fox", "system": "red"},
+        "a text to take out": {"without": " "},
+        "leaves every system prompt as it was": {"without": "owl"},
+    }
+    for words, edit in refused.items():
+        with pytest.raises(il.InputError, match=words):
+            il.audit(chats, rule, model=model, **edit)
 
 
 def test_sentence_effects_equal_a_plain_loop_and_find_the_dead_one(found, plain):

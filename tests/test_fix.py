@@ -218,6 +218,8 @@ def test_chats_of_requests_alone_get_the_models_own_history(llama, script):
     [own] = il.generate(llama, il.Chat(longest[:2]), max_new_tokens=2)
     assert [one["role"] for one in longest] == ["system", "user", "assistant", "user"]
     assert longest[2]["content"] == own.text
+    with pytest.raises(il.InputError, match=r"Chat \d: the context has no room"):
+        il.fix(llama, chats, RED, max_new_tokens=10**6, **PROMPTS_ONLY)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """`audit`: how often does a log of chats keep each rule of its system prompt, and why not?
 
-1. Judge each logged reply. With a model, write the missing replies and judge those too (`replying`).
+1. Judge each logged reply. With a model, write the missing replies and judge those too.
 2. Try a sample of each rule's failures again, with one thing changed (`retrying`), and name the cause (`causes`).
 3. Take each sentence out of the system prompt, and see how far the replies' log-probability moves (`sentences`).
 """
@@ -12,9 +12,8 @@ import numpy as np
 from typing_extensions import Unpack
 
 from instrlens.auditing.log import Log
-from instrlens.auditing.preparing import System, log_of
-from instrlens.auditing.records import NO_REPLY, failures_of
-from instrlens.auditing.replying import Replier, write_missing
+from instrlens.auditing.preparing import System, edit_of, log_of
+from instrlens.auditing.records import NO_REPLY, TOO_LONG, failures_of
 from instrlens.auditing.result import Audit
 from instrlens.auditing.retrying import most_retries, retry, sample_failures
 from instrlens.auditing.sentences import weigh, wordings_in
@@ -23,7 +22,7 @@ from instrlens.errors import InputError, check_count, check_flag, check_options,
 from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import Chat
 from instrlens.results import counted, progress_bar
-from instrlens.scoring import Check, Rule, checked_rules, naming_chat
+from instrlens.scoring import Check, Replier, Rule, checked_rules, naming_chat, write_missing
 
 Chats = Chat | Sequence[Mapping[str, Any]] | Sequence[Chat | Sequence[Mapping[str, Any]]]
 Rules = Rule | Sequence[Rule] | Mapping[str, Check]
@@ -39,6 +38,7 @@ def audit(
     n_examples: int = 0,
     regenerate: bool | None = None,
     system: System | None = None,
+    without: str | None = None,
     steer: Steering | None = None,
     max_new_tokens: int | None = None,
     max_failures: int = MAX_FAILURES,
@@ -57,8 +57,10 @@ def audit(
             replies are judged, and the other turns are counted.
         n_examples: If every chat opens with solved examples, how many turns those are. They are not judged.
         regenerate: Let the model write every reply. Its replies are then the history of the later turns too. None
-            does so if `system` or `steer` is given.
+            does so if `system`, `without` or `steer` is given.
         system: An edited system prompt, or a function from each chat's own to the edited one.
+        without: In place of `system`, a text to take out of every system prompt, with its bullet and whatever its
+            spacing. That is the change by which `causes()` finds a conflict.
         steer: A method to apply. It acts on each chat's `instruction`, or on the one that it was fitted for, or
             else on the whole system turn.
         max_new_tokens: Judge only so many tokens of each reply that the model writes. None reads them to their end.
@@ -83,11 +85,12 @@ def audit(
         >>> audit.rates(), audit.causes(), audit.sentences()
     """
     check_options(options, EngineOptions)
+    system = edit_of(system, without)
     regenerate = (system is not None or steer is not None) if regenerate is None else regenerate
     check_flag("regenerate", regenerate)
     if model is None and (regenerate or any(one is not None for one in (system, steer, max_new_tokens))):
         raise InputError(
-            "regenerate, system, steer and max_new_tokens are for a model's replies. Pass model= too."
+            "regenerate, system, without, steer and max_new_tokens are for a model's replies. Pass model= too."
         )
     if system is not None and not regenerate:
         raise InputError("The logged replies never saw the edited system prompt. Leave out regenerate=False.")
@@ -154,7 +157,9 @@ def _ask_model(log: Log, replier: Replier, max_failures: int, max_chats: int, se
     wordings = wordings_in(log.conversations[index].chat for index in weighed)
     if replier.progress:
         print(_plan(log, max_failures, weighed, len(wordings)), flush=True)
-    write_missing(log, replier)
+    for conversation, turn, reply in write_missing(list(log.conversations.values()), replier):
+        log.judge(conversation, turn, reply, is_logged=False)
+    log.left_out[TOO_LONG] = log.n_unanswered
     retry(log, replier, sample_failures(log, max_failures, seed))
     weigh(log, replier, [turn for turn in log.in_order() if turn.chat in weighed], wordings)
 

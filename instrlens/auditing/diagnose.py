@@ -9,14 +9,14 @@ from typing_extensions import Unpack
 from instrlens.auditing.audit import MAX_FAILURES, Rules, audit
 from instrlens.auditing.diagnosis import DiagnosedRule, DiagnosedTurn, Diagnosis
 from instrlens.auditing.records import NO_HISTORY, TOO_LONG, AuditedTurn
-from instrlens.auditing.replying import Replier
+from instrlens.auditing.replying import tokens_of
 from instrlens.auditing.result import Audit
 from instrlens.engine import EngineOptions, Model, Prefix, running
 from instrlens.errors import Interrupted, keeping_work
 from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import INSTRUCTION, Chat, answer_in, rule_as_held
 from instrlens.results import progress_bar
-from instrlens.scoring import CUT_OFF, NOT_APPLICABLE, PASSES, Conversation, checked_rules
+from instrlens.scoring import CUT_OFF, NOT_APPLICABLE, PASSES, Conversation, Replier, checked_rules
 from instrlens.steering import read_attention
 
 
@@ -81,7 +81,7 @@ def diagnose(
         keeping_work(found.turns, "turns", lambda: replace(found, partial=True)),
         running(model, fast=options.get("fast", True), memory_mb=options.get("memory_mb")) as engine,
     ):
-        replier = Replier(model, engine, None, progress=options.get("progress", True), **settings)
+        replier = Replier(model, engine, progress=options.get("progress", True), **settings)
         _add_attention(found.turns, Conversation.of(0, replace(whole, instruction="")), replier)
     return found
 
@@ -95,13 +95,13 @@ def _add_attention(turns: Sequence[DiagnosedTurn], conversation: Conversation, r
     prefix = Prefix()
     for turn in progress_bar(turns, len(turns), "turn", replier.progress):
         chat = conversation.prompt(turn.number - 1)
-        reader = replier.reading(turn)
+        reader = replier.reading(is_logged=turn.is_logged)
         prompt = reader.encode(chat, turn.n_tokens)
         if prompt is None:
             return
         rules = [rule for rule, found in turn.rules.items() if found.is_in_prompt]
         spans = [reader.encoder(_marking(chat, rule)).spans[INSTRUCTION] for rule in rules]
-        reply = replier.tokens_of(prompt, turn)[:-1]
+        reply = tokens_of(turn, prompt, replier)[:-1]
         shares = read_attention(replier.model, prompt, reply, None, spans, prefix).nanmean(dim=(0, 1, 2))
         for rule, share in zip(rules, shares.tolist(), strict=False):
             turn.rules[rule].attention = share

@@ -145,7 +145,7 @@ class Finding:
             return _REGENERATE
         if self.best and self.best.is_cause and self.best.change.startswith(WITHOUT):
             other = self.best.change.removeprefix(WITHOUT)
-            code = f"il.audit(chats, rules, model=model, system=lambda text: text.replace({other!r}, ''))"
+            code = f"il.audit(chats, rules, model=model, without={other!r})"
             return Step("Reword the other rule or drop it, and audit the edited prompt.", code)
         return _FIX
 

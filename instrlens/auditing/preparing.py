@@ -2,17 +2,29 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from instrlens.auditing.log import Log
 from instrlens.auditing.records import NO_TURN, REPEATED
 from instrlens.engine import Steering
 from instrlens.errors import InputError
-from instrlens.prompts import SYSTEM_ROLES, Chat, rule_as_held, with_systems
+from instrlens.prompts import SYSTEM_ROLES, Chat, rule_as_held, with_systems, without_text
 from instrlens.scoring import Rule, checked_chats, conversations_in, naming_chat
 from instrlens.steering import Decoding, FittedMethod, Method, parts_of
 
 System = str | Callable[[str], str]
+
+
+def edit_of(system: System | None, without: str | None) -> System | None:
+    """The one edit of the system prompt that the user asks for, if any."""
+    if without is None:
+        return system
+    if system is not None:
+        raise InputError("Give either system or without.")
+    if not isinstance(without, str) or not without.strip():
+        raise InputError(f"without is a text to take out of the system prompt, not {without!r:.60}.")
+    return partial(without_text, without)
 
 
 def log_of(

@@ -1,131 +1,17 @@
-"""The model's side of an audit: it writes the replies that the log lacks, and reads changed prompts."""
-
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+"""An audited reply as the model reads it."""
 
 import torch
 
-from instrlens.auditing.log import Log
-from instrlens.auditing.records import TOO_LONG, AuditedTurn
-from instrlens.engine import Engine, Model, Prefix, Steering, bind
-from instrlens.errors import InputError
+from instrlens.auditing.records import AuditedTurn
 from instrlens.models import Tokens
-from instrlens.prompts import (
-    Chat,
-    Encoded,
-    Encoder,
-    after_reasoning,
-    answer_in,
-    as_reply,
-    encode_after,
-    is_templated,
-)
-from instrlens.results import progress_bar
-from instrlens.scoring import Conversation, Reply
-from instrlens.steering import Decoding, continue_prompts, log_prob
-
-USUAL_REPLY = 128  # Tokens, to tell how many chats fit in memory together.
+from instrlens.prompts import Encoded, after_reasoning, as_reply, encode_after, is_templated
+from instrlens.scoring import Replier
 
 
-@dataclass(frozen=True)
-class Replier:
-    """A running model, with the audit's settings."""
-
-    model: Model
-    engine: Engine
-    steer: Steering | None
-    max_new_tokens: int | None
-    chat: bool | None
-    thinking: bool
-    progress: bool
-
-    @cached_property
-    def encoder(self) -> Encoder:
-        """It takes any length, since a turn that is too long is counted, and is no error."""
-        return replace(self.engine.model.encoder(self.chat, thinking=self.thinking), n_ctx=sys.maxsize)
-
-    def encode(self, chat: Chat, room: int | None = None) -> Encoded | None:
-        """A prompt, or None if the context has no room for the reply, or for so many tokens."""
-        prompt = self.encoder(chat)
-        bind(Decoding.of(self.steer), self.engine.model, [prompt.spans])
-        room = room or self.max_new_tokens or 1
-        return prompt if len(prompt.tokens) + room <= self.engine.model.n_ctx else None
-
-    def encode_changed(
-        self, chat: Chat, messages: Sequence[Mapping[str, Any]], room: int | None = None
-    ) -> Encoded | None:
-        """The same with other messages. It is None too if they lack the text that a method steers."""
-        try:
-            return self.encode(replace(chat, messages=messages), room)
-        except InputError:
-            if self.steer is None:
-                raise
-            return None
-
-    def write(self, prompts: Sequence[Encoded], prefix: Prefix | None = None) -> list[Reply]:
-        """The greedy replies."""
-        written = continue_prompts(self.engine, prompts, self.steer, self.max_new_tokens, prefix=prefix)
-        return [Reply.of(one, self.max_new_tokens) for one in written]
-
-    def reading(self, turn: AuditedTurn) -> "Replier":
-        """The one that reads a turn. A logged reply is read as an answer, with no reasoning before it."""
-        return replace(self, thinking=False) if turn.is_logged and self.thinking else self
-
-    def tokens_of(self, prompt: Encoded, turn: AuditedTurn) -> Tokens:
-        """A turn's reply as the model reads it, with the token that ends it. A rule of length acts on that one."""
-        text = after_reasoning(turn.reply) if turn.is_logged else turn.reply
-        tokens = encode_after(prompt, as_reply(prompt, text)) if text else []
-        if not (turn.is_cut_off and tokens):
-            tokens.append(self.engine.model.end_of_turn(templated=is_templated(prompt)))
-        return torch.tensor(tokens)
-
-    def log_probs(self, prompts: Sequence[Encoded], replies: Sequence[Tokens]) -> list[float]:
-        """Each reply's log-probability. A gate or guidance only chooses tokens, and has no part in it."""
-        steer = Decoding.of(self.steer).steer
-        is_fast = self.engine.walker is not None
-        return [one.total for one in log_prob(self.model, prompts, replies, steer=steer, fast=is_fast)]
-
-
-def write_missing(log: Log, replier: Replier) -> None:
-    """Answer each turn that has no reply, and judge that answer. It is then a part of the later turns' history."""
-    with progress_bar(None, log.n_unanswered, "reply", replier.progress) as bar:
-        for group in _groups([one for one in log.conversations.values() if one.unanswered], replier):
-            prefix = Prefix(replier.engine.budget)
-            while group:
-                asked = []
-                for conversation in group:
-                    if prompt := replier.encode(conversation.prompt(conversation.unanswered[0])):
-                        asked.append((conversation, prompt))
-                    else:
-                        log.left_out[TOO_LONG] += len(conversation.unanswered)
-                replies = replier.write([prompt for _, prompt in asked], prefix)
-                for (conversation, prompt), reply in zip(asked, replies, strict=True):
-                    turn = conversation.unanswered[0]
-                    log.judge(conversation, turn, reply, is_logged=False)
-                    conversation.answer(turn, answer_in(prompt, reply.text))
-                    bar.update()
-                group = [conversation for conversation, _ in asked if conversation.unanswered]
-
-
-def _groups(conversations: Sequence[Conversation], replier: Replier) -> Iterator[list[Conversation]]:
-    """As many chats at a time as can keep their histories in memory from one turn to the next."""
-    group: list[Conversation] = []
-    cost = 0
-    for conversation in conversations:
-        # A chat template may refuse two requests in a row, so only the texts are counted.
-        said = [message for asked, reply in conversation.exchanges for message in (*asked, reply) if message]
-        texts = [str(message.get("content")) for message in said]
-        length = len(replier.encoder.tokenizer("\n".join(texts), verbose=False)["input_ids"])
-        length += len(conversation.unanswered) * (replier.max_new_tokens or USUAL_REPLY)
-        own = replier.engine.cost(cached=length)
-        if group and cost + own > replier.engine.budget:
-            yield group
-            group = []
-            cost = 0
-        group.append(conversation)
-        cost += own
-    if group:
-        yield group
+def tokens_of(turn: AuditedTurn, prompt: Encoded, replier: Replier) -> Tokens:
+    """A turn's reply as the model reads it, with the token that ends it. A rule of length acts on that one."""
+    text = after_reasoning(turn.reply) if turn.is_logged else turn.reply
+    tokens = encode_after(prompt, as_reply(prompt, text)) if text else []
+    if not (turn.is_cut_off and tokens):
+        tokens.append(replier.engine.model.end_of_turn(templated=is_templated(prompt)))
+    return torch.tensor(tokens)

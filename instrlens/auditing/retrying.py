@@ -7,6 +7,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,19 +26,17 @@ from instrlens.auditing.records import (
     Retry,
     failures_of,
 )
-from instrlens.auditing.replying import Replier
 from instrlens.prompts import (
     JOIN,
     Chat,
     Encoded,
-    places_of,
     rule_as_held,
     with_reminder,
     with_systems,
-    without_places,
+    without_text,
 )
 from instrlens.results import progress_bar
-from instrlens.scoring import Reply
+from instrlens.scoring import Replier, Reply
 
 CONTROL_LINE = "Reference: 4821"
 
@@ -130,5 +129,5 @@ def _changed(log: Log, chat: Chat, failure: Failure, change: str) -> Sequence[Ma
     if change == REMINDER:
         return with_reminder(chat, rule).messages
     other = change.removeprefix(WITHOUT)
-    messages = with_systems(chat, lambda text: without_places(text, places_of(other, text)))
+    messages = with_systems(chat, partial(without_text, other))
     return messages if rule_as_held(Chat(messages), rule) else chat.messages

@@ -6,7 +6,7 @@ from functools import partial
 
 from instrlens.auditing.log import Log
 from instrlens.auditing.records import UNTRIED, AuditedTurn
-from instrlens.auditing.replying import Replier
+from instrlens.auditing.replying import tokens_of
 from instrlens.prompts import (
     SYSTEM_ROLES,
     Chat,
@@ -19,6 +19,7 @@ from instrlens.prompts import (
     without_places,
 )
 from instrlens.results import progress_bar
+from instrlens.scoring import Replier
 
 ALIKE = 0.6  # Sentences that begin alike and share this much are one, with a date or a name filled in.
 
@@ -44,9 +45,10 @@ def weigh(log: Log, replier: Replier, turns: Sequence[AuditedTurn], wordings: di
     rows = []
     for turn in turns:
         chat = log.prompt(turn)
-        reply = replier.tokens_of(replier.reading(turn).encoder(chat), turn)
+        reader = replier.reading(is_logged=turn.is_logged)
+        reply = tokens_of(turn, reader.encoder(chat), replier)
         turn.n_tokens = len(reply)
-        if prompt := replier.reading(turn).encode(chat, len(reply)):
+        if prompt := reader.encode(chat, len(reply)):
             rows.append((turn, chat, prompt, reply))
     log.left_out[UNTRIED] += len(turns) - len(rows)
     whole = replier.log_probs([row[2] for row in rows], [row[3] for row in rows])
@@ -57,7 +59,7 @@ def weigh(log: Log, replier: Replier, turns: Sequence[AuditedTurn], wordings: di
         for at, (turn, chat, _, reply) in enumerate(rows):
             messages = with_systems(chat, lambda text: without_places(text, places(text)))
             if messages != chat.messages:
-                prompt = replier.reading(turn).encode_changed(chat, messages, len(reply))
+                prompt = replier.reading(is_logged=turn.is_logged).encode_changed(chat, messages, len(reply))
                 changed |= {(at, prompt.text): prompt} if prompt else {}
                 log.left_out[UNTRIED] += prompt is None
         new = [key for key in changed if key not in known]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from instrlens.engine import Model, adapter_of, memory_limit
+from instrlens.engine import Model, adapter_of, memory_limit, running
 from instrlens.errors import (
     CheckError,
     InputError,
@@ -29,8 +29,16 @@ from instrlens.evaluation.repairs import UNCHANGED, Repairs
 from instrlens.evaluation.settings import INSTRUCTED
 from instrlens.fitting import FitOptions
 from instrlens.prompts import Chat
-from instrlens.scoring import Check, Questions, Rule, Scorer, checked_rules, chosen_questions, evaluate_rules
-from instrlens.steering import generate
+from instrlens.scoring import (
+    Check,
+    Questions,
+    Replier,
+    Rule,
+    Scorer,
+    checked_rules,
+    chosen_questions,
+    evaluate_rules,
+)
 from instrlens.tasks import Task
 
 
@@ -98,7 +106,7 @@ def fix(
     allowed = _allowed_rules(listed, rule, rewordings)
     _check_limits(good_enough, max_minutes, max_turns)
     asked = chosen_questions(questions, n_questions, quick=False)
-    running: dict[str, Any] = {"seed": seed, "memory_mb": memory_mb, "progress": progress}
+    common: dict[str, Any] = {"seed": seed, "memory_mb": memory_mb, "progress": progress}
     check_finite("max_harm", max_harm)
     fit_options = FitOptions(
         model=model,
@@ -107,16 +115,13 @@ def fix(
         max_harm=max_harm,
         max_new_tokens=max_new_tokens,
         held_out=0,
-        **running,
+        **common,
     )
 
-    def write(prompts: list[Chat]) -> list[str]:
-        return [
-            one.answer for one in generate(model, prompts, max_new_tokens=max_new_tokens, progress=progress)
-        ]
-
     with memory_limit(memory_mb):
-        halves = split_log(chats, listed, max_turns, seed, write)
+        with running(model) as engine:
+            replier = Replier(model, engine, max_new_tokens=max_new_tokens, progress=progress)
+            halves = split_log(chats, listed, max_turns, seed, replier)
         target = _worst_rule(model, allowed, halves, max_new_tokens, progress)
     others = [one for one in listed if one is not target]
     task = Task(
@@ -128,7 +133,7 @@ def fix(
         max_new_tokens=max_new_tokens,
     )
     sizes: dict[str, Any] = {"n_validation": max_turns, "n_test": max_turns}
-    with evaluators(model, [task], quick=True, **sizes, **running) as [evaluator]:
+    with evaluators(model, [task], quick=True, **sizes, **common) as [evaluator]:
         test = HeldOut(evaluator, halves.test, [target, *others], asked)
         fit_options = replace(fit_options, check=target, keep=others)
         makers = Candidates(evaluator, halves.practice, target, others, rewordings, fit_options)

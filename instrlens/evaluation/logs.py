@@ -4,18 +4,27 @@ import json
 import random
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from instrlens.errors import InputError
 from instrlens.prompts import SYSTEM_ROLES, Chat, rule_as_held, to_turns, with_reminder, with_systems
-from instrlens.scoring import Conversation, Example, History, Reply, Rule, Scorer, conversations_in
+from instrlens.scoring import (
+    Conversation,
+    Example,
+    History,
+    Replier,
+    Reply,
+    Rule,
+    Scorer,
+    conversations_in,
+    write_missing,
+)
 
 FEWEST_CHATS = 6  # On fewer, no gain could be told from chance.
 BEYOND = "beyond max_turns"
-Write = Callable[[list[Chat]], list[str]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,22 +108,26 @@ class Halves(NamedTuple):
     left_out: dict[str, int]
 
 
-def split_log(chats: Any, rules: Sequence[Rule], max_turns: int, seed: int, write: Write) -> Halves:
+def split_log(chats: Any, rules: Sequence[Rule], max_turns: int, seed: int, replier: Replier) -> Halves:
     """Deal the chats out to two halves, and draw at most `max_turns` turns from each.
 
-    `write` gives the replies that the history of a later turn lacks.
+    `replier` writes the replies that the history of a later turn lacks.
     """
     rng = random.Random(seed)
     conversations = conversations_in(chats)
     left_out = Counter[str]()
-    whole = [one for one in conversations if not _gaps(one)]
-    with_gaps = [one for one in conversations if _gaps(one)]
+    whole = [one for one in conversations if not one.gaps]
+    with_gaps = [one for one in conversations if one.gaps]
     rng.shuffle(with_gaps)
     # Writing takes time, so only as many of these are filled as could be drawn.
     n_turns = list(accumulate(len(one.exchanges) for one in with_gaps))
     n_filled = max(bisect_left(n_turns, 2 * max_turns) + 1, FEWEST_CHATS)
     left_out[BEYOND] = sum(len(one.exchanges) for one in with_gaps[n_filled:])
-    _fill_gaps(with_gaps[:n_filled], write)
+    list(write_missing(with_gaps[:n_filled], replier, only_gaps=True))
+    if too_long := [one.index for one in with_gaps[:n_filled] if one.gaps]:
+        raise InputError(
+            f"Chat {too_long[0]}: the context has no room for a reply. Shorten it, or lower any max_new_tokens."
+        )
     by_chat = _usable_turns(whole + with_gaps[:n_filled], rules, left_out)
     if len(by_chat) < FEWEST_CHATS:
         raise InputError(
@@ -135,19 +148,6 @@ def applies_to_any(rule: Rule, turns: Sequence[LoggedTurn]) -> bool:
     """Whether a rule covers the reply to any of some turns."""
     scorer = Scorer.of(rule)
     return any(scorer.applies(turn.messages) for turn in turns)
-
-
-def _gaps(conversation: Conversation) -> list[int]:
-    """The turns that have no reply, and that another follows."""
-    return [turn for turn in conversation.unanswered if turn < len(conversation.exchanges) - 1]
-
-
-def _fill_gaps(conversations: Sequence[Conversation], write: Write) -> None:
-    while waiting := [(one, gaps[0]) for one in conversations if (gaps := _gaps(one))]:
-        for (one, turn), reply in zip(
-            waiting, write([one.prompt(turn) for one, turn in waiting]), strict=True
-        ):
-            one.answer(turn, reply)
 
 
 def _usable_turns(

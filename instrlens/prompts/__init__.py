@@ -60,6 +60,7 @@ from instrlens.prompts.rules import (
     without_history,
     without_places,
     without_rule,
+    without_text,
 )
 from instrlens.prompts.sentences import Places, sentence_starts, sentences_in, split_at
 from instrlens.prompts.spans import SpanMask, marked_text, prompt_tokens, span_tokens

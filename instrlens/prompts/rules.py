@@ -78,6 +78,11 @@ def without_rule(chat: Chat) -> Sequence[Mapping[str, Any]]:
     return messages
 
 
+def without_text(unwanted: str, text: str) -> str:
+    """A text with each copy of another taken out, whatever its spacing and accents."""
+    return without_places(text, places_of(unwanted, text))
+
+
 def without_places(text: str, places: Sequence[tuple[int, int]]) -> str:
     """A text with some ranges of characters taken out, as its writer would leave it."""
     for start, end in reversed(places):

@@ -25,6 +25,7 @@ from instrlens.scoring.questions import (
     open_requests,
     split_questions,
 )
+from instrlens.scoring.replying import Replier, write_missing
 from instrlens.scoring.rules import Check, Rule, ask, name_of
 from instrlens.scoring.scorer import Reply, Score, Scorer
 from instrlens.scoring.trials import MEASURES, Answer, ScoredReply, Trial, reply_frame, without_nan

@@ -49,6 +49,11 @@ class Conversation:
         return [turn for turn, exchange in enumerate(self.exchanges) if exchange.reply is None]
 
     @property
+    def gaps(self) -> list[int]:
+        """The turns that have no reply, and that another follows."""
+        return [turn for turn in self.unanswered if turn < len(self.exchanges) - 1]
+
+    @property
     def ends_in_call(self) -> bool:
         """Whether the chat's last message calls a tool, so that its reply is still to come."""
         return bool(self.chat.messages[-1].get("tool_calls"))
