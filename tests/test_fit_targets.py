@@ -1,6 +1,7 @@
 """What a fit learns: the model's own replies, with the least change that passes."""
 
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import families
@@ -15,7 +16,7 @@ from instrlens.engine import adapter_of, bind, running
 from instrlens.fitting import Fit, FitOptions, targets
 from instrlens.fitting.rows import TrainingRow
 from instrlens.fitting.splicing import Splice, find_splices
-from instrlens.fitting.training import Trainer
+from instrlens.fitting.training import EARLY_WEIGHT, Trainer
 from instrlens.steering import Generation
 
 REQUESTS = tiny.WORDS[4:10]
@@ -151,6 +152,22 @@ def test_the_loss_keeps_the_unsteered_distribution_after_an_opening(llama, folde
     weights = 1 / (4 + torch.arange(12)[-n_own:])
     moved = (weights * parts.sum(-1)).sum() / weights.sum()
     assert found == pytest.approx(float(taught + 3 * 20 * moved), rel=1e-3)
+
+
+def test_the_loss_counts_each_chance_of_closing_before_the_models_own_end(llama, folder):
+    eager = families.plain(folder("llama"), attn_implementation="eager")
+    [own] = il.generate(llama, "[INSTR]say red[/INSTR] cat", max_new_tokens=12)
+    own = replace(own, stop_reason="end", end_token=0)
+    prompt, span = own.prompt, own.prompt.spans["instruction"].indices
+    [owl] = llama.tokenizer.encode(" owl", add_special_tokens=False)
+    assert owl not in own.tokens
+    with running(llama) as engine:
+        [row] = targets._spliced_rows(engine, [(own, Splice("", " owl"))])
+        trainer = Trainer(engine, [], lambda _: bind(il.HeadBoost(TABLE), engine.model, [prompt.spans]))
+        added = trainer.loss([row]) - trainer.loss([row._replace(closing=None)])
+    logits = logits_under(eager, torch.cat([prompt.tokens, own.tokens[:-1]]), span, TABLE)[-len(own.tokens) :]
+    never_closes = (1 - logits.softmax(-1)[:, owl]).prod()
+    assert added == pytest.approx(-EARLY_WEIGHT * float(never_closes.log()), rel=1e-2) and added > 0
 
 
 def test_open_requests_are_reported_apart():

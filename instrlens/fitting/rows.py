@@ -37,6 +37,7 @@ class TrainingRow(NamedTuple):
         weights: How much each of the reply's tokens is to be made likely.
         own: The distribution to keep at each token whose weight is 0.
         preserved: The rule leaves this request alone.
+        closing: The first token of a closing, which must not come where the model's own reply goes on.
     """
 
     prompt: Encoded
@@ -44,6 +45,7 @@ class TrainingRow(NamedTuple):
     weights: Float[Tensor, " new"]
     own: OwnTokens | None = None
     preserved: bool = False
+    closing: int | None = None
 
     @classmethod
     def of(cls, model: Adapter, prompt: Encoded, reply: str | list[int], *, ends: bool) -> "TrainingRow":

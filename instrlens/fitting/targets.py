@@ -49,9 +49,10 @@ def own_rows(
 ) -> Gathered:
     """A row for each request that can have one. `given` has the user's, by their places."""
     prompts = {at: options.encoder(request) for at, request in enumerate(requests) if at not in given}
-    own = dict(zip(prompts, _answers(engine, options, list(prompts.values())), strict=True))
+    left_alone = {at: prompt for at, prompt in prompts.items() if not options.applies(prompt)}
+    own = _answers(engine, options, left_alone, START_TOKENS)
+    own |= _answers(engine, options, {at: prompts[at] for at in prompts if at not in left_alone}, LONGEST_OWN)
     found = Gathered.of(given, "yours")
-    left_alone = [at for at, prompt in prompts.items() if not options.applies(prompt)]
     chosen = dict.fromkeys(left_alone, UNCHANGED)
     shown: dict[int, Encoded] = {}
     for places, some in _by_instruction(engine, prompts, examples):
@@ -87,11 +88,15 @@ def preserved_rows(engine: Engine, prompts: Sequence[Encoded]) -> list[TrainingR
     return [row._replace(preserved=True) for row in _spliced_rows(engine, [(one, UNCHANGED) for one in own])]
 
 
-def _answers(engine: Engine, options: FitOptions, prompts: Sequence[Encoded]) -> list[Generation]:
-    """The unsteered replies. They leave room in the context for a splice."""
-    room = (engine.model.n_ctx - max((len(prompt.tokens) for prompt in prompts), default=0)) // 2
-    limit = max(min(options.max_new_tokens or LONGEST_OWN, LONGEST_OWN, room), 1)
-    return continue_prompts(engine, prompts, None, None, progress=options.progress, longest_reply=limit)
+def _answers(
+    engine: Engine, options: FitOptions, prompts: Mapping[int, Encoded], longest: int
+) -> dict[int, Generation]:
+    """The unsteered replies, of at most `longest` tokens. They leave room in the context for a splice."""
+    asked = list(prompts.values())
+    room = (engine.model.n_ctx - max((len(prompt.tokens) for prompt in asked), default=0)) // 2
+    limit = max(min(options.max_new_tokens or longest, longest, room), 1)
+    replies = continue_prompts(engine, asked, None, None, progress=options.progress, longest_reply=limit)
+    return dict(zip(prompts, replies, strict=True))
 
 
 def _whole_replies(
@@ -166,18 +171,14 @@ def _trusted(counts: Counter[Splice], options: FitOptions, examples: Sequence[st
 
 def _spliced_rows(engine: Engine, spliced: Sequence[tuple[Generation, Splice]]) -> list[TrainingRow]:
     """The row of each reply in its splice, with the unsteered model's distribution along the reply."""
-    # A reply that was cut off teaches no ending, and so gets no closing.
-    closings = [splice.closing if own.end_token is not None else "" for own, splice in spliced]
     bodies = [
-        own.with_end if closing else own.with_end[:START_TOKENS]
-        for (own, _), closing in zip(spliced, closings, strict=True)
+        own.with_end if _closes(own, splice) else own.with_end[:START_TOKENS] for own, splice in spliced
     ]
 
     def run(some: Sequence[int], prefix: Prefix | None) -> list[TrainingRow]:
         found = reply_logits(engine, [(spliced[at][0].prompt, bodies[at]) for at in some], Edits(), prefix)
         return [
-            _row(spliced[at][0], bodies[at].tolist(), Splice(spliced[at][1].opening, closings[at]), logits)
-            for at, logits in zip(some, found, strict=True)
+            _row(*spliced[at], bodies[at].tolist(), logits) for at, logits in zip(some, found, strict=True)
         ]
 
     costs = [
@@ -187,7 +188,12 @@ def _spliced_rows(engine: Engine, spliced: Sequence[tuple[Generation, Splice]]) 
     return in_batches(engine, [own.prompt.tokens for own, _ in spliced], costs, run)
 
 
-def _row(own: Generation, body: list[int], splice: Splice, logits: Float[Tensor, "new vocab"]) -> TrainingRow:
+def _closes(own: Generation, splice: Splice) -> bool:
+    """A reply that was cut off teaches no ending, and so gets no closing."""
+    return bool(splice.closing) and own.end_token is not None
+
+
+def _row(own: Generation, splice: Splice, body: list[int], logits: Float[Tensor, "new vocab"]) -> TrainingRow:
     """`body` is the start of the reply's tokens, or all of them with its end, and `logits` are what predicted them."""
     prompt = own.prompt
     log_probs, top = (part.cpu() for part in logits.float().log_softmax(dim=-1).topk(TOP_TOKENS))
@@ -200,9 +206,9 @@ def _row(own: Generation, body: list[int], splice: Splice, logits: Float[Tensor,
     kept = slice(len(tokens) - len(body) + first, len(tokens))
     # A reply's first tokens decide the most.
     own_weights = 1 / (EARLY_TOKENS + torch.arange(len(body)))
-    if splice.closing:
+    closing = encode_after(prompt, splice.closing) if splice.closing else []
+    if _closes(own, splice):
         # The model is to close just where it would have ended, and no more readily.
-        closing = encode_after(prompt, splice.closing)
         tokens = [*tokens[:-1], *closing, tokens[-1]]
         is_end = top == body[-1]
         top = top.masked_fill(is_end, closing[0])
@@ -210,4 +216,6 @@ def _row(own: Generation, body: list[int], splice: Splice, logits: Float[Tensor,
     weights = torch.ones(len(tokens))
     weights[kept] = 0
     own_tokens = OwnTokens(top[first:], log_probs[first:], own_weights[first:])
-    return TrainingRow(prompt, torch.tensor(tokens), weights, own_tokens)
+    return TrainingRow(
+        prompt, torch.tensor(tokens), weights, own_tokens, closing=closing[0] if closing else None
+    )

@@ -17,6 +17,7 @@ from instrlens.steering import reply_logits
 
 BATCH = 8  # Replies in a step. Half as many preserved ones come with them.
 BODY_WEIGHT = 20.0  # A reply has far more tokens of its own than of the rule's.
+EARLY_WEIGHT = 1.0  # Any sentence may be taken for the last, so small chances of closing early add up.
 LEAST_REST = 1e-6  # A smaller probability is lost in rounding.
 Parameter = Float[Tensor, "..."]
 
@@ -27,6 +28,7 @@ class Trainer:
 
     The loss is the taught tokens' negative log-probability, plus `preserve_weight` times the divergence from the
     unedited model: along the preserved replies, and `BODY_WEIGHT` times along the others. Each is a weighted mean.
+    A row with a closing adds `EARLY_WEIGHT` times the negative log-probability of never closing before its end.
     """
 
     engine: Engine
@@ -76,6 +78,10 @@ class Trainer:
                     moved = _divergence(row.own.log_probs, log_probs[places, row.own.tokens].cpu())
                     weight = self.preserve_weight * (1 if row.preserved else BODY_WEIGHT)
                     loss = loss + weight * (row.own.weights / own_weights[row.preserved] * moved).sum()
+                if row.closing is not None:
+                    goes_on = (row.weights == 0) & (row.reply != row.closing)
+                    closes = log_probs[:, row.closing].cpu()[goes_on].exp()
+                    loss = loss - EARLY_WEIGHT * (1 - closes).clamp(min=LEAST_REST).log().sum() / len(rows)
             if loss.requires_grad:
                 # Not `backward`: a part that runs out of memory is tried again, and must have added nothing.
                 added = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
