@@ -143,25 +143,27 @@ def answered(name, examples, on=model, steer=None, with_examples=False):
     ]
 
 
-def tuned_lora(name, seed):
-    """A LoRA on the fit's own replies, at the rate that gives the most passes and right answers on validation."""
-    rows = [
-        row
-        for row in fit_of(name, seed).targets.rows.values()
-        if row.reply[-1] == model.tokenizer.eos_token_id
-    ]
-    prompts = [row.prompt for row in rows]
-    replies = [model.tokenizer.decode(row.reply[:-1]) for row in rows]
+@cache
+def lora(name, seed, rate):
+    """A LoRA on those of the fit's own replies that end, for as many steps as a fit takes."""
+    rows = fit_of(name, seed).targets.rows.values()
+    ended = [row for row in rows if row.reply[-1] == model.tokenizer.eos_token_id]
+    prompts = [row.prompt for row in ended]
+    replies = [model.tokenizer.decode(row.reply[:-1]) for row in ended]
+    return il.train_lora(model, prompts, replies, steps=32, learning_rate=rate, seed=seed)
+
+
+@cache
+def lora_rate():
+    """The rate that gives the most passes and right answers on validation requests, under the first rule and seed."""
+    name = args.rules[0]
     validation = [*checked_questions(None)[:32], *open_requests()[1][:8]]
-    loras = [
-        il.train_lora(model, prompts, replies, steps=32, learning_rate=rate, seed=seed) for rate in LORA_RATES
-    ]
-    return max(
-        loras,
-        key=lambda lora: sum(
-            row["right"] + (row["verdict"] == "passes") for row in answered(name, validation, lora.model)
-        ),
-    )
+    scores = {}
+    for rate in LORA_RATES:
+        rows = answered(name, validation, lora(name, args.seeds[0], rate).model)
+        scores[rate] = sum(row["right"] + (row["verdict"] == "passes") for row in rows)
+    print(f"# The LoRA's validation scores, by rate: {scores}")
+    return max(scores, key=scores.get)
 
 
 def tested(name, way, seed):
@@ -172,7 +174,7 @@ def tested(name, way, seed):
         rows = answered(
             name,
             [*checked_questions(SHORT)[: args.n], *map(il.Example, OPEN[: args.n])],
-            tuned_lora(name, seed).model if way == "lora" else model,
+            lora(name, seed, lora_rate()).model if way == "lora" else model,
             fitted(name, way, seed) if way in FITTED else None,
             with_examples=way == "examples",
         )

@@ -263,13 +263,15 @@ def test_the_command_tunes_and_fits_methods_whose_rates_are_those_of_their_files
     files = {"chats": "log.jsonl", "rules": "rules.py", "questions": "questions.json", "out": "fix.json"}
     files |= {"html": "fix.html", "save-method": "fix.safetensors"}
     flags = [word for flag, name in files.items() for word in (f"--{flag}", tmp_path / name)]
-    flags += ["--all", "--max-new-tokens", 8, "--candidate", "instaboost", "--candidate", "kvboost"]
+    flags += ["--all", "--max-new-tokens", 8, "--teacher", pupil_folder]
+    flags += [word for name in ("instaboost", "headboost", "kvboost") for word in ("--candidate", name)]
     status, shown, errors = command("fix", "--model", pupil_folder, *flags)
     assert status == 0, errors
     found = il.load_result(tmp_path / "fix.json")
     assert found.summary() in shown and [one.name for one in found.repairs] == [
         "unchanged",
         "instaboost",
+        "headboost",
         "kvboost",
     ]
     assert repr(il.load_method(tmp_path / "fix.safetensors")) == repr(found.best.method)
