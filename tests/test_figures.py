@@ -1,11 +1,13 @@
 """Every figure explains itself, and every saved page can be read in a narrow window."""
 
+import io
 import json
 import re
 from pathlib import Path
 
 import numpy as np
 import planted
+from PIL import Image, ImageStat
 from playwright.sync_api import sync_playwright
 
 import instrlens as il
@@ -124,6 +126,9 @@ def test_a_saved_page_fits_400_pixels_names_its_values_and_sends_nothing(chromiu
             assert page.locator(".modebar-btn").count() and not page.locator('[data-title^="Share"]').count()
             text = page.evaluate("getComputedStyle(document.body).color")
             assert text == ("rgb(255, 255, 255)" if scheme == "dark" else "rgb(0, 0, 0)")
+            drawn = Image.open(io.BytesIO(page.locator(".plotly-graph-div").first.screenshot()))
+            lightness = ImageStat.Stat(drawn.convert("L")).median[0]
+            assert lightness < 40 if scheme == "dark" else lightness > 215
         assert (
             page.title().endswith(f" on {result.dataset}") and page.locator('meta[name="viewport"]').count()
         )

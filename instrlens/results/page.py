@@ -21,6 +21,8 @@ th, pre { background: #8881; }
 pre { padding: .7em 1em; font-size: 13px; white-space: pre-wrap; }
 summary { cursor: pointer; }
 .wide { overflow-x: auto; }
+/* A figure is drawn for paper. On a dark page its lightness is turned over, and its hues stay. */
+@media screen and (prefers-color-scheme: dark) { .plotly-graph-div { filter: invert(93%) hue-rotate(180deg); } }
 """
 
 
