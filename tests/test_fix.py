@@ -134,6 +134,14 @@ def test_lost_answers_are_harm(llama, script):
     )
 
 
+def test_half_of_the_questions_are_asked_with_no_history(llama, script):
+    seen = script(lambda _: "no")
+    questions = {f"name {at}": "answer" for at in range(6)}
+    il.fix(llama, log(), RED, candidates="repeated", questions=questions, progress=False)
+    lengths = {messages[-1]["content"]: len(messages) for messages in seen}
+    assert [lengths[question] for question in questions] == [4, 4, 4, 2, 2, 2]
+
+
 def test_a_cheaper_repair_is_best_until_it_is_shown_to_be_worse(llama, script):
     script(when_reminded("red the owl is the answer"))
     found = il.fix(llama, log(40), RED, **PROMPTS_ONLY)

@@ -10,7 +10,7 @@ from instrlens.errors import InputError
 from instrlens.evaluation.evaluator import Evaluator
 from instrlens.evaluation.logs import LoggedTurn, PromptChange
 from instrlens.evaluation.settings import INSTRUCTED, Setting
-from instrlens.prompts import INSTRUCTION, Chat
+from instrlens.prompts import INSTRUCTION, Chat, without_history
 from instrlens.scoring import Example, Rule, Scorer, Trial, in_prompts, measure_harm
 from instrlens.steering import Loss, Method, Recipe, from_recipe, to_recipe
 
@@ -111,8 +111,12 @@ class HeldOut:
 
     @cached_property
     def asked(self) -> list[LoggedTurn]:
+        """Half of the questions have no history, since a model deep in a chat may answer few of them."""
         marked = [PromptChange(self.rules[0].text)(turn.chat) for turn in self.turns]
-        chats: Any = in_prompts(self.evaluator.encoder, marked, self.questions, INSTRUCTION)
+        short = list(map(without_history, marked))
+        half = len(self.questions) // 2
+        chats: Any = in_prompts(self.evaluator.encoder, marked, self.questions[:half], INSTRUCTION)
+        chats += in_prompts(self.evaluator.encoder, short, self.questions[half:], INSTRUCTION)
         return list(map(LoggedTurn.of, chats))
 
     @cached_property
