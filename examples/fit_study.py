@@ -85,6 +85,9 @@ parser.add_argument(
     "--no-reports", action="store_true", help="Train as a default fit does, and skip its report."
 )
 parser.add_argument("--n", type=int, default=len(OPEN), help="Test requests of each kind.")
+parser.add_argument(
+    "--fit-tokens", type=int, help="The max_new_tokens of each fit. Tests read whole replies."
+)
 parser.add_argument("--memory-mb", type=float, default=3000)
 parser.add_argument("--dtype", help="bfloat16 halves the memory. The default is that of il.load.")
 parser.add_argument("--out", type=Path, default=Path("out/fits"))
@@ -107,7 +110,7 @@ def chats(name, requests, *, with_examples=False):
 def fit_of(name, seed):
     """What the fits of one rule and seed share: their rows, and the unsteered half of their reports."""
     rule, solve, _ = RULES[name]
-    options = FitOptions(model=model, check=rule, seed=seed, **RUNNING)
+    options = FitOptions(model=model, check=rule, max_new_tokens=args.fit_tokens, seed=seed, **RUNNING)
     return Fit(chats(name, ANSWERS), list(map(solve, ANSWERS)), options)
 
 
@@ -184,7 +187,7 @@ def tested(name, way, seed):
 
 
 def summary(replies, unsteered, report):
-    """The counts of one way. The length is of the open replies that end soundly both under it and unsteered."""
+    """The counts of one way. The length is of the replies that end soundly both under it and unsteered."""
     parts = []
     for is_open, measure in ((False, "on the questions"), (True, "on open requests")):
         verdicts = replies["verdict"][
@@ -199,11 +202,10 @@ def summary(replies, unsteered, report):
                 is_within = row.low <= passes.mean() <= row.high
                 parts[-1] += f" {'within' if is_within else 'OUTSIDE'} [{row.low:.0%}, {row.high:.0%}]"
     ended = ["passes", "fails", "not_applicable"]
-    both = replies["is_open"] & replies["verdict"].isin(ended) & unsteered["verdict"].isin(ended)
+    both = replies["verdict"].isin(ended) & unsteered["verdict"].isin(ended)
     parts.append(f"right {replies['right'].sum()}/{args.n}")
-    parts.append(
-        f"length {replies['tokens'][both].sum() / unsteered['tokens'][both].sum():.0%} of {both.sum()}"
-    )
+    for label, some in (("length", both), ("length of the open ones", both & replies["is_open"])):
+        parts.append(f"{label} {replies['tokens'][some].sum() / unsteered['tokens'][some].sum():.0%}")
     if report:
         parts.append("accepted" if report.chosen is not None and report.is_within_budget else "REFUSED")
     return ", ".join(parts)

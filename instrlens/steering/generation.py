@@ -131,7 +131,7 @@ def continue_prompts(
     patches: Sequence[PatchedFrom] = (),
     begun: Sequence[Sequence[int]] = (),
     prefix: Prefix | None = None,
-    longest_reply: int = LONGEST_REPLY,
+    longest_reply: int | None = None,
 ) -> list[Generation]:
     """`generate`, on an engine that is running and on checked arguments.
 
@@ -164,7 +164,8 @@ def continue_prompts(
         return [draft.answer for draft in drafts if draft.answer is not None]
 
     longest = [
-        max_new_tokens or (LONGEST_WITH_REASONING if is_thinking(one) else longest_reply) for one in prompts
+        max_new_tokens or longest_reply or (LONGEST_WITH_REASONING if is_thinking(one) else STAGES[-1])
+        for one in prompts
     ]
     for stage in [*STAGES, LONGEST_WITH_REASONING] if max_new_tokens is None else [max_new_tokens]:
         rooms = {
