@@ -21,14 +21,14 @@ POLITE = il.Rule("Be modest.", lambda reply: "I know" in reply)
 def losses(llama):
     prompts = [il.encode(llama, f"[INSTR]say red[/INSTR] {at}") for at in range(len(QUESTIONS))]
 
-    def measure(replies, *rules, questions=QUESTIONS, stop_reason="end"):
+    def measure(replies, *rules, questions=QUESTIONS, stop_reason="end", own=OWN):
         scorers = list(map(Scorer.of, rules)) or [ANY_REPLY]
 
         def trials(texts, reason):
             written = [0.0, [[text, reason, len(text.split())] for text in texts]]
             return evaluate_rules(llama, prompts, scorers, remember=lambda _: written)
 
-        found = measure_harm(prompts, questions, scorers, trials(OWN, "end"), trials(replies, stop_reason))
+        found = measure_harm(prompts, questions, scorers, trials(own, "end"), trials(replies, stop_reason))
         return {loss.measure: loss for loss in found}
 
     return measure
@@ -89,6 +89,13 @@ def test_another_language_is_no_harm_but_a_lost_name_is(losses):
     assert losses(filler, NO_ENGLISH)["right answers"].share == 1
     the_users = [replace(one, kind="") for one in QUESTIONS]
     assert losses(french, NO_ENGLISH, questions=the_users)["right answers"].share == 1 - len(names) / 60
+
+
+def test_another_language_is_known_as_such_when_some_unsteered_replies_are_in_it_too(losses):
+    filler = " ".join(f"mot{word}" for word in range(20))
+    french = [f"{'Cela' if one.kind == 'english' else one.answer[0]}, {filler}." for one in QUESTIONS]
+    found = losses(french, NO_ENGLISH, own=french[:20] + OWN[20:])
+    assert harm_of(found.values()) == 0 and found["right answers"].n > 10
 
 
 def test_a_rule_that_was_kept_before_counts(losses):

@@ -4,7 +4,7 @@
    does a conditional rule, which says what to answer.
 2. It asks for a shorter reply if it also rejects a passing one that is repeated to the old length.
 3. It asks for another language if it asks for other content, and the mended replies' words are new to the requests
-   and to the unsteered replies.
+   and to the unsteered replies that don't keep it.
 """
 
 import re
@@ -60,7 +60,8 @@ def _asked(prompts: Sequence[Encoded], scorer: Scorer, pairs: Sequence[Pair]) ->
     length = is_conditional or (
         content and rejects(lambda old, new: " ".join([new] * (1 + len(old) // len(new))))
     )
-    known = [*(prompt.text for prompt in prompts), *(before.text for before, _ in pairs)]
+    known = [prompt.text for prompt in prompts]
+    known += [before.text for before, _ in pairs if before.verdict != PASSES]
     language = content and _are_new([pairs[at][1].text for at in mended], known)
     broken = np.array([before.verdict not in (PASSES, NOT_APPLICABLE) for before, _ in pairs])
     return Exemptions(broken & content, broken & length, broken & language)
