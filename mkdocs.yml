@@ -1,16 +1,12 @@
 site_name: instrlens
 site_dir: build/site
 use_directory_urls: false
-hooks: [docs/site.py]
-exclude_docs: "/*.py"
+docs_dir: build/pages  # docs/stage.py fills it.
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
-validation:
-  omitted_files: warn
-  anchors: warn
 markdown_extensions:
+  - tables
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
@@ -57,16 +53,13 @@ nav:
       - comparing.md
       - publishing.md
   - Explanation:
-      - concepts.md
+      - glossary.md
       - alternatives.md
       - theory.md
   - Findings:
       - replication.md
-      - findings_curves.md
-      - onset_to_heads.md
       - findings_mechanism.md
       - findings_steering.md
-      - findings_theory.md
   - Reference:
       - api.md
       - tasks.md

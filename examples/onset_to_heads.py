@@ -1,6 +1,6 @@
 """Follow key_value from its onset to the heads that carry it, and set those beside the heads that HeadBoost raises.
 
-Each result is kept in --out, so a rerun does only what is missing. docs/onset_to_heads.md has the findings.
+Each result is kept in --out, so a rerun does only what is missing. docs/findings_mechanism.md has the findings.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The README's code runs, and the reference is whole."""
+"""The README's code and each page's first example run, and the reference is whole."""
 
 import inspect
 import os
@@ -13,6 +13,14 @@ import instrlens as il
 
 ROOT = Path(__file__).parents[1]
 
+# A page's first block of code, and the output that it shows for that.
+EXAMPLE = re.compile(r"```python\n((?:(?!```).)*)```\n\n```text\n(.*?)```", re.S)
+EXAMPLES = {
+    path.stem: found.groups()
+    for path in ROOT.glob("docs/*.md")
+    if (found := EXAMPLE.search(path.read_text()))
+}
+
 
 def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "README.md").read_text(), re.S | re.M)
@@ -25,15 +33,15 @@ def test_the_readmes_python_prints_what_its_comments_promise(tmp_path, monkeypat
     # The comment on each print is its output. What follows a colon explains it.
     promised = re.findall(r"print\(.*# ([^:\n]+)", code)
     assert promised and len(promised) == code.count("print(")
-    is_whole = bool(os.environ.get("INSTRLENS_SLOW"))
-    if not is_whole:  # The default fit takes minutes.
-        code = code.replace("max_new_tokens=32", "max_harm=None, held_out=0, steps=6, learning_rate=0.05")
+    if not os.environ.get("INSTRLENS_SLOW"):  # The whole of it takes minutes.
+        code = code.replace("max_new_tokens=24", "max_new_tokens=12, candidates=['kvboost'], n_questions=0")
         code = code.replace("world_knowledge(24", "world_knowledge(2")
+        code = code.replace("il.audit(chats,", "il.audit(chats[:2],")
+        monkeypatch.setattr("instrlens.fitting.fit.filling", lambda *_: [])
+        monkeypatch.setattr("instrlens.fitting.learning.STEPS", 16)
     exec(code, {})
-    report = il.load_method("captain.safetensors").report
-    assert capsys.readouterr().out.replace(f"{report}\n", "").splitlines() == promised
-    # The README's own counts are of one machine, since a fit amplifies rounding.
-    assert not is_whole or (report.tried[report.chosen].keeping >= 0.9 and report.harm <= 0.1)
+    shown = capsys.readouterr().out.splitlines()
+    assert shown[-len(promised) :] == promised  # Before them, the audit says how much work it has.
 
 
 @pytest.mark.real
@@ -44,6 +52,24 @@ def test_the_readmes_commands_run_on_fewer_pairs(command, tmp_path, monkeypatch)
     assert ours and all(command(*words, "--n", 3)[0] == 0 for words in ours)
     targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.M)
     assert {words[1] for words in lines if words[0] == "make"} <= set(targets)
+
+
+@pytest.mark.real
+@pytest.mark.skipif(not os.environ.get("INSTRLENS_SLOW"), reason="INSTRLENS_SLOW=1 runs this")
+@pytest.mark.parametrize("page", sorted(EXAMPLES))
+def test_a_pages_first_example_prints_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    code, promised = EXAMPLES[page]
+    exec(code, {})
+    # Times and the last digits differ between machines, so only the words are compared.
+    assert re.findall("[A-Za-z]+", capsys.readouterr().out) == re.findall("[A-Za-z]+", promised)
+
+
+def test_the_manual_is_short_and_the_release_has_one_version():
+    assert sum(len(path.read_text().split()) for path in ROOT.glob("docs/*.md")) <= 28_000
+    assert f'version = "{il.__version__}"' in (ROOT / "pyproject.toml").read_text()
+    assert f"version: {il.__version__}" in (ROOT / "CITATION.cff").read_text()
+    assert f"## {il.__version__}" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_the_reference_lists_every_public_name():

@@ -1,12 +1,12 @@
-"""MkDocs hooks. The README becomes the site's first page, the tutorial its second, and the examples its downloads."""
+"""Gather the site's pages for Zensical: the README first, the tutorial second, and the examples as downloads."""
 
+import shutil
 from pathlib import Path
-from typing import Any
 
 import nbformat
-from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[1]
+PAGES = ROOT / "build" / "pages"
 LINKS = {
     "](docs/": "](",
     "](../docs/": "](",
@@ -29,17 +29,19 @@ def as_markdown(path: Path) -> str:
     return "\n\n".join([*parts, f"To run this page, download [{path.name}](./examples/{path.name})."])
 
 
-def on_files(files: Files, config: Any) -> Files:
-    files.append(File.generated(config, "index.md", abs_src_path=str(ROOT / "README.md")))
-    files.append(File.generated(config, "CHANGELOG.md", abs_src_path=str(ROOT / "CHANGELOG.md")))
-    files.append(File.generated(config, "tutorial.md", content=as_markdown(ROOT / "examples/tutorial.ipynb")))
-    for path in (ROOT / "examples").glob("[!.]*.*"):
-        files.append(File.generated(config, f"examples/{path.name}", abs_src_path=str(path)))
-    return files
-
-
-def on_page_markdown(markdown: str, **_: Any) -> str:
+def with_site_links(markdown: str) -> str:
     """Links are written for the repository, where the pages lie one folder down."""
     for written, here in LINKS.items():
         markdown = markdown.replace(written, here)
     return markdown
+
+
+if __name__ == "__main__":
+    shutil.rmtree(PAGES, ignore_errors=True)
+    shutil.copytree(ROOT / "docs" / "images", PAGES / "images")
+    shutil.copytree(ROOT / "examples", PAGES / "examples", ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    pages = {path.name: path.read_text("utf-8") for path in [*ROOT.glob("docs/*.md"), ROOT / "CHANGELOG.md"]}
+    pages["index.md"] = (ROOT / "README.md").read_text("utf-8")
+    pages["tutorial.md"] = as_markdown(ROOT / "examples" / "tutorial.ipynb")
+    for name, markdown in pages.items():
+        (PAGES / name).write_text(with_site_links(markdown), "utf-8")
