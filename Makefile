@@ -15,7 +15,7 @@ VLLM := .venv/vllm
 unexport PYTHONDONTWRITEBYTECODE
 export UV_HTTP_TIMEOUT ?= 180
 
-.PHONY: test test-current test-legacy test-quantised test-transformers test-lowest test-vllm lint docs browser demo bench
+.PHONY: test test-quick test-current test-legacy test-quantised test-transformers test-lowest test-vllm lint docs browser demo bench
 
 # pip installs torch, so that its settings choose the build. uv is several times as fast for the rest.
 .venv/ready: pyproject.toml Makefile
@@ -64,7 +64,8 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 docs: .venv/ready
-	$(BIN)/mkdocs build --strict
+	$(BIN)/python docs/stage.py
+	$(BIN)/zensical build --clean --strict
 
 # The tests of the report and the widget need Chromium. Root can have it installed; for anyone else they are skipped without it.
 browser:
@@ -75,6 +76,15 @@ browser:
 
 test: .venv/ready
 	$(MAKE) --jobs 2 lint browser docs test-legacy test-quantised test-current
+
+# The core and the readers, on one family of models. None of these files needs a browser or a subprocess.
+QUICK := audit chats check checks converters datasets engine experiment finding fit_targets generate harm kv_boost latent \
+	lens method_files onset prompts read* reference results saved staircase stats steering sweep task_vectors thinking turns
+test-quick: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pytest -q -n 2 -m "not real" -k "not (mistral or gemma or qwen or neox or gpt2 or IFEval)" \
+		tests/theory $(QUICK:%=tests/test_%.py)
 
 test-current: lint browser
 	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/test_quantised.py --ignore tests/serving
