@@ -33,7 +33,7 @@ def patched(model, base, source, positions):
         given.append((args[0].clone(), embedding, dict(options.get("shared_kv_states") or {})))
 
     def mixed(own, donor, axis):
-        index = torch.arange(len(base))[positions]
+        index = torch.arange(len(base), device=base.device)[positions]
         return own.index_copy(axis, index, donor.index_select(axis, index))
 
     def put(layer, is_first, _, args, options):

@@ -66,7 +66,7 @@ def by_hand(network, views, change, ids, positions):
         for block, both in zip(attending, change, strict=True):
             for (module, view), amounts in zip(views(block), both, strict=True):
                 hooks.enter_context(module.register_forward_hook(functools.partial(add, view, amounts)))
-        return network(torch.tensor([ids])).logits[0]
+        return network(torch.tensor([ids], device=network.device)).logits[0]
 
 
 @torch.no_grad()
