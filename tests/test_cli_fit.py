@@ -64,6 +64,21 @@ def test_a_stopped_fit_keeps_its_table_under_a_name_that_says_so(fit, monkeypatc
     assert any(torch.equal(il.load_method(tables()[0]).bias, bias) for bias in steps[1:])
 
 
+def test_the_teacher_and_the_rules_to_keep_reach_the_fit(fit, monkeypatch):
+    monkeypatch.setattr(
+        "instrlens.cli.common.ModelOptions.load", lambda options: (options.model, options.dtype)
+    )
+    monkeypatch.setattr(il.HeadBoost, "fit", mock.Mock(return_value=il.HeadBoost(TABLE)))
+    Path("rules.toml").write_text('[[rules]]\ntext = "Be brief."\ncheck = "regex:^a"')
+    status, _, errors = fit(
+        "--check", "regex:red", "--teacher", "large", "--dtype", "float16", "--keep", "rules.toml"
+    )
+    assert status == 0, errors
+    given = il.HeadBoost.fit.call_args
+    assert given.args[0] == ("m", "float16") and given.kwargs["teacher"] == ("large", "float16")
+    assert [rule.text for rule in given.kwargs["keep"]] == ["Be brief."]
+
+
 def test_a_refused_table_is_accepted_by_the_printed_command(fit, monkeypatch):
     report = replace(il.load_result(SAVED / "fit_report-3.json"), table="", max_harm=0.0)
     refusal = il.FitError(replace(report, chosen=None), il.HeadBoost(TABLE, report=report))

@@ -69,6 +69,22 @@ def test_diagnose_counts_the_turns_that_have_no_room(llama, is_answered):
     assert found.n_too_long == 1 and not found.partial and "no room for a reply: 1." in found.summary()
 
 
+def test_an_interrupted_audit_has_counted_the_turns_that_have_no_room(llama):
+    def check(_reply):
+        seen.append(_reply)
+        if len(seen) == 2:
+            raise KeyboardInterrupt
+        return True
+
+    seen = []
+    system = test_diagnose.message("system", "say red")
+    requests = [["red" + " red" * CONTEXT, "cat"], ["sun", "moon", "owl"]]
+    chats = [[system, *(test_diagnose.message("user", text) for text in texts)] for texts in requests]
+    with pytest.raises(KeyboardInterrupt) as caught:
+        il.audit(chats, il.Rule("say red", check), model=llama, max_new_tokens=2)
+    assert caught.value.result.partial and caught.value.result.left_out == {"too_long": 2}
+
+
 @each_analysis
 @pytest.mark.parametrize("kind", [il.ModelError, ZeroDivisionError])
 def test_any_error_keeps_the_finished_pairs(name, kind, planted_model, planted_pairs, monkeypatch):

@@ -158,8 +158,10 @@ def _ask_model(log: Log, replier: Replier, max_failures: int, max_chats: int, se
     if replier.progress:
         print(_plan(log, max_failures, weighed, len(wordings)), flush=True)
     for conversation, turn, reply in write_missing(list(log.conversations.values()), replier):
-        log.judge(conversation, turn, reply, is_logged=False)
-    log.left_out[TOO_LONG] = log.n_unanswered
+        if reply is None:
+            log.left_out[TOO_LONG] += 1
+        else:
+            log.judge(conversation, turn, reply, is_logged=False)
     retry(log, replier, sample_failures(log, max_failures, seed))
     weigh(log, replier, [turn for turn in log.in_order() if turn.chat in weighed], wordings)
 

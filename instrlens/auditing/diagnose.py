@@ -9,8 +9,8 @@ from typing_extensions import Unpack
 from instrlens.auditing.audit import MAX_FAILURES, Rules, audit
 from instrlens.auditing.diagnosis import DiagnosedRule, DiagnosedTurn, Diagnosis
 from instrlens.auditing.records import NO_HISTORY, TOO_LONG, AuditedTurn
-from instrlens.auditing.replying import tokens_of
 from instrlens.auditing.result import Audit
+from instrlens.auditing.sentences import tokens_of
 from instrlens.engine import EngineOptions, Model, Prefix, running
 from instrlens.errors import Interrupted, keeping_work
 from instrlens.keywords import takes_keywords_of

@@ -6,12 +6,13 @@ from functools import partial
 
 from instrlens.auditing.log import Log
 from instrlens.auditing.records import UNTRIED, AuditedTurn
-from instrlens.auditing.replying import tokens_of
+from instrlens.models import Tokens
 from instrlens.prompts import (
     SYSTEM_ROLES,
     Chat,
     Encoded,
     Places,
+    after_reasoning,
     places_of,
     sentences_in,
     to_turns,
@@ -20,6 +21,7 @@ from instrlens.prompts import (
 )
 from instrlens.results import progress_bar
 from instrlens.scoring import Replier
+from instrlens.steering import turn_tokens
 
 ALIKE = 0.6  # Sentences that begin alike and share this much are one, with a date or a name filled in.
 
@@ -38,6 +40,12 @@ def wordings_in(chats: Iterable[Chat]) -> dict[str, set[str]]:
                 wordings.setdefault(first, set()).add(sentence)
                 lacking = [other for other in lacking if other != first]
     return wordings
+
+
+def tokens_of(turn: AuditedTurn, prompt: Encoded, replier: Replier) -> Tokens:
+    """A turn's reply as the model reads it, with the token that ends it. A rule of length acts on that one."""
+    text = after_reasoning(turn.reply) if turn.is_logged else turn.reply
+    return turn_tokens(replier.engine.model, prompt, text, ends=not (turn.is_cut_off and text))
 
 
 def weigh(log: Log, replier: Replier, turns: Sequence[AuditedTurn], wordings: dict[str, set[str]]) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -63,6 +63,10 @@ class ModelOptions:
         from instrlens.models import load
 
         return load(self.model, device=self.device, dtype=cast(Any, self.dtype), revision=self.revision)
+
+    def load_other(self, name: str | None) -> Any:
+        """Load a second model, such as a teacher, onto the same device and in the same dtype."""
+        return None if name is None else replace(self, model=name, revision=None).load()
 
 
 def judge_models(spec: str | None) -> list[str]:

@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -53,6 +52,10 @@ def fit(
     teacher: Annotated[
         str | None, typer.Option(help="A larger model, which writes replies that pass --check.")
     ] = None,
+    keep: Annotated[
+        Path | None,
+        typer.Option(help="A file of the prompt's other rules, as for audit. Breaking them is harm."),
+    ] = None,
     max_harm: Annotated[
         str | None,
         typer.Option(help="The budget of harm, as a share, or none to measure nothing.  [default: 0.1]"),
@@ -98,6 +101,7 @@ def fit(
     seed: common.Seed = 0,
 ) -> None:
     """Fit a HeadBoost or a KVBoost that keeps an instruction, from replies that follow it or from a check."""
+    from instrlens.cli.rule_files import read_rules
     from instrlens.steering import METHOD, HeadBoost, KVBoost
     from instrlens.tasks import parse_check, prompt_of, read_replies
 
@@ -127,6 +131,7 @@ def fit(
     given = {
         "held_out": validation or held_out,
         "questions": None if questions is None else read_questions(questions),
+        "keep": None if keep is None else read_rules(keep),
         "max_new_tokens": max_new_tokens,
         "steps": steps,
         "preserve_weight": preserve_weight,
@@ -143,7 +148,7 @@ def fit(
             [prompt_of(one, one.instruction, system_turn) for one in examples],
             replies,
             check=parsed,
-            teacher=None if teacher is None else replace(loading, model=teacher, revision=None).load(),
+            teacher=loading.load_other(teacher),
             preserve=preserve_questions
             or [prompt_of(one, one.instruction, system_turn) for one in preserved],
             seed=seed,
@@ -234,6 +239,7 @@ def _with_flags(advice: str) -> str:
         "preserve=True": "--preserve-questions",
         "questions=": "--questions",
         "check=": "--check",
+        "keep=": "--keep",
         "teacher=": "--teacher",
         "set max_new_tokens": "set --max-new-tokens",
     }

@@ -1,6 +1,5 @@
 """`instrlens fix`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -89,7 +88,7 @@ def fix(
             max_new_tokens=max_new_tokens,
             questions=asked,
             n_questions=n_questions,
-            teacher=None if teacher is None else replace(loading, model=teacher, revision=None).load(),
+            teacher=loading.load_other(teacher),
             seed=seed,
         )
     outputs.report(result, out, html)

@@ -123,8 +123,8 @@ def split_log(chats: Any, rules: Sequence[Rule], max_turns: int, seed: int, repl
     n_turns = list(accumulate(len(one.exchanges) for one in with_gaps))
     n_filled = max(bisect_left(n_turns, 2 * max_turns) + 1, FEWEST_CHATS)
     left_out[BEYOND] = sum(len(one.exchanges) for one in with_gaps[n_filled:])
-    list(write_missing(with_gaps[:n_filled], replier, only_gaps=True))
-    if too_long := [one.index for one in with_gaps[:n_filled] if one.gaps]:
+    written = write_missing(with_gaps[:n_filled], replier, only_gaps=True)
+    if too_long := [conversation.index for conversation, _, reply in written if reply is None]:
         raise InputError(
             f"Chat {too_long[0]}: the context has no room for a reply. Shorten it, or lower any max_new_tokens."
         )

@@ -12,14 +12,11 @@ from instrlens.errors import InputError
 from instrlens.models import Adapter
 from instrlens.prompts import (
     Encoded,
-    as_reply,
     check_fits,
     decode_after,
-    encode_after,
-    is_templated,
     turn_controls,
 )
-from instrlens.steering import check_paired, pair_up
+from instrlens.steering import check_paired, pair_up, turn_tokens
 
 
 class OwnTokens(NamedTuple):
@@ -50,11 +47,8 @@ class TrainingRow(NamedTuple):
     @classmethod
     def of(cls, model: Adapter, prompt: Encoded, reply: str | list[int], *, ends: bool) -> "TrainingRow":
         """The row of a reply's text or tokens, after which the turn `ends` or may go on."""
-        tokens = encode_after(prompt, as_reply(prompt, reply)) if isinstance(reply, str) else reply
-        end = [model.end_of_turn(templated=is_templated(prompt))] if ends else []
-        if tokens[-1:] != end:
-            tokens = [*tokens, *end]
-        return cls(prompt, torch.tensor(tokens), torch.ones(len(tokens)))
+        tokens = turn_tokens(model, prompt, reply, ends=ends)
+        return cls(prompt, tokens, torch.ones(len(tokens)))
 
     @property
     def n_tokens(self) -> int:

@@ -76,10 +76,10 @@ class Replier:
 
 def write_missing(
     conversations: Sequence[Conversation], replier: Replier, *, only_gaps: bool = False
-) -> Iterator[tuple[Conversation, int, Reply]]:
+) -> Iterator[tuple[Conversation, int, Reply | None]]:
     """Answer each turn that has no reply. That answer is then a part of the later turns' history.
 
-    It yields each reply with its chat and turn. A chat that outgrows the context is left with the rest unanswered.
+    It yields each turn with its chat and its reply. Once a chat outgrows the context, its turns get None.
     """
 
     def waiting(conversation: Conversation) -> list[int]:
@@ -92,7 +92,12 @@ def write_missing(
             prefix = Prefix(replier.engine.budget)
             while group:
                 prompts = [replier.encode(one.prompt(waiting(one)[0])) for one in group]
-                asked = [(one, prompt) for one, prompt in zip(group, prompts, strict=True) if prompt]
+                asked = []
+                for conversation, prompt in zip(group, prompts, strict=True):
+                    if prompt:
+                        asked.append((conversation, prompt))
+                    else:
+                        yield from ((conversation, turn, None) for turn in waiting(conversation))
                 replies = replier.write([prompt for _, prompt in asked], prefix)
                 for (conversation, prompt), reply in zip(asked, replies, strict=True):
                     turn = waiting(conversation)[0]

@@ -50,6 +50,7 @@ from instrlens.steering.reading import (
     pair_up,
     reply_logits,
     token_log_probs,
+    turn_tokens,
 )
 from instrlens.steering.saving import METHOD, Recipe, to_recipe
 from instrlens.steering.task_vector import TaskVector

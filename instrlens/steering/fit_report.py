@@ -214,9 +214,8 @@ class FitReport(Result):
 
     def _opening(self) -> list[str]:
         sources = "; ".join(f"{count} {source}" for source, count in self.sources.items()) or "none learnt"
-        judged = (
-            f"The rule is judged by {self.check}." if self.check else "The rule is not measured: pass check=."
-        )
+        check = (self.check or "").replace("<lambda>", "your check")
+        judged = f"The rule is judged by {check}." if check else "The rule is not measured: pass check=."
         lines = [f"A fit on {self.provenance.model}. Replies: {sources}. {judged}"]
         lines += [f"Requests {reason} are not counted: {count}." for reason, count in self.left_out.items()]
         if self.check and (count := self.unsteered.verdicts.count("not_applicable")):

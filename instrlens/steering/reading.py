@@ -23,7 +23,16 @@ from instrlens.engine import (
 )
 from instrlens.errors import InputError, check_not_table
 from instrlens.models import Adapter, Tokens
-from instrlens.prompts import Encoded, Encoder, PromptLike, as_prompt_list, as_reply, check_fits, encode_after
+from instrlens.prompts import (
+    Encoded,
+    Encoder,
+    PromptLike,
+    as_prompt_list,
+    as_reply,
+    check_fits,
+    encode_after,
+    is_templated,
+)
 from instrlens.results import progress_bar
 
 U = TypeVar("U")
@@ -80,6 +89,17 @@ def continuation_tokens(encoder: Encoder, prompt: Encoded, continuation: Continu
     tokens = encoder.checked_tokens("A continuation", continuation)
     check_fits(len(prompt.tokens), encoder.n_ctx, new=len(tokens))
     return tokens
+
+
+def turn_tokens(
+    model: Adapter, prompt: Encoded, reply: str | list[int], *, ends: bool
+) -> Int[Tensor, " new"]:
+    """A reply's text or tokens as the model reads them. If the turn `ends`, so does the token that ends it."""
+    tokens = (
+        encode_after(prompt, as_reply(prompt, reply)) if reply and isinstance(reply, str) else list(reply)
+    )
+    end = [model.end_of_turn(templated=is_templated(prompt))] if ends else []
+    return torch.tensor(tokens if tokens[-1:] == end else [*tokens, *end])
 
 
 @dataclass(frozen=True, eq=False)
