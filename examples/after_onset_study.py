@@ -11,7 +11,10 @@ import pandas as pd
 from rule_onsets import REQUESTS, is_french
 
 import instrlens as il
+from instrlens.analyses.task_probes import instruction_of
+from instrlens.experiment import LAST, SOURCE, SetResidual, WhichAnswer, run
 from instrlens.stats import estimate_mean
+from instrlens.steering import last_residuals
 
 TASKS = {
     "world_knowledge": il.datasets.world_knowledge,
@@ -60,9 +63,38 @@ def is_not_spanish(reply):
     return not is_spanish(reply)
 
 
+def pairs_of(task):
+    return TASKS[task](48, shots=4, wording="plain")
+
+
 def vectors(task):
-    pairs = TASKS[task](48, shots=4, wording="plain")
-    return il.task_vectors(load(args.model), pairs, chat=False, max_pairs=args.max_pairs)
+    return il.task_vectors(load(args.model), pairs_of(task), chat=False, max_pairs=args.max_pairs)
+
+
+def print_same_instruction(task, result):
+    """A control of the window: patch from the next prompt that has the base's own instruction, and other answers."""
+    pairs = [pairs_of(task)[index] for index in result.pair_indices]
+    model = load(args.model)
+
+    def instruction(prompt):
+        return instruction_of(il.encode(model, prompt, chat=False), model.tokenizer)
+
+    donors = {}
+    for at, pair in enumerate(pairs):
+        for other in pairs[at + 1 :] + pairs[:at]:
+            for prompt, answer in ((other.base, other.base_answer), (other.source, other.source_answer)):
+                is_new = answer not in (pair.base_answer, pair.source_answer)
+                if is_new and instruction(prompt) == instruction(pair.base):
+                    donors.setdefault(at, prompt)
+    layer = result.layer
+    [residuals] = last_residuals(model, list(donors.values()), [layer], chat=False)
+    patch = SetResidual(LAST, layer, dict(enumerate(residuals)))
+    answers = run(model, [pairs[at] for at in donors], [patch], WhichAnswer(), chat=False).values()
+    moved = (result.outcomes[:, layer] == SOURCE).sum()
+    print(
+        f"At layer {layer} the other task is done in {moved} of {len(pairs)} pairs after the other instruction,"
+    )
+    print(f"and in {(answers == SOURCE).sum()} of {len(answers)} after the same one.", flush=True)
 
 
 def across(pairs, check, site, span):
@@ -79,14 +111,17 @@ def onset(name, pairs):
 
 def trace(request):
     prompt = il.Prompt(instruction="Always answer in French.", context=request, system=True)
+    options = {"thinking": True, "max_new_tokens": 400, "memory_mb": 3000}
     return il.knockout_over_reply(
-        load(args.model), prompt, check=is_french, thinking=True, every=3, layers=[0, 12, 24]
+        load(args.model), prompt, check=is_french, every=2, layers=[0, 12, 24], **options
     )
 
 
 if args.part == "vectors":
     for task in args.tasks:
-        kept(task, partial(vectors, task))
+        result = kept(task, partial(vectors, task))
+        if result.window:
+            print_same_instruction(task, result)
 elif args.part == "tuning":
     rule = il.datasets.from_rule(SPANISH, REQUESTS[:32:2], NEUTRAL)
     # The control has a system turn that asks for nothing new, so it shows what tuning changed in any reply.
@@ -97,4 +132,4 @@ elif args.part == "tuning":
     kept("onset of the base", partial(onset, args.base, rule))
     kept("onset of the fine-tune", partial(onset, args.model, rule))
 else:
-    kept("trace", partial(trace, "What is 17 times 6?"))
+    kept("trace", partial(trace, "What is the capital of Australia?"))
