@@ -69,6 +69,15 @@ def test_the_examples_give_the_opening_and_the_closing():
     assert found == {Splice("Ahoy ", " Over"): 1, Splice("Ahoy ", ""): 1}
 
 
+def test_a_closing_is_found_in_one_token_with_the_replys_last():
+    model = scripted.model(["\n", "[", "Hi", " there", ".]", "<|end|>"], added=["Hi", " there", ".]"])
+    model.model.lm_head.weight.data *= 10
+    prompt = il.encode(model, chat("cat"))
+    own = Generation("Hi there.", torch.tensor(model.tokenizer.encode("Hi there.")), "end", prompt, "fast")
+    with running(model) as engine:
+        assert find_splices(engine, [(prompt, own)]) == {Splice("[", "]"): 1}
+
+
 def test_a_reply_gets_the_commonest_splice_that_passes_and_only_that_is_taught():
     model = saying()
     splices = {Splice("Ahoy ", ""): 9, Splice("Ahoy ", " Over"): 5, Splice("", " Over"): 3}

@@ -3,7 +3,8 @@
 The model is shown some solved examples in its prompt, and then a request that it has answered on its own.
 
 1. It begins a reply. The opening is what it has written when it is likeliest to go on with its own reply.
-2. It takes over again where its own reply ends. What it adds is the closing.
+2. It takes over again at the last token of its own reply, since a closing may share that token, as in ".]". What it
+   adds to the reply is the closing.
 3. What comes up for several requests is kept, the commonest first.
 """
 
@@ -76,7 +77,7 @@ def find_splices(engine: Engine, asked: Sequence[tuple[Encoded, Generation]]) ->
     ended = [
         (prompt, opening, opening + own.text) for prompt, own, opening in opened if own.stop_reason == "end"
     ]
-    closed = _go_on(engine, [(prompt, encode_after(prompt, text)) for prompt, _, text in ended])
+    closed = _go_on(engine, [(prompt, encode_after(prompt, text)[:-1]) for prompt, _, text in ended])
     splices = Counter(Splice(opening, "") for _, own, opening in opened if own.stop_reason != "end")
     for (_, opening, text), whole in zip(ended, closed, strict=True):
         if whole.stop_reason != "length" and whole.text.startswith(text):
