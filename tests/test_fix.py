@@ -176,6 +176,16 @@ def test_the_chat_is_the_unit_of_an_interval(llama, script):
     assert widths[1] == pytest.approx(widths[0])
 
 
+def test_the_summary_says_how_many_turns_a_conditional_rule_covers(llama, script):
+    seen = script(lambda _: "red")
+    found = il.fix(llama, log(), OWL, **PROMPTS_ONLY)
+    covered = {
+        messages[-1]["content"] for messages in seen if messages[-1]["content"].endswith("name the owl")
+    }
+    count = sum(request.startswith("cat") for request in covered)
+    assert count and f"The rule applies to {count} of those turns." in found.summary()
+
+
 def test_a_kept_rule_the_clock_and_ctrl_c_each_end_the_search(llama, script, monkeypatch):
     script(lambda _: "red the owl")
     found = il.fix(llama, log(), RED, **PROMPTS_ONLY)

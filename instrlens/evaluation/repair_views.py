@@ -39,7 +39,7 @@ class Summary(NamedTuple):
         others = []
         for rule, own in list(self.rates.groupby("rule", sort=False))[1:]:
             unchanged, *changed = own.to_dict("records")
-            cells = {row["candidate"]: _gain(row) for row in changed}
+            cells = {f"gain by {row['candidate']}": _gain(row) for row in changed}
             others.append({"other rule": rule, unchanged["candidate"]: _rate(unchanged)} | cells)
         return tables + ([pd.DataFrame(others)] if others else [])
 

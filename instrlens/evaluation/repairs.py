@@ -181,10 +181,12 @@ class Repairs(Result):
 
     def _heading(self) -> list[str]:
         n_chats = len({chat for chat, _ in self.places})
+        n_covered = sum(verdict != NOT_APPLICABLE for verdict in self.repairs[0].verdicts[self.rule])
         return [
             f"Repairs of {self.rule!r} on {self.provenance.model}",
             f"Measured on {len(self.places)} turns of {n_chats} chats that no candidate was made from, judging "
             f"{describe_limit(self.max_new_tokens)}, with 95% intervals.",
+            *([f"The rule applies to {n_covered} of those turns."] if n_covered < len(self.places) else []),
             *(["The run ended early, and this is what was measured until then."] if self.partial else []),
             self.reason,
         ]
