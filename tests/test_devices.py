@@ -1,6 +1,7 @@
 """Where tensors are, on simulated GPUs. Results must equal the CPU's."""
 
 import copy
+from unittest import mock
 
 import accelerate
 import families
@@ -27,6 +28,13 @@ METHODS = [
 @pytest.fixture(autouse=True)
 def free_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 2**30))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_requests():
+    opened = [il.Example("pick now", kind="open")], [il.Example("name now", kind="open")]
+    with mock.patch("instrlens.fitting.requests.open_requests", lambda: opened):
+        yield
 
 
 def placed(model, devices):

@@ -88,27 +88,38 @@ def total(logits, reply):
     return float(logits[-len(reply) :].log_softmax(-1)[range(len(reply)), reply].sum())
 
 
+@functools.cache
+def the_loop(model, request, against, bias, swap):
+    """For each layer, the patched reply and the change in the clean reply's log-probability."""
+    base, source, places, ending = by_hand(model, request, against)
+    hooks = [reference.boost_hooks(some, bias, range(tiny.LAYERS)) if bias else () for some in places]
+    if swap:
+        base, source, hooks = source, base, hooks[::-1]
+
+    def clean(new):
+        return reference.logits(model, torch.cat([base, new]), hooks[0])
+
+    def patched(layer, new):
+        prompts = torch.cat([base, new]), torch.cat([source, new])
+        return patched_logits(model, *prompts, ending + len(new), layer, hooks)
+
+    reply = written(model, clean)
+    unpatched = total(clean(reply[:-1]), reply)
+    return [
+        (
+            text_of(model, written(model, functools.partial(patched, layer))),
+            total(patched(layer, reply[:-1]), reply) - unpatched,
+        )
+        for layer in range(tiny.LAYERS)
+    ]
+
+
 def assert_equals_the_loop(model, result, against, bias=None, swap=False, requests=REQUESTS):
     assert result.n_pairs == 2
     table = result.replies().set_index(["pair", "layer"])
     for row, index in enumerate(result.pair_indices):
-        base, source, places, ending = by_hand(model, requests[index], against)
-        hooks = [reference.boost_hooks(some, bias, range(tiny.LAYERS)) if bias else () for some in places]
-        if swap:
-            base, source, hooks = source, base, hooks[::-1]
-
-        def clean(new, base=base, hooks=hooks):
-            return reference.logits(model, torch.cat([base, new]), hooks[0])
-
-        def patched(layer, new, base=base, source=source, ending=ending, hooks=hooks):
-            prompts = torch.cat([base, new]), torch.cat([source, new])
-            return patched_logits(model, *prompts, ending + len(new), layer, hooks)
-
-        reply = written(model, clean)
-        for layer in range(tiny.LAYERS):
-            expected = written(model, functools.partial(patched, layer))
-            assert table.loc[(index, layer), "reply"] == text_of(model, expected)
-            change = total(patched(layer, reply[:-1]), reply) - total(clean(reply[:-1]), reply)
+        for layer, (reply, change) in enumerate(the_loop(model, requests[index], against, bias, swap)):
+            assert table.loc[(index, layer), "reply"] == reply
             assert result.log_prob_change[row, layer] == pytest.approx(change, abs=2e-3)
     assert table["reply"].nunique() > 1
 
