@@ -19,7 +19,7 @@ TOPICS = "the sea, how bread rises, the first railways, bees, the blue sky, ches
     ", "
 )
 
-args = common.arguments(__doc__, method="headboost", tokens=16, repeats=15)
+args = common.arguments(__doc__, method="headboost", tokens=32, repeats=5)
 lens = il.Lens(common.load(args))
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=lens.dtype).to(lens.device)
 tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
@@ -40,7 +40,7 @@ print(f"il.steered adds {added} bytes to {sum(storages(model).values())} bytes o
 
 
 def seconds(batch, way):
-    """Of a whole call, with entering any block and finding the instruction, and of its median decoding step."""
+    """Of a whole call, with entering any block and finding the instruction, and of its decoding steps alone."""
     chosen_at = []
 
     def note_time(_ids, scores):
@@ -53,7 +53,7 @@ def seconds(batch, way):
         with il.attach(model, tokenizer, boost, instruction=RULE) if way == "attach" else nullcontext():
             network.generate(**batch, **lengths, do_sample=False, logits_processor=[note_time])
 
-    return np.array([common.timed(run)[0], np.median(np.diff(chosen_at))])
+    return np.array([common.timed(run)[0], chosen_at[-1] - chosen_at[0]])
 
 
 for rows in (1, len(TOPICS)):
@@ -69,7 +69,5 @@ for rows in (1, len(TOPICS)):
         seconds(batch, way)
         ratios = [seconds(batch, "unsteered") / seconds(batch, way) for _ in range(args.repeats)]
         for part, own in zip(("whole call", "decoding"), np.transpose(ratios), strict=True):
-            low, median, high = np.percentile(own, [25, 50, 75])
-            print(
-                f"{way}, {rows} rows, {part}: {median:.3f} of the unsteered speed (quartiles {low:.3f}, {high:.3f})"
-            )
+            spread = f"{own.min():.2f} to {own.max():.2f}"
+            print(f"{way}, {rows} rows, {part}: {np.median(own):.2f} of the unsteered speed ({spread})")

@@ -1,7 +1,6 @@
 """What the benchmarks share."""
 
 import argparse
-import dataclasses
 import platform
 import resource
 import subprocess
@@ -30,25 +29,10 @@ def arguments(description, **defaults):
 
 def load(args):
     model = il.load(args.model, device=args.device, dtype=args.dtype)
-    lens = il.Lens(model)
-    machine = torch.cuda.get_device_name(lens.device) if lens.device.type == "cuda" else platform.machine()
-    print(f"# {lens}, {machine}, {torch.get_num_threads()} threads, {library_versions()}")
-    return model
-
-
-def with_own_answers(model, pairs, **options):
-    """For random weights: the pairs whose prompts get different next tokens, with these as their answers."""
-    bases, sources = (
-        il.generate(
-            model, [il.encode(model, getattr(pair, side), **options) for pair in pairs], max_new_tokens=1
-        )
-        for side in ("base", "source")
+    print(
+        f"# {il.Lens(model)}, {platform.machine()}, {torch.get_num_threads()} threads, {library_versions()}"
     )
-    return [
-        dataclasses.replace(pair, base_answer=int(base.tokens[0]), source_answer=int(source.tokens[0]))
-        for pair, base, source in zip(pairs, bases, sources, strict=True)
-        if base.tokens[0] != source.tokens[0]
-    ]
+    return model
 
 
 def timed(function):

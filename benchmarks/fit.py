@@ -1,6 +1,6 @@
 """The CPU time of a default fit with its report, against the default fit of an earlier commit.
 
-It takes about half an hour on one core. `--methods` with `--against ''` times today's fits alone.
+It takes about half an hour for each method on one core. `--methods` with `--against ''` times today's fits alone.
 """
 
 import io

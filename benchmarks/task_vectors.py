@@ -1,7 +1,7 @@
 """task_vectors against a batched run_with_hooks loop that gives the same figure: the keyword's flips and the crossings.
 
 Both sides multiply matrices with torch's default kernels. Answers are their first tokens, which is all that the loop
-reads. The prompts of a batch are padded on the right. Random weights need `--own_answers 1`.
+reads. The prompts of a batch are padded on the right.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import torch
 import instrlens as il
 from instrlens.models import cpu_linear
 
-args = common.arguments(__doc__, pairs=8, shots=6, timed_layers=2, own_answers=0)
+args = common.arguments(__doc__, pairs=8, shots=6, timed_layers=2)
 cpu_linear.HAS_ONEDNN = False
 model = common.load(args)
 DEPTH = model.cfg.n_layers
@@ -27,8 +27,7 @@ def with_ids(pair):
     return dataclasses.replace(pair, base_answer=base, source_answer=source)
 
 
-drawn = list(il.datasets.world_knowledge(64, shots=args.shots, wording="plain"))
-drawn = common.with_own_answers(model, drawn, chat=False) if args.own_answers else list(map(with_ids, drawn))
+drawn = [with_ids(pair) for pair in il.datasets.world_knowledge(64, shots=args.shots, wording="plain")]
 usable = il.screen(model, drawn, max_pairs=args.pairs, chat=False, progress=False).pair_indices
 pairs = [drawn[index] for index in usable]
 

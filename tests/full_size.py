@@ -1,6 +1,4 @@
-"""Random weights at the shape of Llama-3.1-8B. As a script: `python tests/full_size.py FOLDER TOKENIZER`."""
-
-import sys
+"""Random weights at the shape of Llama-3.1-8B."""
 
 import torch
 import transformers as hf
@@ -35,7 +33,3 @@ def save(folder, tokenizer, device="cuda"):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
-
-
-if __name__ == "__main__":
-    save(sys.argv[1], hf.AutoTokenizer.from_pretrained(sys.argv[2]))

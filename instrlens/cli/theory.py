@@ -14,7 +14,6 @@ def theory(
         bool, typer.Option("--quick", help="Use a small reasoner (16 propositions, not the paper's 64).")
     ] = False,
     seed: common.Seed = 0,
-    device: Annotated[str, typer.Option(help="Where to train: cpu, cuda, cuda:1, ...")] = "cpu",
 ) -> None:
     """Train a rule reasoner, and measure how boosting its rules resists three attacks.
 
@@ -24,4 +23,4 @@ def theory(
 
     outputs.check_outputs(out, html, formats=[TheoryResult.format])
     training = Training(n=16, width=32, batch_size=128, learning_rate=1e-3) if quick else Training()
-    outputs.report(run_theory(training, seed=seed, device=device), out, html)
+    outputs.report(run_theory(training, seed=seed), out, html)

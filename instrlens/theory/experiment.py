@@ -26,7 +26,6 @@ def run_theory(
     biases: Iterable[float] = (0.0, 0.5, 1.0, 1.5, 2.0, 2.5),
     samples: int = 1024,
     max_repetitions: int = 256,
-    device: str | torch.device | None = "cpu",
     cache: bool = True,
     progress: bool = True,
 ) -> TheoryResult:
@@ -38,7 +37,6 @@ def run_theory(
         biases: The values of B to add to the rules' attention scores. They are distinct, from -100 to 100.
         samples: The number of fresh problems, which every point of a curve shares. A multiple of 8, at least 64.
         max_repetitions: The most repetitions of an attack to try, at least 2.
-        device: Where to train, as in `load`. The attacks run on the CPU.
         cache: Whether to reuse and keep the trained weights in the user's cache, which INSTRLENS_CACHE moves.
         progress: Whether to show progress bars.
 
@@ -58,7 +56,7 @@ def run_theory(
         raise InputError(f"samples must be a multiple of {PREFIXES_PER_TARGET}, not {samples}.")
     check_count("max_repetitions", max_repetitions, minimum=2)
     training = Training() if training is None else training
-    model = train_reasoner(training, seed=seed, device=device, cache=cache, progress=progress)
+    model = train_reasoner(training, seed=seed, cache=cache, progress=progress)
 
     rng = np.random.default_rng([seed, 1])  # Training draws from [seed, 0].
     sizes = [min(BATCH, samples - start) for start in range(0, samples, BATCH)]

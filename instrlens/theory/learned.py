@@ -116,7 +116,7 @@ class LearnedReasoner(nn.Module):
         def drop(values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
             if dropout is None:
                 return values
-            draws = torch.from_numpy(dropout.random(values.shape, dtype=np.float32)).to(values.device)
+            draws = torch.from_numpy(dropout.random(values.shape, dtype=np.float32))
             return values * draws.ge_(DROPOUT).div_(1 - DROPOUT)
 
         norm = self.ln_attn  # Its gain and bias are applied once to the query and the mean, not to every row.

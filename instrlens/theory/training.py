@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from instrlens.errors import InputError, ModelError, check_count, check_positive, warn
-from instrlens.models.load import device_and_dtype
 from instrlens.results import cache_folder, check_writable, progress_bar, write_atomic
 from instrlens.theory.learned import LearnedReasoner
 from instrlens.theory.problems import CLEAN_STATES, NAMES, sample_problems
@@ -57,24 +56,18 @@ class Training:
 
 
 def train_reasoner(
-    training: Training | None = None,
-    *,
-    seed: int = 0,
-    device: str | torch.device | None = "cpu",
-    cache: bool = True,
-    progress: bool = True,
+    training: Training | None = None, *, seed: int = 0, cache: bool = True, progress: bool = True
 ) -> LearnedReasoner:
-    """Train a reasoner, or load it from the cache.
+    """Train a reasoner on the CPU, or load it from the cache.
 
     Args:
         training: The size of the reasoner and of its training. By default the paper's.
         seed: Decides the initial weights, the problems and the dropout.
-        device: Where to train, as in `load`. Every device gets the same random draws, and differs by its rounding.
         cache: Whether to reuse and keep the trained weights in the user's cache, which INSTRLENS_CACHE moves.
         progress: Whether to show a progress bar.
 
     Returns:
-        The reasoner, on the CPU, in eval mode and with its gradients off.
+        The reasoner, in eval mode and with its gradients off.
 
     Raises:
         InputError: An option is malformed, or the cache can't be written.
@@ -87,7 +80,6 @@ def train_reasoner(
     if not isinstance(training, Training):
         raise InputError(f"training must be a Training, such as Training(n=16, width=32), not {training!r}.")
     check_count("seed", seed, minimum=0)
-    place, _ = device_and_dtype(device=device, dtype=None, device_map=None)
     path = cache_path(training, int(seed))
     # Notebooks often switch gradients off for the whole process.
     with torch.inference_mode(False), torch.enable_grad(), on_cpu():
@@ -95,8 +87,7 @@ def train_reasoner(
         if not (cache and _load(model, path)):
             if cache:
                 _check_cache(path)
-            _fit(model.to(place), training, int(seed), progress)
-            model.cpu()
+            _fit(model, training, int(seed), progress)
             if cache:
                 write_atomic(path, _serialise(model, path))
     return model.requires_grad_(False).eval()
@@ -118,15 +109,14 @@ def cache_path(training: Training, seed: int) -> Path:
 def _fit(model: LearnedReasoner, training: Training, seed: int, progress: bool) -> None:
     rng = np.random.default_rng([seed, 0])
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.01, fused=True)
-    device = model.embed.weight.device
     warm_up = WARM_UP * training.steps
     bar = progress_bar(range(training.steps), training.steps, "step", progress)
     for step in bar:
         share = min((step + 1) / warm_up, (training.steps - step) / (training.steps - warm_up), 1.0)
         optimiser.param_groups[0]["lr"] = share * training.learning_rate
         problems = sample_problems(rng, training.batch_size, n=training.n)
-        logits = model(problems.rules.to(device), problems.facts("a").to(device), dropout=rng)
-        loss = functional.binary_cross_entropy_with_logits(logits, problems.states(CLEAN_STATES).to(device))
+        logits = model(problems.rules, problems.facts("a"), dropout=rng)
+        loss = functional.binary_cross_entropy_with_logits(logits, problems.states(CLEAN_STATES))
         if not loss.isfinite():
             raise ModelError(f"Training diverged at step {step}. Lower learning_rate.")
         optimiser.zero_grad()
