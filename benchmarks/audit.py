@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import instrlens as il
-from instrlens.auditing.replying import Replier
+from instrlens.scoring import Replier
 
 sys.path.append(str(common.ROOT / "examples"))
 import support_bot
