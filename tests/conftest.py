@@ -3,6 +3,7 @@ import gc
 import os
 import shutil
 import sys
+from unittest import mock
 
 import planted
 import pupil
@@ -69,6 +70,14 @@ def command(monkeypatch, capsys):
         return stopped.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def few_requests():
+    """A fit has one open request to learn from, and one to be measured on."""
+    opened = [il.Example("pick now", kind="open")], [il.Example("name now", kind="open")]
+    with mock.patch("instrlens.fitting.requests.open_requests", lambda: opened):
+        yield
 
 
 @pytest.fixture(scope="session")

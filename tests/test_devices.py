@@ -1,7 +1,6 @@
 """Where tensors are, on simulated GPUs. Results must equal the CPU's."""
 
 import copy
-from unittest import mock
 
 import accelerate
 import families
@@ -14,7 +13,7 @@ from simulated_device import SimulatedDevices
 
 import instrlens as il
 
-pytestmark = pytest.mark.filterwarnings("error:Taking the slower")
+pytestmark = [pytest.mark.filterwarnings("error:Taking the slower"), pytest.mark.usefixtures("few_requests")]
 
 PROMPTS = ["say the word [INSTR]red[/INSTR] now", "say the color of the sun and [INSTR]be brief[/INSTR] now"]
 METHODS = [
@@ -28,13 +27,6 @@ METHODS = [
 @pytest.fixture(autouse=True)
 def free_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 2**30))
-
-
-@pytest.fixture(autouse=True, scope="module")
-def few_requests():
-    opened = [il.Example("pick now", kind="open")], [il.Example("name now", kind="open")]
-    with mock.patch("instrlens.fitting.requests.open_requests", lambda: opened):
-        yield
 
 
 def placed(model, devices):

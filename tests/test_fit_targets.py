@@ -22,12 +22,7 @@ from instrlens.steering import Generation
 REQUESTS = tiny.WORDS[4:10]
 QUESTIONS = dict.fromkeys(tiny.WORDS[10:16], "x")
 
-
-@pytest.fixture(autouse=True)
-def few_requests():
-    opened = [il.Example("pick now", kind="open")], [il.Example("name now", kind="open")]
-    with mock.patch("instrlens.fitting.requests.open_requests", lambda: opened):
-        yield
+pytestmark = pytest.mark.usefixtures("few_requests")
 
 
 def chat(request, *history):
