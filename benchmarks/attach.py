@@ -19,7 +19,7 @@ TOPICS = "the sea, how bread rises, the first railways, bees, the blue sky, ches
     ", "
 )
 
-args = common.arguments(__doc__, method="headboost", tokens=32, repeats=5)
+args = common.arguments(__doc__, method="headboost", tokens=8, repeats=25)
 lens = il.Lens(common.load(args))
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=lens.dtype).to(lens.device)
 tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
@@ -40,7 +40,7 @@ print(f"il.steered adds {added} bytes to {sum(storages(model).values())} bytes o
 
 
 def seconds(batch, way):
-    """Of a whole call, with entering any block and finding the instruction, and of its decoding steps alone."""
+    """Of a whole call, with entering any block and finding the instruction, and of its median decoding step."""
     chosen_at = []
 
     def note_time(_ids, scores):
@@ -53,7 +53,7 @@ def seconds(batch, way):
         with il.attach(model, tokenizer, boost, instruction=RULE) if way == "attach" else nullcontext():
             network.generate(**batch, **lengths, do_sample=False, logits_processor=[note_time])
 
-    return np.array([common.timed(run)[0], chosen_at[-1] - chosen_at[0]])
+    return np.array([common.timed(run)[0], np.median(np.diff(chosen_at))])
 
 
 for rows in (1, len(TOPICS)):
