@@ -14,7 +14,7 @@ from torch import Tensor
 
 from instrlens.engine import Activations, Edits, Engine, PatchBranch, Rerun, Runs, Variant
 from instrlens.experiment.examples import Prepared
-from instrlens.experiment.spans import Span
+from instrlens.experiment.spans import Span, mask_of
 from instrlens.models import Site
 from instrlens.prompts import SpanMask
 
@@ -136,11 +136,7 @@ class CleanBatch:
 
     def masks(self, span: Span | SpanMask) -> list[SpanMask]:
         """A span in each group."""
-        return [
-            span if isinstance(span, SpanMask) else found[span]
-            for one in self.examples
-            for found in one.spans
-        ]
+        return [mask_of(span, found) for one in self.examples for found in one.spans]
 
     def starts(self, span: Span | SpanMask) -> dict[int, int]:
         """For each usable pair, the first position at which its source differs from its base on a span or after.
@@ -175,15 +171,13 @@ class CleanBatch:
     def measure(self, interventions: Sequence[Intervention]) -> list[Float[Tensor, "intervention ..."]]:
         """The metric of each usable example under each intervention."""
         alike = defaultdict(list)
-        depth = self.engine.model.n_layers
-        for place in sorted(
-            range(len(interventions)), key=lambda place: interventions[place].first_layer % depth
-        ):
+        firsts = [one.first_layer % self.engine.model.n_layers for one in interventions]
+        for place in sorted(range(len(interventions)), key=firsts.__getitem__):
             alike[interventions[place].kind].append(place)
         # Spans whose interventions make the same edits, as patches do, go through the model together.
         walks: list[tuple[list[Variant], list[list[int]]]] = []
         for places in alike.values():
-            variants = [self._variant(interventions[place]) for place in places]
+            variants = [self._variant(interventions[place], firsts[place]) for place in places]
             if not walks or walks[-1][0] != variants:
                 walks.append((variants, []))
             walks[-1][1].append(places)
@@ -200,9 +194,8 @@ class CleanBatch:
                 values[example].update(zip(some, self.metric.of_example(torch.stack(prompts)), strict=True))
         return [_stacked([found[place] for place in sorted(found)]) for found in values.values()]
 
-    def _variant(self, intervention: Intervention) -> Variant:
+    def _variant(self, intervention: Intervention, layer: int) -> Variant:
         edits = intervention.edits(self)
-        layer = intervention.first_layer % self.engine.model.n_layers
         return Variant(layer, self.runs.edits + edits if edits.table else self.runs.edits)
 
 

@@ -106,11 +106,9 @@ class Prepared:
         new = self.base.tokens[:0].cpu() if self.continuation is None else self.continuation[:-1]
         rows = [torch.cat([prompt.tokens.cpu(), new]) for prompt in self.prompts]
         keep = len(new) + 1 - self.unscored
-        return (
-            [Group(rows, keep, opening=self.opening)]
-            if self.is_aligned
-            else [Group([row], keep) for row in rows]
-        )
+        if self.is_aligned:
+            return [Group(rows, keep, opening=self.opening)]
+        return [Group([row], keep) for row in rows]
 
     @property
     def scored(self) -> Int[Tensor, " keep"]:

@@ -129,12 +129,12 @@ class _Bias(Intervention):
 
     def branches(self, batch: CleanBatch) -> list[Branch]:
         masks = batch.masks(self.span)
-        prompts = [(at, side) for at in batch.usable for side in range(len(batch.examples[at].prompts))]
-        runs = [batch.run_of(*prompt) for prompt in prompts]
-        return [
-            Branch(*prompt, Rerun(group, side, self._first_biased(masks[group])))
-            for prompt, (group, side) in zip(prompts, runs, strict=True)
-        ]
+        branches = []
+        for at in batch.usable:
+            for side in range(len(batch.examples[at].prompts)):
+                group, own_side = batch.run_of(at, side)
+                branches.append(Branch(at, side, Rerun(group, own_side, self._first_biased(masks[group]))))
+        return branches
 
     def _first_biased(self, span: SpanMask) -> int:
         return self.first_position(span) or 0
@@ -225,10 +225,8 @@ class ReadOut(Intervention):
         return type(self), self.span, self.side
 
     def branches(self, batch: CleanBatch) -> list[Branch]:
-        return [
-            Branch(at, self.side, Rerun(at, self.side, batch.runs.groups[at].length - 1))
-            for at in batch.usable
-        ]
+        groups = batch.runs.groups
+        return [Branch(at, self.side, Rerun(at, self.side, groups[at].length - 1)) for at in batch.usable]
 
     def edits(self, batch: CleanBatch) -> Edits:
         kept = batch.activations(self.span, self.side, "resid_pre")

@@ -139,9 +139,8 @@ class RuleScreen(ReplyScreen):
         named = dict(zip(pair.names, replies, strict=True))
         texts = {name: reply.text for name, reply in named.items()}
         if reason := self._reason_to_drop(named["base"], named["source"]):
-            return Drop(
-                pair.index, reason, f"the base replied {texts['base']!r}, and the source {texts['source']!r}"
-            )
+            detail = f"the base replied {texts['base']!r}, and the source {texts['source']!r}"
+            return Drop(pair.index, reason, detail)
         unscored = trace_length(replies[0])
         tokens = replies[0].with_end[: unscored + self.reply_length(pair)]
         spans = {
@@ -168,12 +167,10 @@ class RuleScreen(ReplyScreen):
                 return verdict
             if raw != 0 and verdict != PASSES:  # The check can't judge it, or is overruled.
                 return f"{name}_{verdict}"
-        outcomes = {
-            (True, True): "both_pass",
-            (False, False): "both_fail",
-            (False, True): "only_source_passes",
-        }
-        return outcomes.get((scores[0].verdict == PASSES, scores[1].verdict == PASSES))
+        base_passes, source_passes = (score.verdict == PASSES for score in scores)
+        if source_passes:
+            return "both_pass" if base_passes else "only_source_passes"
+        return None if base_passes else "both_fail"
 
     def patched_replies(
         self, engine: Engine, pairs: Sequence[Prepared], layers: Sequence[int]
@@ -184,12 +181,9 @@ class RuleScreen(ReplyScreen):
         for pair in pairs:
             assert pair.opening is not None
             source_opening = pair.source.tokens[: pair.opening - len(pair.base.tokens)].cpu()
-            prompts += [pair.base] * len(layers)
-            patches += [
-                PatchedFrom(Splice(layer, pair.opening, source_opening), pair.source.spans)
-                for layer in layers
-            ]
-        found = continue_prompts(
-            engine, prompts, OnBothPrompts(self.steer), self.max_new_tokens, patches=patches
-        )
+            for layer in layers:
+                prompts.append(pair.base)
+                patches.append(PatchedFrom(Splice(layer, pair.opening, source_opening), pair.source.spans))
+        steer = OnBothPrompts(self.steer)
+        found = continue_prompts(engine, prompts, steer, self.max_new_tokens, patches=patches)
         return [found[first : first + len(layers)] for first in range(0, len(found), len(layers))]

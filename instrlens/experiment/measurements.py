@@ -102,10 +102,7 @@ class Measurements:
         """How the model writes a prompt, and a digest of its vocabulary. Neither holds any of the user's text."""
         tokenizer = self.encoder.tokenizer
         blank = replace(self.encoder, chat=self.settings["chat"], n_ctx=sys.maxsize)("...")
-        return {
-            "prompt_format": tokenizer.decode(blank.tokens),
-            "tokenizer": _vocabulary(tokenizer),
-        }
+        return {"prompt_format": tokenizer.decode(blank.tokens), "tokenizer": _vocabulary(tokenizer)}
 
     def check_some(self) -> None:
         """Refuse to go on without a usable example, in an analysis that has no result then."""

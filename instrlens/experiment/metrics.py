@@ -16,8 +16,7 @@ from instrlens.experiment.batch import Branch, CleanBatch, Logits, Metric
 from instrlens.experiment.examples import Prepared
 from instrlens.experiment.interventions import BASE, SOURCE
 from instrlens.experiment.labels import margin
-from instrlens.experiment.replies import NEITHER
-from instrlens.experiment.scoring import score_branches
+from instrlens.experiment.scoring import NEITHER, score_branches
 from instrlens.steering import token_log_probs
 
 PairFunction = Callable[[Float[Tensor, " vocab"], ContrastPair], Float[Tensor, ""] | float]
@@ -129,7 +128,6 @@ class WhichAnswer(TowardSource):
         self, batch: CleanBatch, branches: Sequence[Branch], variants: Sequence[Variant]
     ) -> Sequence[Int[Tensor, " variant"]]:
         labels = [batch.examples[branch.example].labels for branch in branches]
-        answers, _ = score_branches(
-            batch.runs, [branch.run for branch in branches], variants, labels, self.scoring
-        )
+        runs = [branch.run for branch in branches]
+        answers, _ = score_branches(batch.runs, runs, variants, labels, self.scoring)
         return list(answers)

@@ -8,22 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from instrlens.engine import (
-    Edits,
-    Engine,
-    Group,
-    Runs,
-    Steering,
-    bind,
-    clean_runs,
-    sweep,
-)
+from instrlens.engine import Edits, Engine, Group, Runs, Steering, bind, clean_runs, sweep
 from instrlens.experiment.batch import CleanBatch, Intervention, Metric
 from instrlens.experiment.examples import Drop, Prepared
 from instrlens.experiment.judging import OnBothPrompts
 from instrlens.experiment.options import Options
 from instrlens.experiment.screening import Screen
-from instrlens.prompts import SpanMask
+from instrlens.experiment.spans import mask_of
 from instrlens.results import progress_bar
 
 Measure = Callable[[CleanBatch], Iterable[Any]]
@@ -36,7 +27,7 @@ def _groups(
     """An example's prompts as the engine runs them, kept from the first token that an intervention changes."""
     groups = []
     for group, spans in zip(example.groups, example.spans, strict=True):
-        masks = [one.span if isinstance(one.span, SpanMask) else spans[one.span] for one in interventions]
+        masks = [mask_of(one.span, spans) for one in interventions]
         starts = [one.first_position(mask) for one, mask in zip(interventions, masks, strict=True)]
         if is_steered and group.opening is not None:
             starts.append(0)  # Each prompt is steered on its own spans, so they share nothing.

@@ -15,10 +15,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from instrlens.engine import (
-    Model,
-    running,
-)
+from instrlens.engine import Model, running
 from instrlens.errors import InputError, check_choice, check_count, check_options, keeping_work, warn
 from instrlens.experiment.batch import Intervention, Metric
 from instrlens.experiment.examples import Drop, Prepared, prepare_all
@@ -29,7 +26,7 @@ from instrlens.experiment.options import Options, with_check_of
 from instrlens.experiment.outcomes import Measure, outcomes
 from instrlens.experiment.scoring import warn_of_unspelled
 from instrlens.experiment.screening import SCORINGS, AnswerScreen, Screen, check_some_fit
-from instrlens.experiment.spans import Span, check_span
+from instrlens.experiment.spans import Span, check_span, mask_of
 from instrlens.experiment.two_models import encoder_for
 from instrlens.prompts import SpanMask, as_prompt_list, is_templated, prints_date
 from instrlens.steering import Continuations
@@ -88,13 +85,15 @@ def run(
         check_count("max_pairs", max_pairs)
     if scoring is not None and not isinstance(scoring, Screen):
         check_choice("scoring", scoring, SCORINGS)
-    for span in (one.span for one in interventions if not isinstance(one.span, SpanMask)):
+    named = [one.span for one in interventions if not isinstance(one.span, SpanMask)]
+    for span in named:
         check_span(span)
     if aligned is None:
         aligned = any(isinstance(one, Patch | Transplant | ReadOut) for one in interventions)
-    spans = spans or {one.span: one.span for one in interventions if not isinstance(one.span, SpanMask)}
+    spans = spans or {span: span for span in named}
     screen = scoring if isinstance(scoring, Screen) else AnswerScreen(scoring)
     steer = options.get("steer")
+    has_check = options.get("check") is not None
     listed = as_prompt_list(examples)
     start = partial(running, fast=options.get("fast", True), memory_mb=options.get("memory_mb"))
 
@@ -109,23 +108,22 @@ def run(
             align=align,
             direction=direction,
             whole_answers=screen.reads_whole_answers,
-            judged=options.get("check") is not None,
+            judged=has_check,
             unanswered=screen.answers_prompts,
         )
         kinds = list({one.kind: one for one in interventions}.values())
         prepared = [_unless_obstructed(example, kinds) for example in prepared]
-        are_judged = {
-            one.is_judged or screen.answers_prompts for one in prepared if isinstance(one, Prepared)
-        }
-        if True in are_judged or options.get("check") is not None:
+        ready = [one for one in prepared if isinstance(one, Prepared)]
+        are_judged = {one.is_judged or screen.answers_prompts for one in ready}
+        if True in are_judged or has_check:
             _check_judged(are_judged, metric)
             screen = screen if isinstance(screen, RuleScreen) else RuleScreen.of(options)
         elif options.get("max_new_tokens") is not None:
             raise InputError(
                 "max_new_tokens is for replies that a check judges. Give check=, or leave it out."
             )
-        has_pairs = any(isinstance(one, Prepared) and (one.labels or one.is_judged) for one in prepared)
-        if encoder.thinking and has_pairs and options.get("check") is None and not screen.answers_prompts:
+        has_pairs = any(one.labels or one.is_judged for one in ready)
+        if encoder.thinking and has_pairs and not has_check and not screen.answers_prompts:
             raise InputError(
                 "With thinking=True the next token begins a trace, and is no answer. Give a check= that reads the "
                 "answer after the trace, or leave thinking out."
@@ -158,9 +156,8 @@ def run(
         with keeping_work(found.examples, "usable pairs", partial_result):
             for outcome in outcomes(engine, donor, prepared, kinds, metric, screen, measure, options):
                 found.add(outcome)
-            if metric.reads_answers and not any(
-                isinstance(one, Prepared) and one.has_answer_tokens for one in prepared
-            ):
+            is_rerun = any(isinstance(one, Prepared) and one.has_answer_tokens for one in prepared)
+            if metric.reads_answers and not is_rerun:
                 warn_of_unspelled([label for example in found.examples for label in example.labels], warn)
             return read(found)
 
@@ -180,8 +177,6 @@ def _check_judged(are_judged: Collection[bool], metric: Metric) -> None:
 def _unless_obstructed(example: Prepared | Drop, interventions: Sequence[Intervention]) -> Prepared | Drop:
     if isinstance(example, Prepared):
         for spans, one in product(example.spans, interventions):
-            if obstacle := one.obstacle(
-                example, one.span if isinstance(one.span, SpanMask) else spans[one.span]
-            ):
+            if obstacle := one.obstacle(example, mask_of(one.span, spans)):
                 return Drop(example.index, *obstacle)
     return example

@@ -1,9 +1,9 @@
 """Read answers off clean and patched runs. A run that begins an answer is followed until its word ends."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -11,8 +11,68 @@ from torch import Tensor
 
 from instrlens.engine import PatchBranch, PromptContinuation, Rerun, Runs, Variant, followers
 from instrlens.experiment.labels import Label, margin
-from instrlens.experiment.replies import AnswerReader
-from instrlens.prompts import Spelling
+from instrlens.prompts import Spelling, ends_before
+
+NEITHER = -1
+MOST_BEYOND = 8  # Tokens to read past an answer. More than a few are needed only if they have no text.
+
+
+@dataclass
+class AnswerReader:
+    """Reads the start of one run's reply, until it knows which answer that gives.
+
+    Attributes:
+        labels: The answers that it may give.
+        tokens: What has been read, from the first token on.
+        answer: The place in `labels` of the one that it gives, or `NEITHER`. None while more must be read.
+    """
+
+    tokenizer: Any
+    labels: Sequence[Label]
+    tokens: Spelling = ()
+    answer: int | None = None
+
+    def guess(self) -> Spelling:
+        """Tokens to feed the run next: those read so far, and the likeliest ones to follow."""
+        usual = [label.clean_reply[:-1] for label in self.labels]
+        spellings = [way for label in self.labels for way in label.spellings]
+        return next((way for way in usual + spellings if _starts(way, self.tokens)), self.tokens)
+
+    def read(self, fed: Spelling, top: Sequence[int]) -> None:
+        """Take the run's top token after each of `fed`, for as long as `fed` is its reply."""
+        while self.answer is None and _starts(fed, self.tokens):
+            self.add(top[len(self.tokens) - 1])
+
+    def add(self, token: int) -> None:
+        """Take one more token."""
+        self.tokens += (token,)
+        text = self.tokenizer.decode(self.tokens, clean_up_tokenization_spaces=False).lstrip()
+        given: dict[int, int] = {}  # By place, the length of the answer's text.
+        undecided: set[int] = set()
+        for place, label in enumerate(self.labels):
+            if self.tokens[0] in label.ids:
+                given[place] = 0
+            if any(_starts(way, self.tokens) for way in label.spellings if way[0] not in label.ids):
+                undecided.add(place)
+            for form in label.forms if text else ():
+                ended = ends_before(form, text[len(form) :]) if text.startswith(form) else False
+                if len(self.tokens) > len(form.encode()) + MOST_BEYOND:
+                    ended = ended is not False
+                elif ended is None or form.startswith(text):
+                    undecided.add(place)
+                if ended:
+                    given[place] = len(form)
+        if undecided <= given.keys():
+            self.answer = max(given, key=given.__getitem__, default=NEITHER)
+
+
+def most_tokens(labels: Sequence[Label]) -> int:
+    """The most tokens that a run may have to be fed, to tell which of these answers it gives."""
+    return max((len(form.encode()) + MOST_BEYOND for label in labels for form in label.forms), default=0)
+
+
+def _starts(tokens: Spelling, start: Spelling) -> bool:
+    return tokens[: len(start)] == start
 
 
 class Asked(NamedTuple):
@@ -37,9 +97,8 @@ def find_answer_tokens(runs: Runs, asked: Sequence[Asked]) -> list[Label]:
         continuations = [
             PromptContinuation(asked[at].group, asked[at].side, fed) for (at, _), fed in feeds.items()
         ]
-        for key, (group, side, fed), rest in zip(
-            feeds, continuations, runs.logits_after(continuations), strict=True
-        ):
+        later = runs.logits_after(continuations)
+        for key, (group, side, fed), rest in zip(feeds, continuations, later, strict=True):
             logits = torch.cat([runs.logits[group][side, -1:], rest]).float()
             chances.setdefault(key, float(logits.log_softmax(dim=-1)[range(len(fed)), fed].sum()))
             replies[key].read(tuple(fed), rest.argmax(dim=-1).tolist())
@@ -115,9 +174,8 @@ def score_branches(
             for variant, first, top in zip(follower.under, firsts, tops, strict=True):
                 replies[at][variant].add(first)
                 replies[at][variant].read(guesses[at][: len(top)], top)
-        going = {
-            (at, variant): replies[at][variant] for at, variant in product(follower.some, follower.under)
-        }
+        followed = product(follower.some, follower.under)
+        going = {(at, variant): replies[at][variant] for at, variant in followed}
         while feeds := {run: reply.guess() for run, reply in going.items() if reply.answer is None}:
             for run, top in follower.top_tokens(feeds).items():
                 going[run].read(feeds[run], top)

@@ -12,8 +12,7 @@ from instrlens.errors import InputError
 from instrlens.experiment.batch import CleanBatch
 from instrlens.experiment.examples import Drop, Prepared
 from instrlens.experiment.labels import Label, best_logit
-from instrlens.experiment.replies import most_tokens
-from instrlens.experiment.scoring import Asked, chosen_token, find_answer_tokens
+from instrlens.experiment.scoring import Asked, chosen_token, find_answer_tokens, most_tokens
 from instrlens.prompts import accepted, check_fits
 
 Logits = Float[Tensor, " vocab"]
@@ -124,11 +123,9 @@ class AnswerScreen(Screen):
             return "runs on into a longer word or number after"
         if top in mine.starts or (mine.unspelled and self.scoring == "choice"):
             return f"answered {said!r} and doesn't go on to spell"
-        return (
-            f"answered {said!r}, not"
-            if self.scoring == "argmax"
-            else f"preferred {other.text!r} (top token {said!r}), not"
-        )
+        if self.scoring == "argmax":
+            return f"answered {said!r}, not"
+        return f"preferred {other.text!r} (top token {said!r}), not"
 
 
 def check_some_fit(examples: Sequence[Prepared | Drop]) -> None:

@@ -1,6 +1,6 @@
 """The spans that an analysis can name: those marked in a prompt, a few built-in ones, and any function of a prompt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from instrlens.errors import InputError
 from instrlens.prompts import INSTRUCTION, Encoded, SpanMask, own_start
@@ -26,15 +26,19 @@ def name_of(given: object) -> str:
 def find_span(name: str, span: Span, prompt: Encoded) -> SpanMask:
     """A span's tokens in one prompt. A name that the prompt marks comes before a built-in one."""
     if isinstance(span, str):
-        return (
-            _BUILT_IN[span](prompt) if span in _BUILT_IN and span not in prompt.spans else prompt.spans[span]
-        )
+        is_built_in = span in _BUILT_IN and span not in prompt.spans
+        return _BUILT_IN[span](prompt) if is_built_in else prompt.spans[span]
     mask = span(prompt)
     if not isinstance(mask, SpanMask) or mask.length != len(prompt.tokens):
         raise InputError(
             f"The rule for {name!r} must return a SpanMask over the prompt's tokens, not {mask!r}."
         )
     return mask
+
+
+def mask_of(span: Span | SpanMask, found: Mapping[Span, SpanMask]) -> SpanMask:
+    """A mask as it is, or the one that was `found` for a span."""
+    return span if isinstance(span, SpanMask) else found[span]
 
 
 def _matched(prompt: Encoded, candidates: Sequence[int]) -> SpanMask:
@@ -48,9 +52,8 @@ def _matched(prompt: Encoded, candidates: Sequence[int]) -> SpanMask:
 
 def _content_control(prompt: Encoded) -> SpanMask:
     content = prompt.spans["context"].indices if "context" in prompt.spans else []
-    return _matched(
-        prompt, [*content, *range(own_start(prompt), len(prompt.tokens)), *range(len(prompt.tokens))]
-    )
+    length = len(prompt.tokens)
+    return _matched(prompt, [*content, *range(own_start(prompt), length), *range(length)])
 
 
 def _after_control(prompt: Encoded) -> SpanMask:

@@ -29,20 +29,17 @@ def encoder_for(model: Adapter, options: Options) -> Encoder:
 
 def check_match(model: Adapter, other: Adapter) -> None:
     """Refuse two models unless each activation of one has its counterpart in the other."""
-    shapes = [
-        {
-            "architecture": getattr(one.config, "model_type", None),
-            "layers": one.n_layers,
-            "residual width": one.d_model,
-            "heads": one.n_heads,
-            "kinds of layer": one.kinds,
-        }
-        for one in (model, other)
-    ]
-    for what, mine in shapes[0].items():
-        if mine != shapes[1][what]:
+    shapes: dict[str, Any] = {
+        "architecture": [getattr(one.config, "model_type", None) for one in (model, other)],
+        "layers": (model.n_layers, other.n_layers),
+        "residual width": (model.d_model, other.d_model),
+        "heads": (model.n_heads, other.n_heads),
+        "kinds of layer": (model.kinds, other.kinds),
+    }
+    for what, (mine, theirs) in shapes.items():
+        if mine != theirs:
             raise ModelError(
-                f"{model.name} and {other.name} differ in their {what}: {mine} against {shapes[1][what]}. "
+                f"{model.name} and {other.name} differ in their {what}: {mine} against {theirs}. "
                 "Give two versions of one model, such as a base and its fine-tune."
             )
     _check_vocabulary(model, other.name, other.tokenizer)
