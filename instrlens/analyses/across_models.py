@@ -12,7 +12,6 @@ from typing import Any
 
 from instrlens.engine import Model, adapter_of
 from instrlens.experiment import (
-    Drop,
     Intervention,
     Measurements,
     Metric,
@@ -77,7 +76,7 @@ class TwoModels:
             return screened
 
         def read_both(found: Measurements) -> Any:
-            drops: list[Drop] = sorted(screened.drops + found.drops, key=lambda drop: drop.index)
+            drops = sorted(screened.drops + found.drops, key=lambda drop: drop.index)
             return read(replace(found, drops=drops, settings=screened.settings))
 
         bases = [replace(one, prompts=one.prompts[:1], spans=one.spans[:1]) for one in screened.examples]

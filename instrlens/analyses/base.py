@@ -78,9 +78,9 @@ class ExperimentResult(Result):
         causes = ", ".join(f"{count} {reason}" for reason, count in Counter(self.dropped).most_common())
         line = f"Pairs: {self.n_pairs} usable of {self.n_pairs + len(self.drops)} screened"
         lines = [f"{line}; dropped {causes}" if causes else line]
-        return lines + (
-            explain_drops(self.drops, self.settings.get("scoring")) if self.n_pairs < fewest else []
-        )
+        if self.n_pairs < fewest:
+            lines += explain_drops(self.drops, self.settings.get("scoring"))
+        return lines
 
     def _describe_unscreened(self) -> list[str]:
         """Lines for an analysis that seldom drops a pair or is steered, and says so only then."""
@@ -159,9 +159,5 @@ def score_record(found: Measurements, span: Span, **settings: Any) -> dict[str, 
     """The fields of `AnswerScores`. There are none without a usable example."""
     found.check_some()
     measure = "logit difference" if found.examples[0].labels else "log-probability"
-    return {
-        "measure": measure,
-        "span": name_of(span),
-        "seed": found.settings["seed"],
-        **found.record(**settings),
-    }
+    seed = found.settings["seed"]
+    return {"measure": measure, "span": name_of(span), "seed": seed, **found.record(**settings)}

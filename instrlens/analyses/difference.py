@@ -84,14 +84,13 @@ class OnsetDifference(Result):
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each onset, and one for their difference. `n_own` counts all pairs that its model could use."""
-        rows = [
-            (name, r.layer, *(r.interval or (None, None)), r.n_pairs, own_count(r))
-            for name, r in self._named().items()
-        ]
+        rows: list[tuple[object, ...]] = []
+        for name, result in self._named().items():
+            low, high = result.interval or (None, None)
+            rows.append((name, result.layer, low, high, result.n_pairs, own_count(result)))
         rows.append(("difference", self.difference, *(self.interval or (None, None)), self.n_shared, None))
-        return pd.DataFrame(rows, columns=["result", "layer", "low", "high", "n_pairs", "n_own"]).astype(
-            {"n_own": "Int64"}
-        )
+        frame = pd.DataFrame(rows, columns=["result", "layer", "low", "high", "n_pairs", "n_own"])
+        return frame.astype({"n_own": "Int64"})
 
     def plot(self) -> Figure:
         """Both curves, each with its onset."""
@@ -126,13 +125,8 @@ def _facts(result: OnsetResult | KnockoutResult) -> tuple[str, ...]:
     else:
         how = given["method"], given["scoring"]
     chat = "chat template" if given.get("chat") else "no chat template"
-    return (
-        result._data_name() or "custom",
-        *how,
-        given.get("steer") or "unsteered",
-        chat,
-        result.provenance.dtype,
-    )
+    steering = given.get("steer") or "unsteered"
+    return result._data_name() or "custom", *how, steering, chat, result.provenance.dtype
 
 
 def compare_onsets(
@@ -175,22 +169,17 @@ def compare_onsets(
     for which, result in (("first", first), ("second", second)):
         if result.layer is None or result.interval is None:
             lacks = f"no onset ({result.reason})" if result.layer is None else "too few pairs for an interval"
-            return OnsetDifference(
-                None, None, f"the {which} result has {lacks}", len(shared), first, second, seed
-            )
+            reason = f"the {which} result has {lacks}"
+            return OnsetDifference(None, None, reason, len(shared), first, second, seed)
     assert first.layer is not None and second.layer is not None
     # The shared pairs are drawn once for both results, and each result's other pairs on their own.
     bounds = []
     for side, result in enumerate((first, second)):
         rows = rows_by_key(result)
         together = [rows[key] for key in shared]
-        strata = [together, np.delete(np.arange(len(result.by_pair)), together).tolist()]
-        streams = (3 * seed, 3 * seed + 1 + side)
-        draws = [
-            np.array(some)[resample(len(some), seed=s)]
-            for some, s in zip(strata, streams, strict=True)
-            if some
-        ]
+        apart = np.delete(np.arange(len(result.by_pair)), together).tolist()
+        strata = [(together, 3 * seed), (apart, 3 * seed + 1 + side)]
+        draws = [np.array(some)[resample(len(some), seed=stream)] for some, stream in strata if some]
         bounds.append(resampled_bounds(result.by_pair, np.concatenate(draws, axis=1)))
     (first_start, first_end), (second_start, second_end) = bounds
     difference = second.layer - first.layer

@@ -83,10 +83,9 @@ class KnockoutResult(OnsetCurve, AnswerScores):
             head += ". The model seldom gives these answers, so a step may not show where it reads the span"
         if self.layer is None:
             return "\n".join([head, f"No onset: {self.reason}.", *self._describe_unscreened()])
-        sizes = (
-            f"The answer's {self.measure} loses {self.before:.2f} up to the onset, {self.after:.2f} after it"
-        )
-        lines = [head, self._describe_onset(), sizes, *describe_shape(self.by_pair.mean(axis=0))]
+        sizes = f"{self.before:.2f} up to the onset, {self.after:.2f} after it"
+        lines = [head, self._describe_onset(), f"The answer's {self.measure} loses {sizes}"]
+        lines += describe_shape(self.by_pair.mean(axis=0))
         return "\n".join(lines + self._describe_unscreened())
 
     def to_frame(self) -> pd.DataFrame:

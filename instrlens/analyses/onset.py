@@ -238,9 +238,8 @@ def conclude(measured: OnsetRows, plan: Plan, dataset: Any, size: int, options: 
         flips = by_pair("flips", at)
         kind = float if np.isnan(flips).any() else bool
         is_zero = bool(rows) and all(row.unreachable[at] for row in rows)
-        curves[span] = Curve(
-            flips.astype(kind), by_pair("logit_diff", at), is_zero, by_pair("neither", at).astype(kind)
-        )
+        neither = by_pair("neither", at).astype(kind)
+        curves[span] = Curve(flips.astype(kind), by_pair("logit_diff", at), is_zero, neither)
     settings = {name: getattr(plan, name) for name in ("method", "scoring", "direction", "align", "layers")}
     settings |= {"max_pairs": options.get("max_pairs"), **measured.settings}
     settings |= {"dataset_size": size, "dataset_seed": getattr(dataset, "seed", None)}

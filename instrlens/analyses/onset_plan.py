@@ -83,11 +83,8 @@ def _layers(layers: Any) -> list[int] | str | None:
 
 def _span_rules(spans: Sequence[str] | Mapping[str, Span]) -> dict[str, Span]:
     names = [spans] if isinstance(spans, str) else spans
-    if (
-        not isinstance(names, Sequence | Mapping)
-        or not names
-        or not all(isinstance(name, str) for name in names)
-    ):
+    are_names = isinstance(names, Sequence | Mapping) and all(isinstance(name, str) for name in names)
+    if not are_names or not names:
         raise InputError("spans must be a list of names, or a mapping from names to functions of the prompt.")
     rules: dict[str, Span] = {name: spans[name] if isinstance(spans, Mapping) else name for name in names}
     for rule in rules.values():

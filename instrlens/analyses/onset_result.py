@@ -117,12 +117,9 @@ class OnsetResult(OnsetCurve):
     def _finding(self) -> str:
         given = self.settings
         notes = [f"{given['method']} of {self._span}", given["scoring"], given["steer"]]
-        notes += [
-            given["direction"] == "base_to_source" and "base to source",
-            {"pad": "padded", "end": "lined up at the ends"}.get(given["align"]),
-        ]
-        settings = ", ".join(filter(None, notes))
-        lines = [f"{self.provenance.model} on {self.dataset} ({settings})"]
+        notes.append(given["direction"] == "base_to_source" and "base to source")
+        notes.append({"pad": "padded", "end": "lined up at the ends"}.get(given["align"]))
+        lines = [f"{self.provenance.model} on {self.dataset} ({', '.join(filter(None, notes))})"]
         if self.layer is None or self.interval is None:
             lines.append(f"No onset: {self.reason}.")
         else:
@@ -181,10 +178,8 @@ class OnsetResult(OnsetCurve):
     def plot(self) -> Figure:
         """Each curve with its band, and the onset with its interval."""
         panel = panel_of(self, *self.curves)
-        title = (
-            f"{short_name(self.provenance.model)} on {self.dataset}, {self.n_pairs} pairs: {panel.caption}"
-        )
-        figure = panel.figure(self.quantity, title)
+        source = f"{short_name(self.provenance.model)} on {self.dataset}, {self.n_pairs} pairs"
+        figure = panel.figure(self.quantity, f"{source}: {panel.caption}")
         for name in self._often_neither():
             figure.add_scatter(
                 y=self.curves[name].neither_rate.tolist(),

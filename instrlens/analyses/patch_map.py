@@ -85,25 +85,18 @@ class PatchMap(ExperimentResult):
     def row_labels(self) -> list[str]:
         """Each token from the first difference on. Where the source has another, that follows an arrow."""
         both = zip(self.tokens, self.source_tokens or self.tokens, strict=True)
-        return token_labels([own if own == other else f"{own} → {other}" for own, other in both])[
-            self.first :
-        ]
+        texts = [own if own == other else f"{own} → {other}" for own, other in both]
+        return token_labels(texts)[self.first :]
 
     def _details_html(self) -> str:
-        def shown(tokens: list[str]) -> Html:
-            differs = map(str.__ne__, self.tokens, self.source_tokens)
-            return Html(
-                "".join(
-                    tinted(text, MARK) if one else escape(text)
-                    for text, one in zip(tokens, differs, strict=True)
-                )
-            )
-
-        return (
-            text_table(["base", "source"], [[shown(self.tokens), shown(self.source_tokens)]])
-            if self.source_tokens
-            else ""
-        )
+        if not self.source_tokens:
+            return ""
+        base = ""
+        source = ""
+        for own, other in zip(self.tokens, self.source_tokens, strict=True):
+            base += escape(own) if own == other else tinted(own, MARK)
+            source += escape(other) if own == other else tinted(other, MARK)
+        return text_table(["base", "source"], [[Html(base), Html(source)]])
 
     def _finding(self) -> str:
         line = (
@@ -213,9 +206,8 @@ def cell_logits(
     "lens" is the source's residual at that cell, put through the final norm and the unembedding.
     """
     token = SpanMask.from_indices([position], len(ready.base.tokens))
-    found = run(
-        model, [ready], [Patch(token, layer), ReadOut(token, SOURCE, layer)], NextLogits(), progress=False
-    )
+    interventions = [Patch(token, layer), ReadOut(token, SOURCE, layer)]
+    found = run(model, [ready], interventions, NextLogits(), progress=False)
     base, source = torch.from_numpy(found.clean()[0])
     patched, lens = torch.from_numpy(found.values()[0])
     return {"base": base, "patched": patched, "source": source, "lens": lens}

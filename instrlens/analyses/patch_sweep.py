@@ -52,10 +52,8 @@ def patch_sweep(
             raise InputError(f"span must be a SpanMask that marks some of {len(base)} tokens, not {span!r}.")
 
         def measure(runs: Runs, _some: Sequence[int]) -> list[Float[Tensor, "layer vocab"]]:
-            [(_, logits)] = runs.branch(
-                [PatchBranch(0, span.mask)],
-                [Variant(layer, runs.edits) for layer in range(engine.model.n_layers)],
-            )
+            variants = [Variant(layer, runs.edits) for layer in range(engine.model.n_layers)]
+            [(_, logits)] = runs.branch([PatchBranch(0, span.mask)], variants)
             return [logits[:, 0].float().contiguous()]
 
         return next(sweep(engine, [[Group([base, source])]], measure))

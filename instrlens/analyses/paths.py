@@ -73,15 +73,12 @@ def measure_received(
     for _, alike in groupby(senders, key=lambda sender: sender.first_layer):
         paths = [Path(span, sender.site, sender.cells, until=layer) for sender in alike]
         outputs = [Activations(batch.runs, starts) for _ in paths]
-        sent = [
-            _Edited(
-                span, path.site, path.cells, path.edits(batch) + fixed + output.recorder([("head", layer)])
-            )
-            for path, output in zip(paths, outputs, strict=True)
-        ]
+        sent = []
+        for path, output in zip(paths, outputs, strict=True):
+            edits = path.edits(batch) + fixed + output.recorder([("head", layer)])
+            sent.append(_Edited(span, path.site, path.cells, edits))
         batch.measure(sent)
         written = [output.transplant("head", layer, heads=[receiver.head]) for output in outputs]
-        found.append(
-            torch.stack(batch.measure([_Edited(span, "head", [(layer,)], edits) for edits in written]))
-        )
+        received = [_Edited(span, "head", [(layer,)], edits) for edits in written]
+        found.append(torch.stack(batch.measure(received)))
     return torch.cat(found, dim=1)

@@ -81,9 +81,8 @@ class ReaderHeads(AnswerScores):
 
     def _finding(self) -> str:
         frame = self.to_frame()
-        shown = (
-            frame.head(5) if frame["confirmed"].isna().all() else frame.dropna(subset="confirmed").head(10)
-        )
+        confirmed = frame.dropna(subset="confirmed")
+        shown = confirmed.head(10) if len(confirmed) else frame.head(5)
         lines = [
             f"Heads that read {self.span} on {self.provenance.model}, {self.n_pairs} examples",
             f"Loss of {self.measure} when each is blocked, with 95% intervals:",
@@ -98,9 +97,8 @@ class ReaderHeads(AnswerScores):
         for name, values in (("estimate", self.estimate), ("confirmed", self.confirmed)):
             mean, low, high = estimate_mean(values, seed=self.seed)
             columns |= {name: mean, f"{name}_low": low, f"{name}_high": high}
-        frame = tidy_table({"layer": range(n_layers), "head": range(n_heads)}, **columns).dropna(
-            subset="estimate"
-        )
+        axes = {"layer": range(n_layers), "head": range(n_heads)}
+        frame = tidy_table(axes, **columns).dropna(subset="estimate")
         return frame.sort_values(["confirmed", "estimate"], ascending=False, ignore_index=True)
 
     def plot(self) -> Figure:
@@ -190,9 +188,8 @@ def reader_heads(
     def estimate_heads(batch: CleanBatch) -> Iterator[Float[Tensor, "layer head"]]:
         for at in batch.usable:
             sides = range(len(batch.examples[at].prompts))
-            yield torch.stack(
-                [_estimate(batch, span, options.get("steer"), at, side) for side in sides]
-            ).mean(dim=0)
+            losses = [_estimate(batch, span, options.get("steer"), at, side) for side in sides]
+            yield torch.stack(losses).mean(dim=0)
 
     def read(found: Measurements) -> ReaderHeads:
         record = score_record(found, span)
@@ -200,9 +197,8 @@ def reader_heads(
         estimate = confirmed.copy()
         estimate[:, adapter.attention_layers] = found.values()[:, adapter.attention_layers]
         if confirm and not found.partial:
-            best = rank_heads(
-                estimate.mean(axis=0), min(confirm, len(adapter.attention_layers) * adapter.n_heads)
-            )
+            count = min(confirm, len(adapter.attention_layers) * adapter.n_heads)
+            best = rank_heads(estimate.mean(axis=0), count)
             knockouts = [Knockout(span, [layer], head) for layer, head in best]
             blocked = run(model, found.examples, knockouts, OwnAnswer(), **options)
             layers, heads = zip(*best, strict=True)

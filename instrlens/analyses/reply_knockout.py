@@ -132,16 +132,8 @@ def knockout_over_reply(
     listed: list[Any] = [
         one.base if isinstance(one, ContrastPair) else one for one in as_prompt_list(prompts)
     ]
-    return run(
-        model,
-        listed,
-        [Knockout(span, attending)],
-        OwnAnswer(),
-        scoring=screen,
-        measure=measure,
-        read=read,
-        **options,
-    )
+    every_layer = [Knockout(span, attending)]
+    return run(model, listed, every_layer, OwnAnswer(), scoring=screen, measure=measure, read=read, **options)
 
 
 @dataclass(frozen=True)
@@ -185,13 +177,10 @@ def _rewritten(
     if screen.scorer is None or example.continuation is None:
         return []
     hidden = example.spans[0][span]
-    prompts = [
-        replace(
-            example.base,
-            spans={**example.base.spans, HIDDEN: hidden, READERS: Knockout.readers(hidden, position)},
-        )
-        for position in positions
-    ]
+    prompts = []
+    for position in positions:
+        spans = {**example.base.spans, HIDDEN: hidden, READERS: Knockout.readers(hidden, position)}
+        prompts.append(replace(example.base, spans=spans))
     begun = [example.continuation[:count].tolist() for count in kept]
     engine = replace(engine, budget=engine.budget / 2)  # The clean runs have the rest.
     return continue_prompts(engine, prompts, _Hiding(screen.steer), screen.max_new_tokens, begun=begun)
@@ -206,6 +195,5 @@ class _Hiding:
     def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
         hidden, readers = (SpanRows([row[name] for row in rows]) for name in (HIDDEN, READERS))
         bias = KeyBias(hidden, Constant(torch.tensor([-torch.inf])), readers)
-        return bind(self.steer, model, rows) + Edits.at(
-            "scores", model.attention_layers, bias, hidden, readers
-        )
+        steering = bind(self.steer, model, rows)
+        return steering + Edits.at("scores", model.attention_layers, bias, hidden, readers)

@@ -116,9 +116,8 @@ class ReplyKnockout(ExperimentResult):
         trace = max(self.replies, key=lambda one: (one._answer_row, one.answer_place))
         answer = max(self.replies, key=lambda one: len(one.places) - one._answer_row)
         shift = trace.answer_place - answer.answer_place
-        return trace.places[: trace._answer_row] + [
-            place + shift for place in answer.places[answer._answer_row :]
-        ]
+        in_answer = [place + shift for place in answer.places[answer._answer_row :]]
+        return trace.places[: trace._answer_row] + in_answer
 
     def _own_rows(self, reply: HiddenReply) -> list[int]:
         """A reply's row that stands at each of `places`."""
@@ -169,16 +168,10 @@ class ReplyKnockout(ExperimentResult):
         """A row for each prompt and place, with the span hidden in all layers: the change, and any rewritten reply."""
         rows = []
         for index, reply in zip(self.pair_indices, self.replies, strict=True):
-            for at, (place, sentence) in enumerate(
-                zip(reply.places, [PROMPT, *reply.sentences], strict=True)
-            ):
-                row = {
-                    "prompt": index,
-                    "place": place,
-                    "sentence": sentence,
-                    "in_answer": place >= reply.answer_place,
-                }
-                row["change"] = reply.change[at, 0]
+            sentences = [PROMPT, *reply.sentences]
+            for at, (place, sentence) in enumerate(zip(reply.places, sentences, strict=True)):
+                row = {"prompt": index, "place": place, "sentence": sentence}
+                row |= {"in_answer": place >= reply.answer_place, "change": reply.change[at, 0]}
                 if reply.verdicts:
                     row |= {"verdict": reply.verdicts[at], "rewritten": reply.rewritten[at]}
                 rows.append(row)

@@ -99,12 +99,11 @@ class RuleOnset(OnsetResult):
         """A copy with every step of both curves. It has an onset only if the flip rate falls in one."""
         flips = self.by_pair.astype(float)
         unsound = np.asarray(self.curves["keyword"].neither, dtype=float)
+        what = "loop, recite, are broken or are cut off"
         steps = []
         since = 0
         for step in find_steps(flips, seed=self.seed):
-            steps.append(
-                unless_into_neither(step, flips, unsound, "loop, recite, are broken or are cut off", since)
-            )
+            steps.append(unless_into_neither(step, flips, unsound, what, since))
             since = step.gradual[1] if step.gradual else (step.layer or 0) + 1
         graded_steps = find_steps(-self.log_prob_change, seed=self.seed)
         if doubt := self._by_chance():
@@ -155,18 +154,10 @@ class RuleOnset(OnsetResult):
             lines.append("The log-probability that the unpatched reply loses, in nats:")
             lines += [f"  It falls {_described(step)}" for step in self.graded_steps]
         verdicts = Counter(self.replies()["verdict"])
-        if counts := [
-            f"{verdicts[verdict]} {words}" for verdict, words in NEITHER.items() if verdicts[verdict]
-        ]:
-            lines.append(
-                f"Of {verdicts.total()} patched replies, {' and '.join(counts)}. Those are not flips."
-            )
+        counts = [f"{verdicts[verdict]} {words}" for verdict, words in NEITHER.items() if verdicts[verdict]]
+        if listed := " and ".join(counts):
+            lines.append(f"Of {verdicts.total()} patched replies, {listed}. Those are not flips.")
         return "\n".join(lines + self._describe_run())
-
-    def _example(self, layers: Sequence[int]) -> PairReplies:
-        """The pair whose flips at some layers are most like those of all pairs."""
-        flips = self.by_pair[:, layers].astype(float)
-        return self.pair_replies[int(abs(flips - flips.mean(axis=0)).sum(axis=1).argmin())]
 
     def _sides(self, step: Onset) -> list[tuple[int, str]]:
         """A layer and its reply from each side of a step, of a pair that flips on the lower side alone if one does."""
@@ -199,7 +190,9 @@ class RuleOnset(OnsetResult):
 
     def _draw(self, figure: Figure, layers: list[int]) -> None:
         frame = self.to_frame().loc[layers]
-        example = self._example(layers)
+        # The example is the pair whose flips are most like those of all pairs.
+        by_pair = self.by_pair[:, layers].astype(float)
+        example = self.pair_replies[int(abs(by_pair - by_pair.mean(axis=0)).sum(axis=1).argmin())]
         replies = [
             f"One pair's reply ({example.verdicts[layer]}):<br>{wrapped(example.patched[layer] or '')}"
             for layer in layers

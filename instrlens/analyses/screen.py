@@ -63,9 +63,8 @@ class Screening(ExperimentResult):
         return styled(Figure(bars), self._title(), yaxis_title="pairs")
 
     def _title(self) -> str:
-        return (
-            f"{short_name(self.provenance.model)} on {self.settings['dataset']} ({self.settings['scoring']})"
-        )
+        given = self.settings
+        return f"{short_name(self.provenance.model)} on {given['dataset']} ({given['scoring']})"
 
 
 @takes_keywords_of(Options)
@@ -98,15 +97,14 @@ def screen(
         >>> il.screen(model, il.datasets.key_value(shots=6, wording="plain"), chat=False)
     """
     check_choice("scoring", scoring, SCORINGS)
+    names = default_spans("patching", with_check_of(dataset, options).get("check"))
     return run(
         model,
         dataset,
         [],
         TowardSource(),
         scoring=scoring,
-        spans={
-            name: name for name in default_spans("patching", with_check_of(dataset, options).get("check"))
-        },
+        spans={name: name for name in names},
         aligned=True,
         align=align,
         read=lambda found: Screening(**found.record()),

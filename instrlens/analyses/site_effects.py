@@ -110,12 +110,11 @@ class SiteEffects(ScaledEffects):
         """A map of heads, or a line over layers. Under attribution, rings mark the confirmed cells."""
         found = self._estimate(self._best)
         is_map = found.value.ndim == 2
+        titles = self._title(), self._describe_source()
         if is_map:
-            figure = self._head_map(found, "effect", self._title(), self._describe_source())
+            figure = self._head_map(found, "effect", *titles)
         else:
-            figure = self._curve_figure(
-                [Line("effect", found)], "effect", self._title(), self._describe_source()
-            )
+            figure = self._curve_figure([Line("effect", found)], "effect", *titles)
         if self.settings["method"] == "attribution":
             exact = self.to_frame().query("exact")
             notes = [
@@ -127,14 +126,10 @@ class SiteEffects(ScaledEffects):
 
     def _title(self) -> str:
         given = self.settings
-        receiver = self.settings["receiver"]
         what = f"Effect of each {given['site']} at {self._describe_span()}"
-        if receiver:
-            what += (
-                ", on the logits directly"
-                if len(receiver) == 1
-                else ", on the {2} of {0}.{1}".format(*receiver)
-            )
+        if receiver := given["receiver"]:
+            target = "logits directly" if len(receiver) == 1 else "{2} of {0}.{1}".format(*receiver)
+            what += f", on the {target}"
         if given["method"] == "attribution":
             what += f", by {'integrated gradients' if given['steps'] else 'attribution'}"
         return what

@@ -127,9 +127,8 @@ def patch_sites(
         else:
             estimated[:, chosen] = found.values(len(cells))[:, chosen]
         if method == "attribution" and confirm != 0 and found.examples and not found.partial:
-            largest = np.argsort(-abs(scaled(estimated, found.clean())), kind="stable")[
-                : min(confirm or CONFIRMED, len(chosen))
-            ]
+            order = np.argsort(-abs(scaled(estimated, found.clean())), kind="stable")
+            largest = order[: min(confirm or CONFIRMED, len(chosen))]
             patched[:, largest] = again(found.examples, [cells[at] for at in largest], score).values()
         paths = receiver and list(target or [receiver])
         return SiteEffects(

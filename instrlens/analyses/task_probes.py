@@ -98,16 +98,11 @@ def checked_directions(directions: Any, layer: object, d_model: int) -> Rows | N
         return None
     if not isinstance(layer, int):
         raise InputError("Directions belong to one layer's residual. Give its number as layer=.")
-    is_array = isinstance(directions, Tensor | np.ndarray)
-    rows = (
-        torch.atleast_2d(torch.as_tensor(directions)).detach().cpu().double() if is_array else torch.empty(0)
-    )
-    if (
-        rows.shape[1:] != (d_model,)
-        or not len(rows)
-        or not rows.isfinite().all()
-        or not rows.any(dim=1).all()
-    ):
+    rows = torch.empty(0)
+    if isinstance(directions, Tensor | np.ndarray):
+        rows = torch.atleast_2d(torch.as_tensor(directions)).detach().cpu().double()
+    has_shape = rows.shape[1:] == (d_model,) and len(rows) > 0
+    if not has_shape or not rows.isfinite().all() or not rows.any(dim=1).all():
         raise InputError(f"directions must be a finite tensor [direction, {d_model}], with no row of zeros.")
     return rows.numpy()
 

@@ -86,9 +86,8 @@ class TaskVectors(ExperimentResult):
         if self.layer is None or not (whole := self.rates["task"].value[self.layer]):
             return None
         rates = estimate_rate(self.projected).value[:, 0]
-        return next(
-            (rank for rank, rate in zip(self.ranks, rates, strict=True) if rate >= ENOUGH * whole), None
-        )
+        enough = (rank for rank, rate in zip(self.ranks, rates, strict=True) if rate >= ENOUGH * whole)
+        return next(enough, None)
 
     def method(self, layer: int, instruction: str | None = None) -> TaskVector:
         """Make a steering method of an instruction's mean vector.
@@ -229,28 +228,18 @@ def find_window(
     rate = moves.sum(axis=0) / sizes.sum()
     window = _longest_majority(rate)
     if window is None:
-        peak = (
-            f"at most {rate.max():.0%} of pairs, at layer {rate.argmax()}"
-            if rate.any()
-            else "no pair at any layer"
-        )
-        return none | {"reason": f"the task alone moves in {peak}"}
+        peak = f"at most {rate.max():.0%} of pairs, at layer {rate.argmax()}"
+        return none | {"reason": f"the task alone moves in {peak if rate.any() else 'no pair at any layer'}"}
     draws = resample(len(moves), seed=seed)
     rates = (moves[rows].sum(axis=0) / sizes[rows].sum() for rows in draws)
     ends = np.array([found for one in rates if (found := _longest_majority(one))])
     interval = tuple(whole_interval(drawn, end) for drawn, end in zip(ends.T, window, strict=True))
-    return {
-        "window": window,
-        "window_interval": interval,
-        "window_support": len(ends) / len(draws),
-        "reason": None,
-    }
+    support = len(ends) / len(draws)
+    return {"window": window, "window_interval": interval, "window_support": support, "reason": None}
 
 
 def _longest_majority(rate: Float[np.ndarray, " layer"]) -> tuple[int, int] | None:
     """The first and last layers of the longest run in which a rate is above one half."""
-    runs = [
-        list(layers) for is_most, layers in groupby(range(len(rate)), lambda at: rate[at] > 0.5) if is_most
-    ]
-    longest = max(runs, key=len, default=None)
+    runs = groupby(range(len(rate)), lambda at: rate[at] > 0.5)
+    longest = max((list(layers) for is_most, layers in runs if is_most), key=len, default=None)
     return None if longest is None else (longest[0], longest[-1])

@@ -112,12 +112,9 @@ def task_vectors(
         late = [pair for pair in found.examples if pair.index not in crossing.done and crossing.partner(pair)]
         if late and not found.partial:
             run(model, late, [], crossing.metric, measure=crossing.measure, **options)
-        crossed = [crossing.done[pair.index] for pair in found.examples if pair.index in crossing.done]
-        alone = [
-            Drop(one.index, "no_partner", NO_PARTNER)
-            for one in found.examples
-            if one.index not in crossing.done
-        ]
+        indices = [pair.index for pair in found.examples]
+        crossed = [crossing.done[index] for index in indices if index in crossing.done]
+        alone = [Drop(index, "no_partner", NO_PARTNER) for index in indices if index not in crossing.done]
         outcomes = np.array([one.outcomes for one in crossed], dtype=np.int64).reshape(-1, adapter.n_layers)
         content_of = contents_of(list(crossing.pairs.values()))
         contents = [content_of[one.pair.index] for one in crossed]
@@ -171,13 +168,11 @@ class _Crossing:
 
     def measure(self, batch: CleanBatch) -> list[None]:
         """Take in a batch's usable pairs, and cross those that have a partner by now."""
-        model = batch.engine.model
+        tokenizer = batch.engine.model.tokenizer
         sides = [batch.last_residuals(side) for side in (BASE, SOURCE)]
         for at, residuals in zip(batch.usable, torch.stack(sides, dim=1), strict=True):
             pair = batch.examples[at]
-            self.instructions[pair.index] = tuple(
-                instruction_of(one, model.tokenizer) for one in pair.prompts
-            )
+            self.instructions[pair.index] = tuple(instruction_of(one, tokenizer) for one in pair.prompts)
             self.residuals[pair.index] = residuals
             self.pairs[pair.index] = pair
         partners = {at: found for at in batch.usable if (found := self.partner(batch.examples[at]))}
@@ -189,10 +184,9 @@ class _Crossing:
         examples = list(batch.examples)
         donors = {}
         for at, (index, side) in partners.items():
-            examples[at] = replace(
-                examples[at], labels=(*examples[at].labels, self.pairs[index].labels[side])
-            )
-            donors[examples[at].index] = self.residuals[index][side]
+            pair = examples[at]
+            examples[at] = replace(pair, labels=(*pair.labels, self.pairs[index].labels[side]))
+            donors[pair.index] = self.residuals[index][side]
         patches = [
             SetResidual(LAST, layer, {index: donor[layer] for index, donor in donors.items()})
             for layer in range(batch.engine.model.n_layers)

@@ -69,9 +69,8 @@ class TokenOnsets(ExperimentResult):
         panels = []
         for token, onset in enumerate(self.onsets):
             flips = self.flips[self.counted[:, token], token]
-            panels.append(
-                Panel({"keyword": estimate_rate(flips)}, len(flips), [onset], self.provenance.layer_kinds)
-            )
+            curves = {"keyword": estimate_rate(flips)}
+            panels.append(Panel(curves, len(flips), [onset], self.provenance.layer_kinds))
         return panels
 
     def _finding(self) -> str:
@@ -86,9 +85,8 @@ class TokenOnsets(ExperimentResult):
         panels = self._panels()
         rate, low, high = np.stack([panel.first for panel in panels], axis=1)
         axes = {"token": range(len(panels)), "layer": range(self.flips.shape[-1])}
-        frame = tidy_table(
-            axes, flip_rate=rate, low=low, high=high, n_pairs=self.counted.sum(axis=0)[:, None]
-        )
+        n_pairs = self.counted.sum(axis=0)[:, None]
+        frame = tidy_table(axes, flip_rate=rate, low=low, high=high, n_pairs=n_pairs)
         return frame.assign(onset=np.repeat([onset.layer for onset in self.onsets], self.flips.shape[-1]))
 
     def plot(self) -> Figure:
@@ -190,13 +188,6 @@ def find_token_onsets(
     """
     adapter = adapter_of(model)
     patches = [Patch("keyword", layer) for layer in range(adapter.n_layers)]
-    return run(
-        model,
-        dataset,
-        patches,
-        TopTokens(),
-        scoring=_WholeAnswers(options.get("steer"), adapter_of(model).tokenizer),
-        align=align,
-        read=partial(_conclude, n_layers=adapter.n_layers, tokenizer=adapter.tokenizer),
-        **options,
-    )
+    screen = _WholeAnswers(options.get("steer"), adapter.tokenizer)
+    read = partial(_conclude, n_layers=adapter.n_layers, tokenizer=adapter.tokenizer)
+    return run(model, dataset, patches, TopTokens(), scoring=screen, align=align, read=read, **options)

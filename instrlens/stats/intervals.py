@@ -67,9 +67,8 @@ def estimate(statistic: Statistic, *arrays: Values, seed: int) -> Estimate:
 
 def estimate_mean(values: ArrayLike, *, seed: int) -> Estimate:
     """The mean over the first axis. It is NaN if there is no row."""
-    return estimate(
-        lambda rows: rows.sum(axis=1) / (rows.shape[1] or np.nan), np.asarray(values, float), seed=seed
-    )
+    rows = np.asarray(values, float)
+    return estimate(lambda samples: samples.sum(axis=1) / (len(rows) or np.nan), rows, seed=seed)
 
 
 def estimate_rate(passed: Float[np.ndarray, "example ..."]) -> Estimate:

@@ -67,9 +67,8 @@ def _one_fall(layers: Int[np.ndarray, " measured"], values: Float[np.ndarray, " 
     heights = np.maximum(ramps @ values, 0) / (ramps**2).sum(axis=1)
     explained = heights * (ramps @ values) / (values @ values)
     best = np.argmax(explained >= explained.max() - 1e-9)
-    return RampFit(
-        [Fall(int(ends[best, 0]), int(ends[best, 1]), float(heights[best]))], float(explained[best])
-    )
+    fall = Fall(int(ends[best, 0]), int(ends[best, 1]), float(heights[best]))
+    return RampFit([fall], float(explained[best]))
 
 
 def _two_falls(

@@ -6,7 +6,6 @@
 3. Give each fall its own step and interval, or call it gradual.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -145,7 +144,7 @@ def _gain(curve: Float[np.ndarray, " layer"], fewer: int, more: int) -> float:
 def _steps(
     curves: Float[np.ndarray, "pair measured"],
     layers: Int[np.ndarray, " measured"],
-    levels: Sequence[tuple[int, int]],
+    levels: Levels,
     seed: int,
 ) -> list[Onset]:
     """A step for each fall, fitted between the falls on either side of it."""

@@ -249,10 +249,9 @@ def describe_shape(curve: Float[np.ndarray, " layer"]) -> list[str]:
     if len(falls) == 2 and falls[1].first - falls[0].last >= PLATEAU_SHARE * len(curve):
         first, second = (f"by {fall.height:.2f} after layer {fall.first}" for fall in falls)
         return [f"The curve has several falls: {first}, and {second}."]
-    if (
-        np.isnan(curve).any()
-        or np.corrcoef(np.arange(len(curve)), curve)[0, 1] ** 2 <= fit_step(curve).explained
-    ):
+    if np.isnan(curve).any():
+        return []
+    if np.corrcoef(np.arange(len(curve)), curve)[0, 1] ** 2 <= fit_step(curve).explained:
         return []
     return ["The fall may be gradual: a straight line fits the curve better than this step."]
 
