@@ -22,22 +22,8 @@ from instrlens.engine.kv_change import KVChange, NumberedSpans, changed_heads
 from instrlens.engine.lens import Lens, Model, adapter_of, as_lens, encode
 from instrlens.engine.logits import check_finite_logits, not_finite
 from instrlens.engine.prefixes import Prefix, sharing_order
-from instrlens.engine.running import (
-    Engine,
-    EngineOptions,
-    RunBatch,
-    check_memory,
-    memory_limit,
-    running,
-)
-from instrlens.engine.runs import (
-    Group,
-    PatchBranch,
-    PromptContinuation,
-    Rerun,
-    Runs,
-    first_true,
-)
+from instrlens.engine.running import Engine, EngineOptions, RunBatch, check_memory, memory_limit, running
+from instrlens.engine.runs import Group, PatchBranch, PromptContinuation, Rerun, Runs, first_true
 from instrlens.engine.scope import Scope
 from instrlens.engine.session import Logits
 from instrlens.engine.splicing import Splice

@@ -82,9 +82,8 @@ class _AttachedPasses(Passes):
 
     def begin_pass(self, tokens: Int[Tensor, "batch new"] | None, cache: Any) -> None:
         kernel = self.model.config.get_text_config()._attn_implementation
-        if kernel not in (None, "sdpa", "eager") and any(
-            site in INSIDE_ATTENTION for site, _ in self.edits.table
-        ):
+        shows_scores = kernel in (None, "sdpa", "eager")
+        if not shows_scores and any(site in INSIDE_ATTENTION for site, _ in self.edits.table):
             raise ModelError(
                 f"Attention can't be steered under {kernel!r}. Load the model with attn_implementation='sdpa'."
             )
@@ -197,13 +196,13 @@ class _AttachedPasses(Passes):
 
     def _cached(self, spans: RowSpans) -> set[tuple[str, int]]:
         """What of a row's spans has steered the tokens in the cache."""
-        marked = {
-            (name, at) for name, span in (spans or {}).items() for at in span.indices if at < self.start
-        }
-        if self.attachment.reads_prompt:
-            marked |= {("", min(span.length, self.start)) for span in (spans or {}).values()}
-        if self.attachment.reads_last:
-            marked |= {("", min(span.length - 1, self.start)) for span in (spans or {}).values()}
+        marked = set[tuple[str, int]]()
+        for name, span in (spans or {}).items():
+            marked |= {(name, at) for at in span.indices if at < self.start}
+            if self.attachment.reads_prompt:
+                marked.add(("", min(span.length, self.start)))
+            if self.attachment.reads_last:
+                marked.add(("", min(span.length - 1, self.start)))
         return marked
 
     def _find(self, tokens: Int[Tensor, "batch pos"]) -> list[RowSpans]:

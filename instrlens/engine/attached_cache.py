@@ -24,10 +24,8 @@ class Read(NamedTuple):
 
 def cached_length(cache: Any) -> int:
     """How many tokens a transformers cache has seen. In a hybrid's, layers without attention count none."""
-    counting = [layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "get_seq_length")] or [
-        cache
-    ]
-    return next(filter(None, (int(layer.get_seq_length()) for layer in counting)), 0)
+    counting = [layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "get_seq_length")]
+    return next(filter(None, (int(layer.get_seq_length()) for layer in counting or [cache])), 0)
 
 
 def reads_of(cache: Any) -> Mapping[str, Read | None]:

@@ -33,9 +33,8 @@ def attend(
     only_biases = len(biases) == len(score_edits) and "pattern" not in edits
     fused = only_biases and rule.softcap is None and rule.sinks is None
     # Fused attention holds only a mask. Heads share it, unless their biases differ.
-    alike = (
-        fused and all(len(bias.amounts.value) == 1 for bias in biases) and keys.shape[-1] == values.shape[-1]
-    )
+    is_one_amount = all(len(bias.amounts.value) == 1 for bias in biases)
+    alike = fused and is_one_amount and keys.shape[-1] == values.shape[-1]
     query_bytes = 4 * COPIES * len(layout.rows) * layout.end * (1 if alike else query.shape[1])
     width = max(int(budget // query_bytes), 1)
     queries = layout.spread(query).transpose(1, 2)

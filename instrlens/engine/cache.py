@@ -16,6 +16,7 @@ from instrlens.engine.states import START, LayerStates
 from instrlens.models import Heads, Mixer, Resid
 
 Stored = Float[Tensor, "row kv_head pos width"]
+Indices = Int[Tensor, " token"]
 
 
 class Loan(NamedTuple):
@@ -42,9 +43,8 @@ class Cache:
         self.capacity = capacity
         self.origins: Constant | None = None
         self.loans: list[Loan] = []
-        self._stored: dict[
-            tuple[str, int], Stored
-        ] = {}  # By "keys", "values", "inputs" or "resid", and layer.
+        # By "keys", "values", "inputs" or "resid", and layer.
+        self._stored: dict[tuple[str, int], Stored] = {}
         self._states: dict[int, LayerStates] = {}
 
     @property
@@ -64,10 +64,8 @@ class Cache:
 
     def write(self, layer: int, layout: Layout, key: Heads, value: Heads) -> tuple[Stored, Stored]:
         """Add the new tokens of a layout, whose rows are in this cache's order. Return their keys and values."""
-        keys, values = (
-            self._put((kind, layer), layout, layout.token_positions, new, layout.end, self.capacity)
-            for kind, new in (("keys", key), ("values", value))
-        )
+        keys = self._append(("keys", layer), layout, key)
+        values = self._append(("values", layer), layout, value)
         if len(layout.rows) < len(self.lengths):
             return keys.index_select(0, layout.cached), values.index_select(0, layout.cached)
         return keys, values
@@ -85,9 +83,7 @@ class Cache:
     ) -> Resid:
         """Take a layout's tokens through a layer's state. With `keep` it is as `write`, and otherwise as `overlay`."""
         if keep:
-            self._put(
-                ("inputs", layer), layout, layout.token_positions, new[:, None], layout.end, self.capacity
-            )
+            self._append(("inputs", layer), layout, new[:, None])
             self._states.setdefault(layer, LayerStates([START] * len(self.lengths)))
         for other in self._states.keys() - {layer}:
             self._states[other].resumed.clear()  # A walk has no more use for them.
@@ -101,15 +97,10 @@ class Cache:
         if self.origins is not None:
             origins = self.origins.value.tolist()
             size = 1 + max(max(row.start + row.size - origins[row.cached] for row in layout.rows), 0)
-            self._put(
-                ("resid", layer),
-                layout,
-                self._slots(layout.token_cached, layout.token_positions),
-                resid[:, None],
-                size,
-            )
+            slots = self._slots(layout.token_cached, layout.token_positions)
+            self._put(("resid", layer), layout, slots, resid[:, None], size)
 
-    def recorded(self, layer: int, rows: Int[Tensor, " token"], positions: Int[Tensor, " token"]) -> Resid:
+    def recorded(self, layer: int, rows: Indices, positions: Indices) -> Resid:
         """The residual that entered a layer, at these tokens."""
         return self._stored["resid", layer][rows, 0, self._slots(rows, positions)]
 
@@ -156,12 +147,8 @@ class Cache:
             chosen = torch.where(layer < first_above, below, above)
             made._stored[kind, layer] = _grown(stored, self.capacity).index_select(0, chosen)
         for layer, states in self._states.items():
-            made._states[layer] = states.of_rows(
-                [
-                    low if layer < first else high
-                    for low, high, first in zip(lower, upper, layers, strict=True)
-                ]
-            )
+            places = zip(lower, upper, layers, strict=True)
+            made._states[layer] = states.of_rows([low if layer < at else high for low, high, at in places])
         return made
 
     def prefix(self, length: int, rows: int = 1, capacity: int = 0, *, row: int = 0) -> Cache:
@@ -196,9 +183,8 @@ class Cache:
 
     def rewind_to_states(self) -> None:
         """Forget the tokens of this cache's one row that come after its states."""
-        self.rewind(
-            [min([self.lengths[0], *(states.latest[0].position for states in self._states.values())])]
-        )
+        positions = [states.latest[0].position for states in self._states.values()]
+        self.rewind([min([self.lengths[0], *positions])])
 
     def share_states(self) -> None:
         """Keep the states of this cache's one row for as long as any row begins with its tokens."""
@@ -217,19 +203,20 @@ class Cache:
         for layer, states in self._states.items():
             states.latest += other._states[layer].latest
 
-    def _slots(self, rows: Int[Tensor, " token"], positions: Int[Tensor, " token"]) -> Int[Tensor, " token"]:
+    def _slots(self, rows: Indices, positions: Indices) -> Indices:
         """Where residuals are kept. Those before a row's origin all go to slot 0, which is never read."""
         assert self.origins is not None
         return (positions - self.origins.on(rows.device)[rows] + 1).clamp(min=0)
 
+    def _append(self, name: tuple[str, int], layout: Layout, new: Heads) -> Stored:
+        """Put tokens at their positions, and make the `loans`. Return all rows, up to the layout's end."""
+        stored = self._put(name, layout, layout.token_positions, new, layout.end, self.capacity)
+        for row, lender, start, end in self.loans:
+            stored[row, :, start:end] = stored[lender, :, start:end]
+        return stored[:, :, : layout.end]
+
     def _put(
-        self,
-        name: tuple[str, int],
-        layout: Layout,
-        slots: Int[Tensor, " token"],
-        new: Heads,
-        size: int,
-        room: int = 0,
+        self, name: tuple[str, int], layout: Layout, slots: Indices, new: Heads, size: int, room: int = 0
     ) -> Stored:
         stored = self._stored.get(name)
         if stored is None:
@@ -239,15 +226,10 @@ class Cache:
         elif torch.is_grad_enabled():
             stored = stored.clone()  # A backward pass needs what earlier chunks saw.
         stored[layout.token_cached, :, slots] = new
-        for row, lender, start, end in self.loans if name[0] != "resid" else ():
-            stored[row, :, start:end] = stored[lender, :, start:end]
         self._stored[name] = stored
-        return stored[:, :, :size]
+        return stored
 
 
 def _grown(stored: Stored, size: int) -> Stored:
-    return (
-        stored
-        if stored.shape[2] >= size
-        else torch.nn.functional.pad(stored, (0, 0, 0, size - stored.shape[2]))
-    )
+    missing = size - stored.shape[2]
+    return torch.nn.functional.pad(stored, (0, 0, 0, missing)) if missing > 0 else stored

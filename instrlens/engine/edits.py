@@ -142,20 +142,17 @@ class Edits:
 
     def within(self, start: int, stop: int) -> Edits:
         """Only the edits at layers `start` to `stop - 1`."""
-        return replace(
-            self, table={key: edits for key, edits in self.table.items() if start <= key[1] < stop}
-        )
+        table = {key: edits for key, edits in self.table.items() if start <= key[1] < stop}
+        return replace(self, table=table)
 
     def only_on(self, rows: Sequence[bool]) -> Edits:
         """The same edits, which leave the other rows alone."""
         if all(rows):
             return self
-        limited = {
-            edit: _only_on(rows, edit) for edit in {edit for some in self.table.values() for edit in some}
-        }
-        return replace(
-            self, table={key: tuple(map(limited.__getitem__, some)) for key, some in self.table.items()}
-        )
+        distinct = {edit for edits in self.table.values() for edit in edits}
+        limited = {edit: _only_on(rows, edit) for edit in distinct}
+        table = {key: tuple(limited[edit] for edit in edits) for key, edits in self.table.items()}
+        return replace(self, table=table)
 
     def of_layer(self, layer: int) -> dict[Site, tuple[Edit, ...]]:
         """One layer's edits, by site."""
@@ -164,16 +161,14 @@ class Edits:
     @cached_property
     def after_spans(self) -> Edits:
         """Only the edits that can change a pass which begins at `spans_end` or later."""
-        return replace(
-            self, table={key: edits for key, edits in self.table.items() if key[0] not in PROJECTIONS}
-        )
+        table = {key: edits for key, edits in self.table.items() if key[0] not in PROJECTIONS}
+        return replace(self, table=table)
 
     @cached_property
     def spans_end(self) -> int:
         """The position after the last token of any span. From there on, no edit at a projection has anything to do."""
-        return max(
-            (at + 1 for spans in self.spans for span in spans.spans for at in span.indices[-1:]), default=0
-        )
+        ends = [span.indices[-1] + 1 for rows in self.spans for span in rows.spans if span]
+        return max(ends, default=0)
 
     def signature(self, row: int, tokens: Int[Tensor, " pos"]) -> Int[Tensor, "pos feature"]:
         """All that decides a row's activations: rows that agree up to a position compute the same up to it."""

@@ -60,9 +60,8 @@ class FastRuns(Runs):
         self.edits = edits
         forks = [group.fork for group in groups]
         keeps = [group.keep for group in groups]
-        self.session = CachedSession(
-            walker, edits, Cache(len(groups), max(group.longest for group in groups))
-        )
+        cache = Cache(len(groups), max(group.longest for group in groups))
+        self.session = CachedSession(walker, edits, cache)
         firsts = self.session.start([group.tokens[0] for group in groups], keeps, prefix, forks).split(keeps)
         self.logits = [logits[None] for logits in firsts]
         self.rows = {(at, 0): at for at in range(len(groups))}
@@ -84,21 +83,21 @@ class FastRuns(Runs):
     ) -> Iterator[Float[Tensor, "token vocab"]]:
         cache = self.session.cache
         longest = max((len(one.tokens) for one in continuations), default=1)
-        row_bytes = (
-            max(cache.lengths) * cache.token_bytes / self.model.n_layers + 4 * longest * self.model.n_vocab
-        )
+        layer_bytes = max(cache.lengths) * cache.token_bytes / self.model.n_layers
+        row_bytes = layer_bytes + 4 * longest * self.model.n_vocab
         together = max(int(min(self.walker.budget / 4 / row_bytes, self.walker.tokens_at_once / longest)), 1)
         for first in range(0, len(continuations), together):
-            rows = []
-            tokens = list[int]()
-            for group, side, new in continuations[first : first + together]:
-                cached = self.rows[group, side]
-                rows.append(
-                    Segment(cached, self.session.prompts[cached], cache.lengths[cached], len(new), len(new))
-                )
-                tokens += new
-            final = self.walker.read(cache, rows, torch.tensor(tokens), self.edits, keep=False)
+            some = continuations[first : first + together]
+            rows = [self.segment_after(*one) for one in some]
+            tokens = torch.tensor([token for one in some for token in one.tokens])
+            final = self.walker.read(cache, rows, tokens, self.edits, keep=False)
             yield from check_finite_logits(self.walker.stack.unembed(final)).split([row.size for row in rows])
+
+    def segment_after(self, group: int, side: int, tokens: Sequence[int]) -> Segment:
+        """Where tokens lie that follow one prompt of a group. Logits are wanted at all of them."""
+        cached = self.rows[group, side]
+        start = self.session.cache.lengths[cached]
+        return Segment(cached, self.session.prompts[cached], start, len(tokens), len(tokens))
 
     def branch(
         self,
@@ -146,9 +145,8 @@ class FastRuns(Runs):
         """What is left to compute for a branch."""
         group = self.groups[branch.group]
         if isinstance(branch, Rerun):
-            return _Plan(
-                branch.group, branch.start, branch.side, torch.full([group.length], bool(branch.side)), None
-            )
+            sides = torch.full([group.length], bool(branch.side))
+            return _Plan(branch.group, branch.start, branch.side, sides, None)
         # Before the first difference both runs are the same, so patching there changes nothing.
         span = self._span(branch)
         reached = group.differs.cumsum(dim=0) > 0
@@ -175,9 +173,8 @@ class FastRuns(Runs):
             group = self.groups[plan.group]
             cached = self.rows[plan.group, plan.earlier]
             start = plan.start + group.shift(plan.earlier)
-            rows.append(
-                Segment(cached, self.session.prompts[cached], start, group.length - plan.start, group.keep)
-            )
+            size = group.length - plan.start
+            rows.append(Segment(cached, self.session.prompts[cached], start, size, group.keep))
             sides = enumerate(plan.sides[plan.start :].int().tolist(), plan.start)
             donors += [(self.rows[plan.group, side], at + group.shift(side)) for at, side in sides]
         return rows, torch.tensor(donors)
@@ -186,10 +183,8 @@ class FastRuns(Runs):
         self, finals: Sequence[Float[Tensor, "variant keep d_model"]]
     ) -> Iterator[Float[Tensor, "variant keep vocab"]]:
         """Each branch's logits. A few are made at a time, so that their memory is used again."""
-        most_bytes = self.walker.budget / 16
-        together = max(
-            int(most_bytes // (4 * self.model.n_vocab * max(f[..., 0].numel() for f in finals))), 1
-        )
+        branch_bytes = 4 * self.model.n_vocab * max(final[..., 0].numel() for final in finals)
+        together = max(int(self.walker.budget / 16 // branch_bytes), 1)
         for first in range(0, len(finals), together):
             some = finals[first : first + together]
             joined = torch.cat(tuple(some), dim=1)

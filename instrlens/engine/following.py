@@ -10,7 +10,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from instrlens.engine.fast_runs import FastRuns
-from instrlens.engine.layout import Segment
 from instrlens.engine.runs import PatchBranch, PlainRuns, Rerun, Runs
 from instrlens.engine.trails import Trail
 from instrlens.engine.walk import Sequel, Variant
@@ -128,7 +127,7 @@ class _FastFollower(Follower):
             clean = plan.group, side or 0, fed
             if clean not in cleans:
                 cleans[clean] = len(sequels)
-                row = self._row(*clean)
+                row = runs.segment_after(*clean)
                 sequels.append(Sequel(row, fed, Variant(0, runs.edits), None, Trail(row.start)))
             places[at, variant] = cleans[clean]
             is_base = plan.earlier == 0 and plan.start == runs.groups[plan.group].length
@@ -136,7 +135,7 @@ class _FastFollower(Follower):
                 changed.append((at, variant))
         for at, variant in sorted(changed, key=lambda run: run[1]):
             fed = feeds[at, variant]
-            row = self._row(plans[at].group, plans[at].earlier, fed)
+            row = runs.segment_after(plans[at].group, plans[at].earlier, fed)
             trail = self.trails.get((at - self.some[0], variant - self.under[0]), Trail(row.start))
             sequels.append(Sequel(row, fed, self.variants[variant], places[at, variant], trail))
             places[at, variant] = len(sequels) - 1
@@ -146,9 +145,3 @@ class _FastFollower(Follower):
         tokens = iter(torch.cat([one[0].argmax(dim=-1) for one in logits]).tolist())
         tops = {place: [next(tokens) for _ in sequels[place].tokens] for place in wanted}
         return {run: tops[place] for run, place in places.items()}
-
-    def _row(self, group: int, side: int, fed: Fed) -> Segment:
-        """Tokens after one prompt of a group."""
-        session = self.runs.session
-        cached = self.runs.rows[group, side]
-        return Segment(cached, session.prompts[cached], session.cache.lengths[cached], len(fed), len(fed))

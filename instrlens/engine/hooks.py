@@ -154,10 +154,7 @@ class Passes(threading.local):
         self.row = row
         self.seen = seen
         self.key = key
-        self.prompts_of_rows: Int[Tensor, " batch"] | None = (
-            None  # Where the pass's cache has moved its rows.
-        )
-        self.n_heads = model.n_heads
+        self.prompts_of_rows: Int[Tensor, " batch"] | None = None  # Where the cache has moved its rows.
         self.sinks = {layer: model.sinks(layer) for site, layer in edits.table if site == "scores"}
         self.batch = self.start = self.end = 0  # The rows and positions of the pass that is under way.
         self.layer = model.n_layers
@@ -256,7 +253,7 @@ class Passes(threading.local):
         return run_edits(self.edits.table["pattern", layer], wide, place).to(pattern.dtype)
 
     def edit(self, site: Site, layer: int, activation: Tensor) -> Tensor:
-        shape = (self.n_heads, -1) if site == "head" else (-1,)
+        shape = (self.model.n_heads, -1) if site == "head" else (-1,)
         laid = activation.reshape(self.batch, self.end - self.start, *shape)
         place = self.place(layer, self.end, activation.device)
         return run_edits(self.edits.table[site, layer], laid, place).reshape(activation.shape)

@@ -149,9 +149,9 @@ def _with_states(model: Adapter, *, can_block: bool) -> tuple[LayerKind, ...]:
 
     layers = range(model.n_layers)
     edits = Edits.at("resid_pre", layers, give) + Edits.at("resid_post", layers, compare)
-    with hooked(
-        model, edits + Edits.at("scores", model.attention_layers if can_block else [], hide_first_key)
-    ):
+    if can_block:
+        edits += Edits.at("scores", model.attention_layers, hide_first_key)
+    with hooked(model, edits):
         model.forward(model.probe_tokens(1, 4).repeat(2, 1))
 
     def kind(layer: int) -> LayerKind:

@@ -67,16 +67,13 @@ class Engine:
         self, edits: Edits, rows: int, capacity: int, splices: Sequence[Splice] = ()
     ) -> CachedSession | PlainSession:
         """A batch of `rows` that may grow to `capacity` tokens each. `splices` has one for each row, or none."""
+        if self.walker is None and splices:
+            return PlainSplicedSession(self.model, edits, splices)
         if self.walker is None:
-            return (
-                PlainSplicedSession(self.model, edits, splices)
-                if splices
-                else PlainSession(self.model, edits)
-            )
-        cache = Cache(rows, capacity)
+            return PlainSession(self.model, edits)
         if splices:
-            return SplicedSession(self.walker, edits, cache, splices)
-        return CachedSession(self.walker, edits, cache)
+            return SplicedSession(self.walker, edits, Cache(rows, capacity), splices)
+        return CachedSession(self.walker, edits, Cache(rows, capacity))
 
     def cost(self, *, cached: int = 0, recorded: int = 0, logits: int = 0) -> int:
         """Bytes for one row of so many cached tokens, recorded residuals and rows of logits."""

@@ -125,9 +125,8 @@ class CachedSession:
 
     def fork(self, rows: Sequence[int]) -> CachedSession:
         """A copy of these rows."""
-        return CachedSession(
-            self.walker, self.edits, self.cache.fork(rows), [self.prompts[row] for row in rows]
-        )
+        prompts = [self.prompts[row] for row in rows]
+        return CachedSession(self.walker, self.edits, self.cache.fork(rows), prompts)
 
 
 class PlainSession:

@@ -8,7 +8,7 @@ patch leads, and each of the others starts from the leader's residual at its own
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -83,39 +83,34 @@ class SplicedSession(CachedSession):
 
         cached = list(map(distinct.index, signatures))
         self.cache = clean.cache.spliced(cached[:count], cached[count:], [one.layer for one in self.splices])
-        self.leaders = self._leaders_of(
-            {
-                row: (cached[row], self.edits.signature(row, prompts[row]).numpy().tobytes())
-                for row in range(count)
-            }
-        )
-        return self.feed(
-            [tokens[start:] for tokens, start in zip(prompts, self.cache.lengths, strict=True)], keep
-        )
+        wholes = [self.edits.signature(*both).numpy().tobytes() for both in enumerate(prompts)]
+        self.leaders = self._leaders_of(list(zip(cached[:count], wholes, strict=True)))
+        endings = [tokens[start:] for tokens, start in zip(prompts, self.cache.lengths, strict=True)]
+        return self.feed(endings, keep)
 
     def feed(self, tokens: Sequence[Tokens], keep: Sequence[int], loans: Sequence[Loan] = ()) -> Logits:
         """As `CachedSession.feed`. A row leaves its leader once their tokens differ."""
-        self._part({row: tuple(new.tolist()) for row, new in enumerate(tokens)})
+        self._part([tuple(new.tolist()) for new in tokens])
         return super().feed(tokens, keep, loans)
 
     def select(self, rows: Sequence[int]) -> None:
         """Keep these rows, in this order."""
-        self._part({row: row in rows for row in range(len(self.leaders))})
+        self._part([row in rows for row in range(len(self.leaders))])
         self.leaders = [rows.index(self.leaders[row]) for row in rows]
         self.switches = [self.switches[row] for row in rows]
         super().select(rows)
 
-    def _leaders_of(self, marks: Mapping[int, Hashable]) -> list[int]:
+    def _leaders_of(self, marks: Sequence[Hashable]) -> list[int]:
         """For each row, the one with the highest patch among those that have its mark."""
         alike = defaultdict(list)
-        for row, mark in marks.items():
+        for row, mark in enumerate(marks):
             alike[mark].append(row)
         highest = {mark: max(rows, key=lambda row: self.switches[row].layer) for mark, rows in alike.items()}
-        return [highest[mark] for mark in marks.values()]
+        return [highest[mark] for mark in marks]
 
-    def _part(self, marks: Mapping[int, Hashable]) -> None:
+    def _part(self, marks: Sequence[Hashable]) -> None:
         """Part each leader's rows by their marks. A new leader takes over the old one's lower layers."""
-        leaders = self._leaders_of({row: (self.leaders[row], mark) for row, mark in marks.items()})
+        leaders = self._leaders_of(list(zip(self.leaders, marks, strict=True)))
         for row in set(leaders) - set(self.leaders):
             self.cache.copy_below(self.switches[row].layer, row, self.leaders[row])
         self.leaders = leaders

@@ -74,10 +74,8 @@ class LayerStates:
         parts = new.split([row.size for row in rows])
         if torch.is_grad_enabled():
             # Mixers write to a state in place, which no backward pass survives. So each row is read whole.
-            wholes = [
-                torch.cat([cached[row.cached, : row.start], part])
-                for row, part in zip(rows, parts, strict=True)
-            ]
+            earlier = [cached[row.cached, : row.start] for row in rows]
+            wholes = [torch.cat(both) for both in zip(earlier, parts, strict=True)]
             results = _run(mixer, wholes, [{}] * len(rows), tokens_at_once)
             return torch.cat([results[at][0][row.start :] for at, row in enumerate(rows)])
         self._resume(mixer, rows, cached, tokens_at_once)

@@ -28,6 +28,7 @@ from instrlens.models import (
     INSIDE_ATTENTION,
     PROJECTIONS,
     Adapter,
+    Attend,
     AttentionSpec,
     DoneError,
     Heads,
@@ -200,19 +201,17 @@ class Walker:
                     layout = layouts(layer, some)
                     own = [trail for one in trails[some.start : some.stop] for trail in one]
                     run = partial(self.run_block, layer, layout, tables, edits, cache, own, keep)
-                    resid = (
-                        checkpoint(run, resid, use_reentrant=False) if self._too_long(layout) else run(resid)
-                    )
+                    if torch.is_grad_enabled() and self._too_long(layout):
+                        resid = checkpoint(run, resid, use_reentrant=False)
+                    else:
+                        resid = run(resid)
                     done += _split(resid, layout, count, layer == self.model.n_layers - 1)
             copies = done
         return copies
 
     def _too_long(self, layout: Layout) -> bool:
         """Whether a backward pass should compute a block again, since keeping all blocks' activations won't fit."""
-        return (
-            torch.is_grad_enabled()
-            and len(layout.rows) * backward_bytes(self.model, layout.end) > self.budget
-        )
+        return len(layout.rows) * backward_bytes(self.model, layout.end) > self.budget
 
     def run_block(
         self,
@@ -245,13 +244,9 @@ class Walker:
         mix = partial(seen.mix, layer, layout, keep=keep, tokens_at_once=self.tokens_at_once)
         resid = edited("resid_pre", resid)
         last = layer == self.model.n_layers - 1
-        if (
-            last
-            and self.model.kinds[layer] == "attention"
-            and len(layout.wanted) < 0.8 * len(resid)
-            and edits.keys() <= {"resid_pre", *INSIDE_ATTENTION}
-        ):
-            return self._wanted_only(layer, resid, layout.wanted, tables, layout.embedded, attention, mix)
+        can_skip = self.model.kinds[layer] == "attention" and edits.keys() <= {"resid_pre", *INSIDE_ATTENTION}
+        if last and can_skip and len(layout.wanted) < 0.8 * len(resid):
+            return self._wanted_only(layer, resid, layout, tables, attention, mix)
         with ExitStack() as hooks:
             for site in edits.keys() & {*PROJECTIONS, "head", "attn_out", "mlp_out"}:
                 point = self.model.point(site, layer)
@@ -262,16 +257,11 @@ class Walker:
         return output[layout.wanted] if last else output
 
     def _wanted_only(
-        self,
-        layer: int,
-        resid: Resid,
-        wanted: Int[Tensor, " wanted"],
-        tables: Any,
-        index: Int[Tensor, " token"],
-        attention: Callable[[Heads, Heads, Heads, AttentionSpec], Heads],
-        mix: Mix,
+        self, layer: int, resid: Resid, layout: Layout, tables: Any, attention: Attend, mix: Mix
     ) -> Resid:
         """A block's output for the wanted tokens. The others give their keys and values, and skip the MLP."""
+        wanted = layout.wanted
+        index = layout.embedded
         attended: list[Heads] = []
 
         def attend_and_stop(query: Heads, key: Heads, value: Heads, rule: AttentionSpec) -> Heads:

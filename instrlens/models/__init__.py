@@ -34,6 +34,7 @@ from instrlens.models.sharing import (
     user_hooks_paused,
 )
 from instrlens.models.stack import (
+    Attend,
     AttentionSpec,
     DoneError,
     Heads,
