@@ -89,11 +89,9 @@ class Adapter(Shape, ABC):
 
     def layers_with(self, site: Site) -> list[int]:
         """The layers that have a site."""
-        return (
-            list(range(self.n_layers))
-            if site in ("resid_pre", "resid_post", "attn_out", "mlp_out")
-            else self.attention_layers
-        )
+        if site in ("resid_pre", "resid_post", "attn_out", "mlp_out"):
+            return list(range(self.n_layers))
+        return self.attention_layers
 
     @property
     def device(self) -> torch.device:

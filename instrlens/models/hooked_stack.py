@@ -25,9 +25,9 @@ _UNSUPPORTED = ("use_logn_attn", "use_dynamic_ntk_rope", "use_attention_sinks", 
 
 def _copy_tree(module: nn.Module) -> Any:
     made = shallow_copy(module)
-    made._modules.update(
-        {name: _copy_tree(child) for name, child in module._modules.items() if child is not None}
-    )
+    for name, child in module._modules.items():
+        if child is not None:
+            made._modules[name] = _copy_tree(child)
     return made
 
 
@@ -69,9 +69,8 @@ class HookedStack(Stack):
     def _attention(
         self, attn: Any, positions: Int[Tensor, " token"], attend: Attend, **inputs: Any
     ) -> Float[Tensor, "1 token d_model"]:
-        query, key, value = attn.calculate_qkv_matrices(
-            *(inputs[f"{x}_input"] for x in ("query", "key", "value"))
-        )
+        given = inputs["query_input"], inputs["key_input"], inputs["value_input"]
+        query, key, value = attn.calculate_qkv_matrices(*given)
         if self.cfg.positional_embedding_type == "rotary":
             if len(attn.rotary_cos) < self.cfg.n_ctx:
                 attn._extend_rotary_embeddings(self.cfg.n_ctx)

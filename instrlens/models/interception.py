@@ -118,12 +118,7 @@ class _Watcher(TorchFunctionMode):
         if args and (not self.done or (self.terms is not None and not self.has_sinks)):
             if func is _FUSED:
                 return self._attend(*args, **kwargs)
-            # A router's softmax has a row for each token, and attention's one for each token and head.
-            if (
-                func in _SOFTMAXES
-                and args[0].ndim > 2
-                and args[0].shape[:-1].numel() >= self.n_tokens * self.n_heads
-            ):
+            if func in _SOFTMAXES and self._are_scores(args[0]):
                 return self._softmax(args[0], lambda scores: func(scores, *args[1:], **kwargs))
             if func in (torch.matmul, Tensor.matmul, Tensor.__matmul__):
                 self.multiplied = True
@@ -143,6 +138,10 @@ class _Watcher(TorchFunctionMode):
         if self.has_sinks:  # Their column is the last, and is of no token.
             return torch.cat([self._edit(pattern[..., :-1]), pattern[..., -1:]], dim=-1)
         return self._edit(pattern)
+
+    def _are_scores(self, values: Tensor) -> bool:
+        """A router's softmax has a row for each token, and attention's one for each token and head."""
+        return values.ndim > 2 and values.shape[:-1].numel() >= self.n_tokens * self.n_heads
 
     def _are_scores_and_sinks(self, parts: list[Tensor]) -> bool:
         return len(parts) == 2 and parts[1].ndim == 4 and parts[1].shape[1::2] == (self.n_heads, 1)

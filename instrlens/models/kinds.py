@@ -23,7 +23,7 @@ from instrlens.models.points import (
     attach,
 )
 from instrlens.models.projections import Projections, find_projections, split_copies
-from instrlens.models.stack import Stack, UnsupportedError
+from instrlens.models.stack import Stack
 from instrlens.models.tracing import Points, trace_points
 from instrlens.models.transformers_stack import TransformersStack
 
@@ -150,9 +150,8 @@ class TransformersAdapter(Adapter):
         if site not in ("attn_out", "mlp_out"):
             return layers
         lacking = {layer for layer, points in enumerate(self._traced) if (site, None) in points.items()}
-        return [
-            layer for layer in layers if layer not in lacking
-        ] or layers  # If none has it, `point` says so.
+        # If none has it, `point` says so.
+        return [layer for layer in layers if layer not in lacking] or layers
 
     def hook(self, site: Site, layer: int, change: Change, wrap: Wrap) -> AbstractContextManager[object]:
         if site in INSIDE_ATTENTION:
@@ -160,9 +159,7 @@ class TransformersAdapter(Adapter):
         return super().hook(site, layer, change, wrap)
 
     def stack(self) -> Stack:
-        if self.has_side_channel:
-            raise UnsupportedError("its blocks also read embeddings of their own, or a lower layer's keys")
-        return TransformersStack(self.network, self.blocks, self.kinds, self.n_block_outputs)
+        return TransformersStack(self)
 
 
 class _TransformerLensAdapter(Adapter):
@@ -202,13 +199,11 @@ class BridgeAdapter(_TransformerLensAdapter, TransformersAdapter):
         return Point(own[site]) if site in own else super().point(site, layer)
 
     def hook(self, site: Site, layer: int, change: Change, wrap: Wrap) -> AbstractContextManager[object]:
-        has_hook = self.scores_hook_runs and hasattr(
-            getattr(self.blocks[layer], "attn", None), "hook_attn_scores"
-        )
+        block = self.blocks[layer]
+        has_hook = self.scores_hook_runs and hasattr(getattr(block, "attn", None), "hook_attn_scores")
         if site in ("resid_pre", "resid_post") or (site == "scores" and has_hook):
-            hook_point = self.blocks[layer].get_submodule(self.point(site, layer).path)
-            return attach(hook_point, Point(""), change, wrap)
-        if site in (copies := split_copies(self.blocks[layer])):
+            return attach(block.get_submodule(self.point(site, layer).path), Point(""), change, wrap)
+        if site in (copies := split_copies(block)):
             return attach(copies[site], Point(""), change, wrap)
         return super().hook(site, layer, change, wrap)
 

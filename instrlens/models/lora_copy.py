@@ -72,10 +72,7 @@ def with_lora(
         and "Router" not in type(module).__name__
     }
     transposed = any(isinstance(module, Conv1D) for module in maps.values())
-    sizes: dict[str, Any] = {
-        "r": rank,
-        "lora_alpha": alpha,
-    }  # peft declares alpha an int, and takes any number.
+    sizes: dict[str, Any] = {"r": rank, "lora_alpha": alpha}  # peft takes any alpha, but declares an int.
     config = LoraConfig(**sizes, target_modules=list(maps), fan_in_fan_out=transposed)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

@@ -34,9 +34,8 @@ class CachedMixer:
     def __init__(self, module: Any, empty_cache: Any) -> None:
         self._kind = type(module)
         self._forward = module.forward
-        self._has_delta_rule = (
-            "torch_chunk_gated_delta_rule" in inspect.unwrap(module.forward).__code__.co_names
-        )
+        called = inspect.unwrap(module.forward).__code__.co_names
+        self._has_delta_rule = "torch_chunk_gated_delta_rule" in called
         self._layer = module.layer_idx
         self._cache = empty_cache
         # The attributes of the cache's layer, but for the state: before any token, and after some.

@@ -54,9 +54,8 @@ def is_for_multimodal(adapter: Location) -> bool:
     """Whether an adapter was made on a model with an image encoder, whose weights have other names."""
     from peft import load_peft_weights
 
-    return any(
-        ".language_model." in key for key in load_peft_weights(adapter.name, "cpu", revision=adapter.revision)
-    )
+    saved = load_peft_weights(adapter.name, "cpu", revision=adapter.revision)
+    return any(".language_model." in key for key in saved)
 
 
 def apply_adapter(model: "PreTrainedModel", adapter: Location, config: "PeftConfig") -> "PreTrainedModel":

@@ -26,9 +26,8 @@ def coarse_arithmetic() -> dict[str, str]:
 
 
 def _autocasts() -> dict[str, torch.dtype]:
-    return {
-        kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
-    }
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
 
 
 def _matmul_precision() -> str:

@@ -56,11 +56,8 @@ def check_gradients(network: nn.Module, dtype: torch.dtype) -> None:
     if not quantisation(network):
         return
     for name, module in network.named_modules():
-        if (
-            unwrapped(module) is module
-            and hasattr(module, "in_features")
-            and not _passes_gradient(module, dtype)
-        ):
+        is_linear = unwrapped(module) is module and hasattr(module, "in_features")
+        if is_linear and not _passes_gradient(module, dtype):
             raise ModelError(
                 f"This needs gradients, and the quantised layer {name} passes none. Quantise the weights alone, as "
                 "torchao's Int8WeightOnlyConfig does, or use the unquantised model. A table that is fitted there can "

@@ -117,11 +117,10 @@ def has_user_hooks(model: Adapter) -> bool:
         attached = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         state = vars(module)
         # accelerate wraps a module's `forward`, and calls the methods of its `_hf_hook` around it.
-        forwards = [state[name] for name in ("forward", "_old_forward") if name in state]
-        forwards = [found.args[1] if isinstance(found, StandIn) else found for found in forwards]
-        attached += [
-            found for found in forwards if getattr(found, "__func__", None) is not type(module).forward
-        ]
+        for name in state.keys() & {"forward", "_old_forward"}:
+            forward = state[name].args[1] if isinstance(state[name], StandIn) else state[name]
+            if getattr(forward, "__func__", None) is not type(module).forward:
+                attached.append(forward)
         if "_hf_hook" in state:
             attached += [state["_hf_hook"].pre_forward, state["_hf_hook"].post_forward]
         if any(map(_is_users, attached)):

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -13,20 +12,11 @@ from instrlens.models.points import Point, attach
 from instrlens.models.sharing import ScopedHook
 
 
-class Survey(NamedTuple):
-    """What a model's blocks were seen to do.
+def survey(model: Adapter) -> tuple[dict[int, bool], int | None]:
+    """For the place of each block that runs, whether it attends; and the adapter's `n_block_outputs`.
 
-    Attributes:
-        attends: For the place of each block that runs, whether it attends. Those that read images are skipped.
-        n_outputs: The length of the tuple that a block returns. None if it returns the residual alone.
+    Blocks that read images don't run. A model with no attention, or no single residual stream, is refused.
     """
-
-    attends: dict[int, bool]
-    n_outputs: int | None
-
-
-def survey(model: Adapter) -> Survey:
-    """Watch the model, and refuse it if it has no attention or no single residual stream."""
     attends = {}
     n_outputs = []
 
@@ -56,7 +46,7 @@ def survey(model: Adapter) -> Survey:
     if not attends:
         raise unsupported(model.name, NO_BLOCKS)
     if any(attends.values()):
-        return Survey(attends, n_outputs[0])
+        return attends, n_outputs[0]
     if getattr(model.config, "_attn_implementation", None) in (None, "eager", "sdpa"):
         raise unsupported(model.name, NO_ATTENTION)
-    return Survey(dict.fromkeys(attends, True), n_outputs[0])
+    return dict.fromkeys(attends, True), n_outputs[0]

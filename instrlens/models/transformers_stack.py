@@ -15,6 +15,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from instrlens.models.adapter import Adapter
 from instrlens.models.cpu_linear import cpu_linear
 from instrlens.models.interface import attention_module
 from instrlens.models.mixers import CachedMixer, mixer_modules
@@ -32,7 +33,7 @@ from instrlens.models.stack import (
     device_of,
     shallow_copy,
 )
-from instrlens.results import LayerKind, attending, stateful
+from instrlens.results import stateful
 
 _NAME = "instrlens"
 _OWN_ATTENTION = "its attention doesn't go through transformers' attention interface"
@@ -40,13 +41,14 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class TransformersStack(Stack):
-    """See the module's docstring. The arguments are an `Adapter`'s network, blocks, kinds and n_block_outputs."""
+    """Copies of the model's modules, whose attention and mixers call what `block` is given."""
 
-    def __init__(
-        self, model: Any, blocks: Sequence[nn.Module], kinds: Sequence[LayerKind], n_outputs: int | None
-    ) -> None:
+    def __init__(self, adapter: Adapter) -> None:
         from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
+        if adapter.has_side_channel:
+            raise UnsupportedError("its blocks also read embeddings of their own, or a lower layer's keys")
+        model: Any = adapter.network
         AttentionInterface.register(_NAME, _attention)
         AttentionMaskInterface.register(_NAME, _mask)
         if not getattr(model.get_decoder(), "_can_set_attn_implementation", lambda: True)():
@@ -55,21 +57,20 @@ class TransformersStack(Stack):
         kernel = config._attn_implementation or "eager"
         if kernel not in ("eager", "sdpa", "flex_attention") and "flash" not in kernel:
             raise UnsupportedError(f"it has an attention function of its own, {kernel!r}")
-        if "longrope" in str(getattr(config, "rope_parameters", "")) or getattr(
-            config, "attn_temperature_tuning", False
-        ):
+        has_longrope = "longrope" in str(getattr(config, "rope_parameters", ""))
+        if has_longrope or getattr(config, "attn_temperature_tuning", False):
             raise UnsupportedError("its attention changes with the length of the sequence")
         if getattr(config, "index_topk", None):
             raise UnsupportedError("its attention is sparse, and chooses which keys to read")
         self._attend: list[Attend] = []
         self._mix: list[Mix] = []
-        self._n_outputs = n_outputs
-        self._attending = set(attending(kinds))
+        self._n_outputs = adapter.n_block_outputs
+        self._attending = set(adapter.attention_layers)
         self._copies: dict[int, Any] = {}
         self.model = self._unwrap(model)
-        self.blocks = [self._copies[id(block)] for block in blocks]
-        empty_cache = DynamicCache(config=config) if stateful(kinds) else None
-        for layer in stateful(kinds):
+        self.blocks = [self._copies[id(block)] for block in adapter.blocks]
+        empty_cache = DynamicCache(config=config) if stateful(adapter.kinds) else None
+        for layer in stateful(adapter.kinds):
             self._hand_over_mixer(layer, empty_cache)
         self.devices = [device_of(block) for block in self.blocks]
         self.device = device_of(self.model.get_input_embeddings())
@@ -84,9 +85,8 @@ class TransformersStack(Stack):
         module = unwrapped(wrapper)
         made: Any = shallow_copy(module)
         self._copies[id(wrapper)] = made
-        is_plain = (
-            type(module) is nn.Linear and type(module.weight) is nn.Parameter
-        )  # torchao has its own tensors.
+        # torchao has its own tensors.
+        is_plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter
         if is_plain and module.weight.is_cpu and module.weight.dtype == torch.float32:
             vars(made)["forward"] = partial(cpu_linear, made.weight, made.bias)
         fused = None if module is wrapper else wrapper._modules.get("qkv")
@@ -114,16 +114,9 @@ class TransformersStack(Stack):
     def _without_blocks(self, tokens: Tensor, positions: Tensor, stand_in: Callable[..., Tensor]) -> Any:
         for layer, block in enumerate(self.blocks):
             vars(block)["forward"] = partial(self._as_block, stand_in, layer)
-        tokens = tokens[None]
-        positions = positions[None]
+        inputs = {"input_ids": tokens[None], "attention_mask": torch.ones_like(tokens[None])}
         try:
-            return self.model(
-                input_ids=tokens,
-                position_ids=positions,
-                attention_mask=torch.ones_like(tokens),
-                use_cache=False,
-                return_dict=True,
-            )
+            return self.model(**inputs, position_ids=positions[None], use_cache=False, return_dict=True)
         finally:
             for block in self.blocks:
                 del vars(block)["forward"]
