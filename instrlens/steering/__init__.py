@@ -23,7 +23,7 @@ from instrlens.steering.fit_report import (
     harm_of,
 )
 from instrlens.steering.fitted import FittedMethod, Trainable, blank_method
-from instrlens.steering.generation import LONGEST_REPLY, Draft, Generation, continue_prompts, generate, write
+from instrlens.steering.generation import Draft, Generation, continue_prompts, generate, write
 from instrlens.steering.head_boost import HeadBoost
 from instrlens.steering.kv_boost import KVBoost, change_table, token_places
 from instrlens.steering.latent import (

@@ -64,12 +64,11 @@ class SideBySide:
         return as_text(text_table(["prompt", *self.answers], self._rows()))
 
     def __repr__(self) -> str:
-        return "\n\n".join(
-            "\n".join(
-                [prompt, *(f"  {label}: {text}" for label, text in zip(self.answers, texts, strict=True))]
-            )
-            for prompt, *texts in self._rows()
-        )
+        blocks = []
+        for prompt, *texts in self._rows():
+            lines = [f"  {label}: {text}" for label, text in zip(self.answers, texts, strict=True)]
+            blocks.append("\n".join([prompt, *lines]))
+        return "\n\n".join(blocks)
 
 
 def _shown(answer: Generation) -> str:

@@ -15,6 +15,7 @@ from instrlens.errors import InputError, check_finite
 from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import SpanMask
 from instrlens.steering.attention_method import AttentionMethod, AttentionSite, Heads
+from instrlens.steering.method import check_fraction
 
 
 def add_bias(
@@ -126,7 +127,7 @@ class SpotLight(AttentionMethod):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_fraction("target", self.target)
+        check_fraction("target", self.target)
 
     def edit(self, scores: Scores, site: AttentionSite) -> Scores:
         # In logs, since p can underflow. A query that sees none of the span gets a bias on masked keys only.
@@ -160,16 +161,10 @@ class PASTA(AttentionMethod):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_fraction("alpha", self.alpha)
+        check_fraction("alpha", self.alpha)
 
     def edit(self, scores: Scores, site: AttentionSite) -> Scores:
         return add_bias(scores, site.prompt & ~site.span, math.log(self.alpha))
 
     def _key_bias(self, span: SpanMask) -> tuple[SpanMask, float] | None:
         return (~span, math.log(self.alpha)) if type(self).edit is PASTA.edit else None
-
-
-def _check_fraction(name: str, value: float) -> None:
-    check_finite(name, value)
-    if not 0 < value <= 1:
-        raise InputError(f"{name} must be above 0 and at most 1, not {value}.")

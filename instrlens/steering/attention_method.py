@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from instrlens.engine import ABSENT, Constant, Edit, Edits, KeyBias, Place, Scores, SpanRows
 from instrlens.errors import InputError, check_count
-from instrlens.models import Adapter, Shape, Site
+from instrlens.models import Adapter, Shape
 from instrlens.prompts import INSTRUCTION, SpanMask, Spans
-from instrlens.steering.method import Method
+from instrlens.steering.method import Method, SpansByRow
 
 Heads = int | Iterable[int | tuple[int, int]] | Mapping[int, Iterable[int]] | Mapping[str, Iterable[int]]
 Amount = float | Mapping[int, Float[Tensor, " head"]]  # One for all heads, or each layer's own.
@@ -158,7 +158,7 @@ class AttentionMethod(HeadMethod):
         """If `edit` only adds to some keys, those keys and what it adds."""
         return None
 
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
         masks = span_masks(rows, self.span)
         spans = SpanRows(masks)
         heads = self._heads_by_layer(model)
@@ -170,12 +170,9 @@ class AttentionMethod(HeadMethod):
             other = SpanRows([~SpanMask.from_indices([], mask.length) for mask in masks])
             runs = {on: partial(self._run, spans, other, Constant(torch.tensor(on))) for on in heads.values()}
             edits = {layer: runs[on] for layer, on in heads.items()}
-        table: dict[tuple[Site, int], tuple[Edit, ...]] = {
-            ("scores", layer): (edit,) for layer, edit in edits.items()
-        }
-        return Edits(table, (spans, other), sized=not declared).only_on(
-            [mask is not ABSENT for mask in masks]
-        )
+        sized = not declared
+        on_all = Edits({("scores", layer): (edit,) for layer, edit in edits.items()}, (spans, other), sized)
+        return on_all.only_on([mask is not ABSENT for mask in masks])
 
     def _run(
         self, spans: SpanRows, prompts: SpanRows, heads: Constant, scores: Scores, place: Place
@@ -184,9 +181,8 @@ class AttentionMethod(HeadMethod):
         queries = place.queries[:, None, :, None]
         keys = place.keys[:, None, None]
         sinks = None if place.sinks is None else place.sinks.to(scores)[:, None, None]
-        site = AttentionSite(
-            place.layer, span, prompt, queries, keys, spans.sizes(place.rows).view(-1, 1, 1, 1), sinks
-        )
+        span_size = spans.sizes(place.rows).view(-1, 1, 1, 1)
+        site = AttentionSite(place.layer, span, prompt, queries, keys, span_size, sinks)
         everywhere = len(heads.value) == 1
         edited = self.edit(scores if everywhere else scores.clone(), site)
         if not isinstance(edited, Tensor) or edited.shape != scores.shape:
@@ -196,7 +192,7 @@ class AttentionMethod(HeadMethod):
         return edited if everywhere else torch.where(heads.on(scores.device)[:, None, None], edited, scores)
 
 
-def span_masks(rows: Sequence[Mapping[str, SpanMask]], name: str) -> list[SpanMask]:
+def span_masks(rows: SpansByRow, name: str) -> list[SpanMask]:
     """Each row's span of this name, which must mark some token."""
     masks = [(row if isinstance(row, Spans) else Spans(row))[name] for row in rows]
     if not all(mask or mask is ABSENT for mask in masks):

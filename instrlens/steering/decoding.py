@@ -14,7 +14,7 @@ from instrlens.engine import Edits, Engine, Logits, Prefix, Splice, Steering, bi
 from instrlens.errors import InputError, check_finite
 from instrlens.models import Adapter, Tokens
 from instrlens.prompts import INSTRUCTION, Encoded, SpanMask
-from instrlens.steering.method import Method
+from instrlens.steering.method import Method, SpansByRow, check_fraction
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Guidance(Method):
         """The guided logits. A token that the model rules out stays out."""
         return torch.where(whole.isneginf(), whole.float(), without.float().lerp(whole.float(), self.scale))
 
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
         raise InputError(
             "Guidance mixes the logits of two prompts, so it works only where instrlens generates, as in "
             "il.generate."
@@ -92,9 +92,7 @@ class Gated(Method):
     def __post_init__(self) -> None:
         if not isinstance(self.method, Method) or isinstance(self.method, Gated):
             raise InputError(f"Gated takes a method that has no gate yet, not {self.method!r}.")
-        check_finite("beta", self.beta)
-        if not 0 < self.beta <= 1:
-            raise InputError(f"beta must be above 0 and at most 1, not {self.beta}.")
+        check_fraction("beta", self.beta)
 
     def _recipe_parts(self) -> Sequence[Method]:
         return [*self.method._recipe_parts(), self]
@@ -104,7 +102,7 @@ class Gated(Method):
         chosen = unsteered.gather(1, torch.tensor(tokens, device=unsteered.device)[:, None])[:, 0]
         return (chosen.float() - unsteered.amax(dim=1).float() >= math.log(self.beta)).tolist()
 
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
         raise InputError(
             "A gate chooses between two models' tokens, so it works only where instrlens generates, as in "
             "il.generate. Here, pass its .method to steer without the gate."
@@ -138,7 +136,7 @@ class Decoding:
         """How many passes a token takes."""
         return 1 if self.guidance is None and self.gate is None else 2
 
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
         if self.guidance is not None:
             for spans in rows:
                 self.guidance._check(spans)

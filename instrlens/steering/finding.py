@@ -76,9 +76,9 @@ def _sought(given: object, parts: Sequence[HeadMethod]) -> list[tuple[str, list[
         raise InputError("A latent method acts on every token, and looks for no instruction. Leave it out.")
     tables = [part for part in parts if isinstance(part, FittedMethod) and part.instruction]
     known = {table.span for table in tables}
-    texts: Mapping[str, Any] = (
-        given if isinstance(given, Mapping) else {} if given is None else {names[0]: given}
-    )
+    texts: Mapping[str, Any] = {}
+    if given is not None:
+        texts = given if isinstance(given, Mapping) else {names[0]: given}
     are_texts = all(isinstance(text, str) and text.strip() for text in texts.values())
     if texts.keys() | known != set(names) or not are_texts:
         wanted = "its text" if names == [INSTRUCTION] else f"a mapping from each of {list(names)} to its text"

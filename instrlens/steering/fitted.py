@@ -5,10 +5,11 @@ from __future__ import annotations
 import html
 import warnings
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, get_args
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -17,11 +18,12 @@ from typing_extensions import Self
 from instrlens.engine import Edits, Model
 from instrlens.errors import InputError, check_choice
 from instrlens.models import Adapter, Shape, adapters_differ, are_alike, fingerprint
-from instrlens.prompts import INSTRUCTION, PromptLike, SpanMask, TurnName, Wording, checked_turn
+from instrlens.prompts import INSTRUCTION, PromptLike, TurnName, Wording, checked_turn
 from instrlens.results import LayerKind, as_text, attending, digest, preformatted
 from instrlens.steering.attention_method import HeadMethod
 from instrlens.steering.fit_report import FitReport
 from instrlens.steering.instructions import check_spans, own_wordings
+from instrlens.steering.method import SpansByRow
 
 if TYPE_CHECKING:
     from instrlens.scoring import Check, Questions, Rule
@@ -48,16 +50,14 @@ class FittedMethod(HeadMethod):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.instruction is not None and not (
-            isinstance(self.instruction, str) and self.instruction.strip()
-        ):
+        is_text = isinstance(self.instruction, str) and self.instruction.strip()
+        if self.instruction is not None and not is_text:
             raise InputError(
                 f"instruction must be the text that the table is for, or None; not {self.instruction!r}."
             )
         object.__setattr__(self, "wordings", own_wordings(self.wordings, self.instruction))
-        object.__setattr__(
-            self, self._tensor_field, self._values.detach().to("cpu", torch.float32, copy=True)
-        )
+        own = self._values.detach().to("cpu", torch.float32, copy=True)
+        object.__setattr__(self, self._tensor_field, own)
         for name in ("fingerprint", "losses"):
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
         object.__setattr__(self, "layer_kinds", tuple(self.layer_kinds))
@@ -188,11 +188,11 @@ class FittedMethod(HeadMethod):
 
     @classmethod
     @abstractmethod
-    def _blank(cls, model: Adapter, rows: Sequence[Mapping[str, SpanMask]], span: str) -> Self:
+    def _blank(cls, model: Adapter, rows: SpansByRow, span: str) -> Self:
         """One that changes nothing, from which a fit on prompts with these spans can start."""
 
     @abstractmethod
-    def _edits_with(self, values: Values, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _edits_with(self, values: Values, model: Adapter, rows: SpansByRow) -> Edits:
         """Its edits, with `values` in the place of its own tensor. Gradients flow to them."""
 
     @abstractmethod
@@ -203,10 +203,16 @@ class FittedMethod(HeadMethod):
     def _values(self) -> Values:
         return getattr(self, self._tensor_field)
 
-    def _with(self, values: Values, **fields: Any) -> Self:
+    def _with(self, values: Values) -> Self:
         """A copy with another tensor."""
-        fields[self._tensor_field] = values
-        return replace(self, **fields)
+        changed: dict[str, Any] = {self._tensor_field: values}
+        return replace(self, **changed)
+
+    def _by_layer(self, rows: Float[Tensor, "row column"]) -> Float[np.ndarray, "layer column"]:
+        """A row for each of its tensor's, among rows of NaN for the layers that have no attention."""
+        values = np.full((len(self.layer_kinds or rows), rows.shape[1]), np.nan, np.float32)
+        values[self.attention_layers] = rows.numpy()
+        return values
 
     @property
     def attention_layers(self) -> list[int]:
@@ -248,7 +254,7 @@ class FittedMethod(HeadMethod):
                 f"{model.attention_layers}. Fit one on it, or give yours layer_kinds=il.Lens(model).layer_kinds."
             )
 
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
         edits = self._edits_with(self._values, model, rows)
         check_spans(self.wordings, model.tokenizer, [row[self.span] for row in rows])
         # In half precision, rounding can hide an adapter's effect on the logits.
@@ -271,7 +277,7 @@ class FittedMethod(HeadMethod):
 M = TypeVar("M", bound=FittedMethod)
 
 
-def blank_method(kind: type[M], model: Adapter, rows: Sequence[Mapping[str, SpanMask]], span: str) -> M:
+def blank_method(kind: type[M], model: Adapter, rows: SpansByRow, span: str) -> M:
     """A method that changes nothing, from which a fit on prompts with these spans can start."""
     return kind._blank(model, rows, span)
 
@@ -296,6 +302,6 @@ class Trainable(Generic[M]):
         """A copy of the method with another tensor."""
         return self.method._with(values)
 
-    def edits(self, values: Values, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def edits(self, values: Values, model: Adapter, rows: SpansByRow) -> Edits:
         """The edits of that copy, through which gradients flow to `values`."""
         return self.method._edits_with(values, model, rows)

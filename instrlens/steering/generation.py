@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
-from instrlens.engine import Engine, Model, Prefix, Steering, running
+from instrlens.engine import Engine, Logits, Model, Prefix, Steering, running
 from instrlens.errors import InputError, check_count
 from instrlens.prompts import (
     Encoded,
@@ -29,9 +29,8 @@ from instrlens.steering.reading import encode_all, in_batches
 from instrlens.steering.sampling import Sampler, prompt_seeds
 
 GREEDY = Sampler()
-LONGEST_REPLY = 1024
 # Most replies are short, so those that are read to their end get more room in stages.
-STAGES = (64, 256, LONGEST_REPLY)
+STAGES = (64, 256, 1024)
 LONGEST_WITH_REASONING = 4096  # One more stage, for a reply that thinks first.
 LOOK_EVERY = 32  # Tokens between two looks for a loop in such a reply.
 
@@ -65,11 +64,9 @@ class Generation:
     @property
     def with_end(self) -> Int[Tensor, " new"]:
         """The new tokens, and then any that ended the turn."""
-        return (
-            self.tokens
-            if self.end_token is None
-            else torch.cat([self.tokens, torch.tensor([self.end_token])])
-        )
+        if self.end_token is None:
+            return self.tokens
+        return torch.cat([self.tokens, torch.tensor([self.end_token])])
 
     @property
     def answer(self) -> str:
@@ -191,37 +188,28 @@ def continue_prompts(
         check_fits(length, engine.model.n_ctx, new=max_new_tokens or 1)
     seeds = prompt_seeds(prompts, seed)
     decoding = Decoding.of(steer)
+    reads_to_end = max_new_tokens is None
     answers: dict[int, Generation] = {}
 
     def draft_of(at: int, limit: int) -> Draft:
         new = answers[at].tokens.tolist() if at in answers else list(begun[at])
         refused = answers[at].refused if at in answers else 0
         rng = torch.Generator().manual_seed(seeds[at] ^ len(new))
-        return Draft(
-            prompts[at], limit, rng, patch_of[at], new, refused, stops_in_loop=max_new_tokens is None
-        )
+        return Draft(prompts[at], limit, rng, patch_of[at], new, refused, stops_in_loop=reads_to_end)
 
-    def run(
-        limits: Sequence[tuple[int, int]], some: Sequence[int], prefix: Prefix | None
-    ) -> list[Generation]:
+    def run(limits: list[tuple[int, int]], some: Sequence[int], prefix: Prefix | None) -> list[Generation]:
         drafts = [draft_of(*limits[place]) for place in some]
         for _ in write(engine, drafts, decoding, stops, sampler, prefix):
             pass
         return [draft.answer for draft in drafts if draft.answer is not None]
 
-    longest = [
-        max_new_tokens or longest_reply or (LONGEST_WITH_REASONING if is_thinking(one) else STAGES[-1])
-        for one in prompts
-    ]
     for stage in [*STAGES, LONGEST_WITH_REASONING] if max_new_tokens is None else [max_new_tokens]:
-        rooms = {
-            at: min(stage, longest[at], engine.model.n_ctx - length) for at, length in enumerate(lengths)
-        }
-        limits = {
-            at: room
-            for at, room in rooms.items()
-            if (_goes_on(answers[at], room) if at in answers else room > len(begun[at]))
-        }
+        limits = {}
+        for at, prompt in enumerate(prompts):
+            usual = LONGEST_WITH_REASONING if is_thinking(prompt) else STAGES[-1]
+            room = min(stage, max_new_tokens or longest_reply or usual, engine.model.n_ctx - lengths[at])
+            if _goes_on(answers[at], room) if at in answers else room > len(begun[at]):
+                limits[at] = room
         costs = [decoding.passes * engine.cost(cached=lengths[at] + limits[at], logits=1) for at in limits]
         rows = [prompts[at].tokens for at in limits]
         batch = partial(run, list(limits.items()))
@@ -286,9 +274,8 @@ def write(
     patches = [draft.patch for draft in drafts if draft.patch is not None]
     limit = max(draft.limit for draft in drafts)
     decoder = Decoder(engine, decoding, [draft.prompt for draft in drafts], limit, patches)
-    step = decoder.start(
-        [torch.tensor(draft.new, dtype=torch.long) for draft in drafts], prefix, only_last=True
-    )
+    begun = [torch.tensor(draft.new, dtype=torch.long) for draft in drafts]
+    step = decoder.start(begun, prefix, only_last=True)
     while True:
         tokens = sampler(step.steered, [draft.rng for draft in drafts])
         if decoding.gate is not None:
@@ -308,11 +295,7 @@ def write(
 
 
 def _replace_refused(
-    gate: Gated,
-    tokens: list[int],
-    unsteered: Float[Tensor, "row vocab"],
-    drafts: Sequence[Draft],
-    sampler: Sampler,
+    gate: Gated, tokens: list[int], unsteered: Logits, drafts: Sequence[Draft], sampler: Sampler
 ) -> None:
     """Put the unsteered model's choice in place of each token that the gate refuses."""
     if refused := [place for place, passed in enumerate(gate._accepts(tokens, unsteered)) if not passed]:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from plotly.graph_objects import Figure
@@ -21,6 +19,7 @@ from instrlens.prompts import SpanMask
 from instrlens.results import map_figure
 from instrlens.steering.attention_method import Amount, AttentionMethod, AttentionSite
 from instrlens.steering.fitted import FittedMethod
+from instrlens.steering.method import SpansByRow
 from instrlens.steering.profiling import rank_heads
 
 
@@ -65,14 +64,11 @@ class HeadBoost(FittedMethod, AttentionMethod):
         super().__post_init__()
 
     @classmethod
-    def _blank(cls, model: Adapter, rows: Sequence[Mapping[str, SpanMask]], span: str) -> Self:
-        return cls(
-            torch.zeros(len(model.attention_layers), model.n_heads), layer_kinds=model.hybrid_kinds, span=span
-        )
+    def _blank(cls, model: Adapter, rows: SpansByRow, span: str) -> Self:
+        bias = torch.zeros(len(model.attention_layers), model.n_heads)
+        return cls(bias, layer_kinds=model.hybrid_kinds, span=span)
 
-    def _edits_with(
-        self, values: Float[Tensor, "layer head"], model: Adapter, rows: Sequence[Mapping[str, SpanMask]]
-    ) -> Edits:
+    def _edits_with(self, values: Float[Tensor, "layer head"], model: Adapter, rows: SpansByRow) -> Edits:
         steered = copy.copy(self)  # Unlike `replace`, this leaves the values their gradients.
         object.__setattr__(steered, "bias", values)
         return AttentionMethod._edits(steered, model, rows)
@@ -83,12 +79,6 @@ class HeadBoost(FittedMethod, AttentionMethod):
     @property
     def _rows(self) -> dict[int, Float[Tensor, " head"]]:
         return dict(zip(self.attention_layers, self.bias, strict=True))
-
-    def _by_layer(self) -> Float[np.ndarray, "layer head"]:
-        """The table with a row of NaN for each layer that has no heads."""
-        values = np.full((len(self.layer_kinds or self.bias), self.bias.shape[1]), np.nan, np.float32)
-        values[self.attention_layers] = self.bias.numpy()
-        return values
 
     def top(self, k: int) -> list[tuple[int, int]]:
         """Choose the most raised heads.
@@ -105,12 +95,13 @@ class HeadBoost(FittedMethod, AttentionMethod):
         Examples:
             >>> il.InstABoost(2.0, heads=il.HeadBoost.fit(model, prompts, replies).top(8))
         """
-        return rank_heads(self._by_layer(), k)
+        return rank_heads(self._by_layer(self.bias), k)
 
     def plot(self) -> Figure:
         """The table as a heat map. Blue heads attend more to the span, and red ones less."""
         title = f"Each head's bias on the {self.span}"
-        return map_figure(self._by_layer(), title, self.layer_kinds, rows="head", measure="bias", signed=True)
+        biases = self._by_layer(self.bias)
+        return map_figure(biases, title, self.layer_kinds, rows="head", measure="bias", signed=True)
 
     def edit(self, scores: Scores, site: AttentionSite) -> Scores:
         return scores + self._rows[site.layer].to(scores)[:, None, None] * site.span

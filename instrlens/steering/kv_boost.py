@@ -11,13 +11,12 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from plotly.graph_objects import Figure
@@ -31,6 +30,7 @@ from instrlens.prompts import SpanMask, span_tokens
 from instrlens.results import map_figure
 from instrlens.steering.attention_method import span_masks
 from instrlens.steering.fitted import FittedMethod
+from instrlens.steering.method import SpansByRow
 
 Change = Float[Tensor, "layer 2 token kv_head d_head"]
 
@@ -85,13 +85,13 @@ class KVBoost(FittedMethod):
         super().__post_init__()
 
     @classmethod
-    def _blank(cls, model: Adapter, rows: Sequence[Mapping[str, SpanMask]], span: str) -> Self:
+    def _blank(cls, model: Adapter, rows: SpansByRow, span: str) -> Self:
         ways = Counter(span_tokens(mask) or () for mask in span_masks(rows, span))
         [(ids, _)] = ways.most_common(1)
         change = torch.zeros(len(model.attention_layers), 2, len(ids), *_largest_heads(model))
         return cls(change, _texts(model.tokenizer, ids), layer_kinds=model.hybrid_kinds, span=span)
 
-    def _edits_with(self, values: Change, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _edits_with(self, values: Change, model: Adapter, rows: SpansByRow) -> Edits:
         self._check_sizes(model, *_largest_heads(model))
         masks = span_masks(rows, self.span)
         spans = NumberedSpans(masks, [self._numbers(mask, model.tokenizer) for mask in masks])
@@ -135,8 +135,7 @@ class KVBoost(FittedMethod):
 
     def plot(self) -> Figure:
         """The size of each token's change in each layer, as a heat map: the root mean square of its entries."""
-        sizes = np.full((len(self.layer_kinds or self.change), len(self.tokens)), np.nan, np.float32)
-        sizes[self.attention_layers] = self.change.square().mean(dim=(1, 3, 4)).sqrt().numpy()
+        sizes = self._by_layer(self.change.square().mean(dim=(1, 3, 4)).sqrt())
         title = f"The change to the keys and values of the {self.span}"
         return map_figure(sizes, title, self.layer_kinds, rows="token", measure="size", labels=self.tokens)
 

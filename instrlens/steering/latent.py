@@ -5,24 +5,23 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from typing_extensions import Self
 
 from instrlens.engine import Constant, Edits, Model, Place, SpanRows, adapter_of
 from instrlens.errors import InputError, check_count, check_finite
 from instrlens.models import Adapter
 from instrlens.prompts import PromptLike, SpanMask, Spans
-from instrlens.steering.method import Method
-from instrlens.steering.reading import last_residuals
+from instrlens.steering.method import Method, SpansByRow
+from instrlens.steering.reading import Resid, last_residuals
 
-L = TypeVar("L", bound="LatentMethod")
 Points = Float[np.ndarray, "example d_model"]
 Direction = Float[np.ndarray, " d_model"]
-Resid = Float[Tensor, "batch pos d_model"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,7 +62,7 @@ class LatentMethod(Method):
 
     @classmethod
     def fit(
-        cls: type[L],
+        cls,
         model: Model,
         positive: Sequence[PromptLike],
         negative: Sequence[PromptLike],
@@ -72,7 +71,7 @@ class LatentMethod(Method):
         strength: float = 1.0,
         chat: bool | None = None,
         seed: int = 0,
-    ) -> L:
+    ) -> Self:
         """Fit a direction on the residual that enters `layer`, at each example's last token.
 
         Args:
@@ -103,13 +102,13 @@ class LatentMethod(Method):
 
     @classmethod
     def from_activations(
-        cls: type[L],
+        cls,
         positive: Float[Tensor, "positive d_model"],
         negative: Float[Tensor, "negative d_model"],
         *,
         strength: float = 1.0,
         seed: int = 0,
-    ) -> L:
+    ) -> Self:
         """Fit a direction on residuals that you already have.
 
         Args:
@@ -165,7 +164,7 @@ class LatentMethod(Method):
             )
         return Constant(self.vector)
 
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
         vector = self._vector_for(model)
 
         def edit(resid: Resid, _place: Place) -> Resid:
@@ -234,11 +233,8 @@ class Linear(LatentMethod):
 
         points = np.concatenate([positive, negative])
         labels = [1] * len(positive) + [0] * len(negative)
-        return (
-            LogisticRegression(max_iter=5000, random_state=seed)
-            .fit(points - points.mean(axis=0), labels)
-            .coef_[0]
-        )
+        regression = LogisticRegression(max_iter=5000, random_state=seed)
+        return regression.fit(points - points.mean(axis=0), labels).coef_[0]
 
 
 class PCAct(LatentMethod):
@@ -308,7 +304,7 @@ class TaskVector(LatentMethod):
         super().__post_init__()
         check_count("layer", self.layer, minimum=0)
 
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
         assert self.layer is not None
         vector = self._vector_for(model)
         ends = SpanRows([_last_token(row) for row in rows])

@@ -84,9 +84,8 @@ class AttentionMass(Result):
             >>> il.attention_mass(model, prompt).plot(by="head")
         """
         check_choice("by", by, ("token", "head"))
-        values, labels = (
-            (self.mass.mean(1), token_labels(self.tokens)) if by == "token" else (self.mass.mean(2), None)
-        )
+        values = self.mass.mean(axis=1 if by == "token" else 2)
+        labels = token_labels(self.tokens) if by == "token" else None
         title = f"Attention on the span, {self.steer or UNSTEERED}"
         return map_figure(
             values, title, self.provenance.layer_kinds, rows=by, labels=labels, measure="mass", limits=(0, 1)
@@ -123,9 +122,8 @@ def read_attention(
         edits = bind(steer, adapter, [prompt.spans]) + Edits.at("scores", adapter.attention_layers, record)
         # The tokens whose logits are kept are read anew, even if `prefix` has them.
         keep = 1 if prefix is None else len(new) + 1
-        engine.session(edits, 1, length + len(new)).start(
-            [torch.cat([prompt.tokens.cpu(), new])], [keep], prefix
-        )
+        row = torch.cat([prompt.tokens.cpu(), new])
+        engine.session(edits, 1, len(row)).start([row], [keep], prefix)
         return found
 
 
@@ -173,9 +171,8 @@ def attention_mass(
     new = continuation_tokens(adapter.encoder(chat), encoded, continuation)
     mass = read_attention(model, encoded, new[:-1], steer, [mask])[..., 0].double().numpy()
     tokens = reply_pieces(encoded, new.tolist())
-    return AttentionMass(
-        mass, tokens, mask.indices, None if steer is None else repr(steer), adapter.provenance()
-    )
+    label = None if steer is None else repr(steer)
+    return AttentionMass(mass, tokens, mask.indices, label, adapter.provenance())
 
 
 def plot_attention(

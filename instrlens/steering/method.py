@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from instrlens.engine import Edits, Model, Scope, adapter_of
-from instrlens.errors import InputError
+from instrlens.errors import InputError, check_finite
 from instrlens.models import Adapter
 from instrlens.prompts import INSTRUCTION, Encoded, SpanMask, Spans
 from instrlens.steering.saving import save_method
 
 Row = SpanMask | Encoded | Mapping[str, SpanMask]
+SpansByRow = Sequence[Mapping[str, SpanMask]]  # For each prompt of a batch, its spans by name.
 
 
 class Method(ABC):
@@ -97,7 +98,7 @@ class Method(ABC):
         return {names.pop(): row}
 
     @abstractmethod
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
         """What the method does to prompts with these spans."""
 
 
@@ -107,7 +108,7 @@ class Combined(Method):
 
     parts: tuple[Method, ...]
 
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
         return sum((part._edits(model, rows) for part in self.parts), Edits())
 
     def __repr__(self) -> str:
@@ -117,3 +118,10 @@ class Combined(Method):
 def parts_of(method: Method) -> tuple[Method, ...]:
     """The methods of a sum, or else the method alone."""
     return method.parts if isinstance(method, Combined) else (method,)
+
+
+def check_fraction(name: str, value: float) -> None:
+    """Refuse anything but a number above 0 and at most 1."""
+    check_finite(name, value)
+    if not 0 < value <= 1:
+        raise InputError(f"{name} must be above 0 and at most 1, not {value}.")

@@ -5,8 +5,8 @@ import os
 from dataclasses import replace
 from typing import Any
 
-import safetensors
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from instrlens.errors import InputError
@@ -22,23 +22,10 @@ from instrlens.steering.method import Method, parts_of
 from instrlens.steering.saving import LATENT, Recipe, read_file
 from instrlens.steering.vsteer import VSteer
 
+_ON_ATTENTION = (InstABoost, SpotLight, PASTA, VSteer, HeadBoost, KVBoost)
+_ON_RESIDUALS = (LatentMethod, TaskVector, *LATENT_METHODS)
 # A recipe names a key of this table, so following one can't run other code.
-BUILT_IN: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        InstABoost,
-        SpotLight,
-        PASTA,
-        VSteer,
-        HeadBoost,
-        KVBoost,
-        Guidance,
-        Gated,
-        LatentMethod,
-        TaskVector,
-        *LATENT_METHODS,
-    )
-}
+BUILT_IN: dict[str, Any] = {kind.__name__: kind for kind in (*_ON_ATTENTION, *_ON_RESIDUALS, Guidance, Gated)}
 
 
 def tensor_field(name: str) -> str | None:
@@ -89,14 +76,7 @@ def load_method(path: str | os.PathLike[str]) -> Method:
             recipe = _read_recipe(header, tensors)
             if all(part["class"] in BUILT_IN for part in recipe):
                 return from_recipe(recipe)
-    except (
-        OSError,
-        LookupError,
-        TypeError,
-        ValueError,
-        RecursionError,
-        safetensors.SafetensorError,
-    ) as error:
+    except (OSError, LookupError, TypeError, ValueError, RecursionError, SafetensorError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"Can't open {path} ({reason}). Give a file from a method's save().") from error
     kind = f"{header['format']} version {header['format_version']}"

@@ -153,11 +153,8 @@ def pair_up(
     given = [continuations] if single else list(continuations)
     if given and all(isinstance(token, int) for token in given):
         given = [given]
-    if (
-        len(given) == 1 < len(encoded)
-        and isinstance(given[0], list | Tensor)
-        and len(given[0]) == len(encoded)
-    ):
+    is_shared = len(given) == 1 < len(encoded)
+    if is_shared and isinstance(given[0], list | Tensor) and len(given[0]) == len(encoded):
         warnings.warn(
             f"These {len(encoded)} token ids are read as one continuation, for every prompt. For one id each, write "
             "[[5335], [1757]]. To say that they are one, write [[5335, 1757]] * 2.",
@@ -234,15 +231,13 @@ def log_prob(
         >>> [one.total for one in il.log_prob(model, prompt, ["Bonjour", "Hello"], steer=il.InstABoost(2.0))]
     """
     with running(model, fast=fast, memory_mb=memory_mb) as engine:
+        adapter = engine.model
         encoded, targets = pair_up(
-            engine.model.encoder(chat),
-            prompts,
-            continuations,
-            lambda one: bind(steer, engine.model, [one.spans]),
+            adapter.encoder(chat), prompts, continuations, lambda one: bind(steer, adapter, [one.spans])
         )
 
         def run(some: Sequence[int], prefix: Prefix | None) -> list[LogProb]:
-            edits = bind(steer, engine.model, [encoded[at].spans for at in some])
+            edits = bind(steer, adapter, [encoded[at].spans for at in some])
             parts = reply_logits(engine, [(encoded[at], targets[at]) for at in some], edits, prefix)
             return [
                 LogProb(targets[at], token_log_probs(part, targets[at]))
@@ -276,12 +271,9 @@ def last_residuals(
                 found[rows[here], at] = resid[here, last.int().argmax(dim=1)[here]].float().cpu()
                 return resid
 
-            edits = Edits.at("resid_pre", layers, record)
-            engine.session(edits, len(some), int(ends.max()) + 1).start(
-                [rows[at] for at in some], [1] * len(some), prefix
-            )
+            session = engine.session(Edits.at("resid_pre", layers, record), len(some), int(ends.max()) + 1)
+            session.start([rows[at] for at in some], [1] * len(some), prefix)
             return list(found)
 
-        return torch.stack(
-            in_batches(engine, rows, [engine.cost(cached=len(row), logits=1) for row in rows], run), dim=1
-        )
+        costs = [engine.cost(cached=len(row), logits=1) for row in rows]
+        return torch.stack(in_batches(engine, rows, costs, run), dim=1)

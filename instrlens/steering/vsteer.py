@@ -7,17 +7,18 @@ A head's output is the sum of weight × value over its keys. So scaling a key's 
 its value, and that is what runs: it needs no cache, and it can tell apart the query heads that share their values.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
 
-from instrlens.engine import ABSENT, Constant, Edit, Edits, Place, Scores, SpanRows
+from instrlens.engine import ABSENT, Constant, Edits, Place, Scores, SpanRows
 from instrlens.errors import InputError, check_finite
-from instrlens.models import Adapter, Site
+from instrlens.models import Adapter
 from instrlens.prompts import SpanMask, prompt_tokens
 from instrlens.steering.attention_method import HeadMethod, span_masks
+from instrlens.steering.method import SpansByRow
 
 CONFLICT_SCALE = 0.25
 
@@ -69,7 +70,7 @@ class VSteer(HeadMethod):
     def _span_names(self) -> tuple[str, ...]:
         return (self.span,) if self.conflict is None else (self.span, self.conflict)
 
-    def _edits(self, model: Adapter, rows: Sequence[Mapping[str, SpanMask]]) -> Edits:
+    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
         privileged = span_masks(rows, self.span)
         for row, mask in enumerate(privileged):
             ids = prompt_tokens(mask) or ()
@@ -85,11 +86,9 @@ class VSteer(HeadMethod):
         unsteered = SpanRows([~SpanMask.from_indices([-1], mask.length) for mask in privileged])
         heads = self._heads_by_layer(model)
         edits = {on: _ScaledWeights(scaled, unsteered, Constant(torch.tensor(on))) for on in heads.values()}
-        table: dict[tuple[Site, int], tuple[Edit, ...]] = {
-            ("pattern", layer): (edits[on],) for layer, on in heads.items()
-        }
         spans = (*(keys for keys, _ in scaled), unsteered)
-        return Edits(table, spans).only_on([mask is not ABSENT for mask in privileged])
+        on_all = Edits({("pattern", layer): (edits[on],) for layer, on in heads.items()}, spans)
+        return on_all.only_on([mask is not ABSENT for mask in privileged])
 
 
 @dataclass(frozen=True, eq=False)
