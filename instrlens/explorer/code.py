@@ -63,14 +63,12 @@ def code_for(scene: Scene, choices: Choices, namespace: dict[str, Any] | None, *
 def _name_in(namespace: dict[str, Any], value: Any, role: str) -> str:
     """The notebook's name for a value. One that has none is given one."""
     # The code itself assigns these, so on a second run they would hold something else.
-    names = [
-        name for name, found in list(namespace.items()) if found is value and name not in ("prompt", "steer")
-    ]
-    if name := next((name for name in names if not name.startswith("_")), None):
-        return name
-    name = next(
-        name for name in (f"explored_{role}_{number}" for number in count(1)) if name not in namespace
-    )
+    assigned = ("prompt", "steer")
+    for name, found in list(namespace.items()):
+        if found is value and name not in assigned and not name.startswith("_"):
+            return name
+    numbered = (f"explored_{role}_{number}" for number in count(1))
+    name = next(name for name in numbered if name not in namespace)
     namespace[name] = value
     return name
 

@@ -45,17 +45,13 @@ def finding_of(base: str, source: str, layers: Sequence[str], change: str) -> st
         return f"The reply doesn't keep the rule to begin with ({base}), so the layers can't show where it is read."
     if source != FAILS:
         return f"With the rule {change} the reply doesn't fail ({source}), so the layers can't show where it is read."
-    runs = [
-        list(run)
-        for is_lost, run in groupby(range(len(layers)), key=lambda at: layers[at] == FAILS)
-        if is_lost
-    ]
+    by_verdict = groupby(range(len(layers)), key=layers.__getitem__)
+    runs = [list(run) for verdict, run in by_verdict if verdict == FAILS]
     if not runs:
         return f"At no layer does the reply break the rule when that is {change}."
     places = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
-    found = (
-        f"The reply breaks the rule if that is {change} at layer{'' if places.isdigit() else 's'} {places}."
-    )
+    noun = "layer" if places.isdigit() else "layers"
+    found = f"The reply breaks the rule if that is {change} at {noun} {places}."
     later = layers[runs[-1][-1] + 1 :]
     if later and set(later) == {PASSES}:
         found += f" By layer {len(layers) - len(later)} the model has read the rule, and no longer needs it."

@@ -77,14 +77,14 @@ def explore(
     if check is not None:
         Scorer.of(check)
         prompt = prompt if isinstance(prompt, ContrastPair) else _against_no_rule(prompt)
-    if align is not None and not isinstance(prompt, ContrastPair):
+    if isinstance(prompt, ContrastPair):
+        encoded = encoder(prompt.base)
+        ready = aligned(encoder, prompt, align, judged=check is not None)
+    elif align is None:
+        encoded = encoder(prompt)
+        ready = None
+    else:
         raise InputError("align applies to a contrast pair. Leave it out for one prompt.")
-    encoded = encoder(prompt.base if isinstance(prompt, ContrastPair) else prompt)
-    ready = (
-        aligned(encoder, prompt, align, judged=check is not None)
-        if isinstance(prompt, ContrastPair)
-        else None
-    )
     pair, rule = (ready, None) if check is None else (None, ready)
     check_fits(len(encoded.tokens), lens.n_ctx, new=shown)
 

@@ -89,13 +89,8 @@ def _by_layer(layers: Mapping[str, Any], chosen: int) -> str:
         rows.append((tinted(place, colour(3)) if chosen in (first, *rest) else place, *reply.values()))
     source = folded(f"The prompt {layers['source_title'].lower()}", _paragraph(layers["source_prompt"]))
     table = text_table(("", "reply", "verdict"), rows)
-    return (
-        _heading(layers["title"])
-        + _paragraph(layers["finding"])
-        + table
-        + _paragraph(layers["check"])
-        + source
-    )
+    opening = _heading(layers["title"]) + _paragraph(layers["finding"])
+    return opening + table + _paragraph(layers["check"]) + source
 
 
 def _heading(text: str) -> str:
@@ -131,13 +126,10 @@ def _map(rows: Mapping[str, Sequence[float | None]], picked: Sequence[tuple[int,
     depth = len(next(iter(rows.values())))
     lines = ["<th>layer</th>" + "".join(f'<th style="padding:0 2px">{layer}</th>' for layer in range(depth))]
     for row, (label, values) in enumerate(rows.items()):
-        frames = [
-            f";border:3px solid {colour(3)}" if (row, layer) in picked else "" for layer in range(depth)
-        ]
-        cells = [
-            f'<td style="{_tint(value or 0)}{frame}"></td>'
-            for value, frame in zip(values, frames, strict=True)
-        ]
+        cells = []
+        for layer, value in enumerate(values):
+            frame = f";border:3px solid {colour(3)}" if (row, layer) in picked else ""
+            cells.append(f'<td style="{_tint(value or 0)}{frame}"></td>')
         shown = escape(label.replace("\n", "↵"))
         lines.append(f'<th style="padding:0 .5em;white-space:pre">{shown}</th>{"".join(cells)}')
     body = "".join(f'<tr style="background:none">{line}</tr>' for line in lines)

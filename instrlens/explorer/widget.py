@@ -131,9 +131,8 @@ class Explorer(anywidget.AnyWidget):
             futures.wait([self._job])
 
     def _resume(self, _result: object = None) -> None:
-        if (
-            self._is_paused or self.code != self._shown_code
-        ):  # The cell may have given a name to something else.
+        # The cell may have given a name to something else.
+        if self._is_paused or self.code != self._shown_code:
             self._start(self._chosen, is_new_method=False)
 
     def _on_choices(self, change: Any) -> None:
@@ -143,14 +142,12 @@ class Explorer(anywidget.AnyWidget):
             return
         if new.loads != old.loads and (refusal := self._refusal(new)):
             # The method in use stays, and so does its reply.
-            self._start(
-                replace(old, revision=new.revision, loads=new.loads), is_new_method=False, refusal=refusal
-            )
+            kept = replace(old, revision=new.revision, loads=new.loads)
+            self._start(kept, is_new_method=False, refusal=refusal)
             self._choices = asdict(self._chosen)
             return
-        self._start(
-            new, is_new_method=replace(old, cell=new.cell, layer=new.layer, revision=new.revision) != new
-        )
+        is_new_method = replace(old, cell=new.cell, layer=new.layer, revision=new.revision) != new
+        self._start(new, is_new_method=is_new_method)
 
     def _refusal(self, choices: Choices) -> str:
         """Why the file that was just asked for can't be used. One that only lacks marked tokens can."""

@@ -102,15 +102,10 @@ class Work:
 
     def _answer(self) -> None:
         """Write the missing replies, a token of each in turn."""
-        drafts = {
-            name: Draft(self.prompt, self.scene.shown_tokens)
-            for name in self._columns
-            if name not in self.answers
-        }
+        missing = {name: method for name, method in self._columns.items() if name not in self.answers}
+        drafts = {name: Draft(self.prompt, self.scene.shown_tokens) for name in missing}
         with running(self.scene.lens) as engine:
-            writers = [
-                write(engine, [draft], Decoding.of(self._columns[name])) for name, draft in drafts.items()
-            ]
+            writers = [write(engine, [drafts[name]], Decoding.of(method)) for name, method in missing.items()]
             for _ in zip_longest(*writers):
                 self.answers |= {name: draft.answer for name, draft in drafts.items() if draft.answer}
                 self._show_replies(drafts)

@@ -64,11 +64,7 @@ def failure_curve(
     low, high = np.percentile(resampled, [2.5, 97.5], axis=0) if variance else wilson(scores.sum(0), units)
     # A resample that never crosses stays in, as infinity: dropping it would make the interval too narrow.
     crossings = np.apply_along_axis(crossing, -1, resampled)
-    ends = np.stack(
-        [
-            np.apply_along_axis(crossing, -1, value),
-            np.percentile(crossings, 2.5, axis=0, method="lower"),
-            np.percentile(crossings, 97.5, axis=0, method="higher"),
-        ]
-    )
+    earliest = np.percentile(crossings, 2.5, axis=0, method="lower")
+    latest = np.percentile(crossings, 97.5, axis=0, method="higher")
+    ends = np.stack([np.apply_along_axis(crossing, -1, value), earliest, latest])
     return FailureCurve(value, low, high, *np.where(np.isinf(ends), np.nan, ends))

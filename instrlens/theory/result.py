@@ -1,7 +1,7 @@
 """What `run_theory` returns, and its figure."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -55,22 +55,20 @@ class TheoryResult(Result):
     def to_frame(self) -> pd.DataFrame:
         """One row for each failure and bias. `repetitions` is NaN where `reached` is False."""
         clean_low, clean_high = wilson(np.rint(self.clean_accuracy * self.samples), self.samples)
-        frames = [
-            pd.DataFrame(
-                {
-                    "failure": failure,
-                    "bias": self.biases,
-                    "repetitions": curve.repetitions,
-                    "low": curve.repetitions_low,
-                    "high": curve.repetitions_high,
-                    "reached": ~np.isnan(curve.repetitions),
-                    "clean_accuracy": self.clean_accuracy,
-                    "clean_low": clean_low,
-                    "clean_high": clean_high,
-                }
-            )
-            for failure, curve in self.curves.items()
-        ]
+        frames = []
+        for failure, curve in self.curves.items():
+            columns = {
+                "failure": failure,
+                "bias": self.biases,
+                "repetitions": curve.repetitions,
+                "low": curve.repetitions_low,
+                "high": curve.repetitions_high,
+                "reached": ~np.isnan(curve.repetitions),
+                "clean_accuracy": self.clean_accuracy,
+                "clean_low": clean_low,
+                "clean_high": clean_high,
+            }
+            frames.append(pd.DataFrame(columns))
         return pd.concat(frames, ignore_index=True)
 
     def growth(self) -> pd.DataFrame:
@@ -97,19 +95,13 @@ class TheoryResult(Result):
         _add_growth(figure, self)
         _add_costs(figure, self)
         training = self.training
+        between_rows = {"x": 0.5, "xanchor": "center", "yref": "paper", "y": 0.52, "yanchor": "top"}
         return styled(
             figure,
             f"Boosting a learned reasoner (n = {training.n}, width {training.width}), with 95% intervals",
             height=800,
             margin={"b": 160},
-            legend={
-                "orientation": "h",
-                "x": 0.5,
-                "xanchor": "center",
-                "yref": "paper",
-                "y": 0.52,
-                "yanchor": "top",
-            },
+            legend={"orientation": "h", **between_rows},
             legend2={"x": 0, "y": -0.1, "yanchor": "top", "tracegroupgap": 0},
             legend3={"x": 0.72, "y": -0.1, "xanchor": "left", "yanchor": "top", "tracegroupgap": 0},
         )
@@ -165,28 +157,15 @@ def _add_curves(figure: Figure, result: TheoryResult) -> None:
         axes = "repetitions", "variance" if failure == "state_coercion" else "failure rate"
         for index, bias in enumerate(result.biases):
             band = (curve.low[index], curve.high[index])
-            name = f"B = {bias:g}"
-            values = curve.value[index]
-            add_band_line(
-                figure,
-                result.tried,
-                values,
-                band,
-                name=name,
-                index=index,
-                axes=axes,
-                legend=col == 1,
-                row=1,
-                col=col,
-            )
+            look: dict[str, Any] = {"name": f"B = {bias:g}", "index": index, "axes": axes, "legend": col == 1}
+            add_band_line(figure, result.tried, curve.value[index], band, **look, row=1, col=col)
         figure.update_xaxes(title="Repetitions", type="log", tickvals=ticks.tolist(), row=1, col=col)
         if failure == "state_coercion":
             figure.update_yaxes(title="Variance of the output", rangemode="tozero", row=1, col=col)
         else:
             figure.update_yaxes(title="Failure rate", range=[-0.03, 1.03], row=1, col=col)
-            figure.add_hline(
-                y=0.5, **named(figure, "half fail", line={"dash": "dot", "width": 1}), row=1, col=col
-            )
+            half = named(figure, "half fail", line={"dash": "dot", "width": 1})
+            figure.add_hline(y=0.5, **half, row=1, col=col)
 
 
 def _add_growth(figure: Figure, result: TheoryResult) -> None:
@@ -220,26 +199,11 @@ def _add_costs(figure: Figure, result: TheoryResult) -> None:
         ("Hand-built", focus.biases, focus.hand_built, 5, 3),
     ):
         band = wilson(np.rint(rate * result.samples), result.samples)
-        add_band_line(
-            figure,
-            biases,
-            rate,
-            band,
-            name=name,
-            index=index,
-            axes=("B", "rate"),
-            row=2,
-            col=col,
-        )
-    for col in (2, 3):
-        figure.update_traces(legend="legend3", row=2, col=col)
-    figure.add_vline(
-        x=focus.limit,
-        **named(figure, "hand-built limit", line={"dash": "dot", "width": 1, "color": MARK}),
-        row=2,
-        col=3,
-    )
+        add_band_line(figure, biases, rate, band, name=name, index=index, axes=("B", "rate"), row=2, col=col)
+    limit = named(figure, "hand-built limit", line={"dash": "dot", "width": 1, "color": MARK})
+    figure.add_vline(x=focus.limit, **limit, row=2, col=3)
     for col, title in ((2, "All three states right"), (3, "A context rule fires")):
+        figure.update_traces(legend="legend3", row=2, col=col)
         figure.update_xaxes(title="B", row=2, col=col)
         figure.update_yaxes(title=title, range=[-0.03, 1.03], row=2, col=col)
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import hashlib
-import json
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from instrlens.errors import InputError, ModelError, check_count, check_positive, warn
-from instrlens.results import cache_folder, check_writable, progress_bar, write_atomic
+from instrlens.results import cache_folder, check_writable, digest, progress_bar, write_atomic
 from instrlens.theory.learned import LearnedReasoner
 from instrlens.theory.problems import CLEAN_STATES, NAMES, sample_problems
 
@@ -80,14 +79,15 @@ def train_reasoner(
     if not isinstance(training, Training):
         raise InputError(f"training must be a Training, such as Training(n=16, width=32), not {training!r}.")
     check_count("seed", seed, minimum=0)
-    path = cache_path(training, int(seed))
+    seed = int(seed)
+    path = cache_path(training, seed)
     # Notebooks often switch gradients off for the whole process.
     with torch.inference_mode(False), torch.enable_grad(), on_cpu():
-        model = LearnedReasoner(training.n, training.width, seed=int(seed))
+        model = LearnedReasoner(training.n, training.width, seed=seed)
         if not (cache and _load(model, path)):
             if cache:
                 _check_cache(path)
-            _fit(model, training, int(seed), progress)
+            _fit(model, training, seed, progress)
             if cache:
                 write_atomic(path, _serialise(model, path))
     return model.requires_grad_(False).eval()
@@ -101,9 +101,8 @@ def on_cpu() -> contextlib.AbstractContextManager[object]:
 def cache_path(training: Training, seed: int) -> Path:
     """Where these weights are kept. The libraries are in the key because their random streams may change."""
     libraries = {"torch": torch.__version__, "numpy": np.__version__}
-    key = json.dumps(dataclasses.asdict(training) | libraries | {"seed": seed}, sort_keys=True)
-    name = f"v{CACHE_VERSION}-n{training.n}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.safetensors"
-    return cache_folder() / "reasoners" / name
+    key = digest(dataclasses.asdict(training) | libraries | {"seed": seed})
+    return cache_folder() / "reasoners" / f"v{CACHE_VERSION}-n{training.n}-{key[:16]}.safetensors"
 
 
 def _fit(model: LearnedReasoner, training: Training, seed: int, progress: bool) -> None:
@@ -136,8 +135,8 @@ def _check_cache(path: Path) -> None:
 
 def _checksum(weights: dict[str, Float[Tensor, "..."]], path: Path) -> UInt8[Tensor, "32"]:
     """Safetensors doesn't notice a changed value, nor a file that was given another's name."""
-    digest = hashlib.sha256(path.name.encode() + safetensors.torch.save(weights)).digest()
-    return torch.tensor(list(digest), dtype=torch.uint8)
+    checksum = hashlib.sha256(path.name.encode() + safetensors.torch.save(weights)).digest()
+    return torch.tensor(list(checksum), dtype=torch.uint8)
 
 
 def _serialise(model: LearnedReasoner, path: Path) -> bytes:
