@@ -89,22 +89,17 @@ class Result(ABC):
         Examples:
             >>> result.save_html("onset.html")
         """
-        parts = [page_head(self._page_title()), self._summary_html(), self._details_html()]
-        parts += [
-            figure_html(self.plot(), "figure"),
-            self._appendix_html(is_whole=True),
-            self._table_html(max_rows=None),
-        ]
-        write_atomic(path, f"{''.join(parts)}</body></html>".encode(errors="backslashreplace"))
+        opening = page_head(self._page_title()) + self._summary_html() + self._details_html()
+        figure = figure_html(self.plot(), "figure")
+        tables = self._appendix_html(is_whole=True) + self._table_html(max_rows=None)
+        write_atomic(path, f"{opening}{figure}{tables}</body></html>".encode(errors="backslashreplace"))
 
     def _page_title(self) -> str:
         """The kind of result, its models and its data, as in "Onset: SmolLM2-135M-Instruct on key_value"."""
         kind = self.format.partition(".")[2].replace("_", " ").capitalize()
-        parts = list(_parts(self))
         models = " and ".join(dict.fromkeys(short_name(found.model) for found in _provenances(self)))
-        data = " and ".join(
-            dict.fromkeys(filter(None, (part._data_name() for part in parts if isinstance(part, Result))))
-        )
+        names = [part._data_name() for part in _parts(self) if isinstance(part, Result)]
+        data = " and ".join(dict.fromkeys(filter(None, names)))
         return kind + (f": {models}" if models else "") + (f" on {data}" if data else "")
 
     def _data_name(self) -> str:
@@ -130,12 +125,10 @@ class Result(ABC):
         table = re.sub(r">\s+<(?=/?t)", "><", table)  # Half of pandas's markup is indentation.
         if max_rows is None:
             return f'<div style="overflow:auto;white-space:nowrap">{table}</div>'
-        note = (
-            f"<small>{max_rows} of {len(frame)} rows. .to_frame() has all.</small>"
-            if len(frame) > max_rows
-            else ""
-        )
-        return f'<div style="overflow:auto;white-space:nowrap;max-height:40em">{table}</div>{note}'
+        shown = f'<div style="overflow:auto;white-space:nowrap;max-height:40em">{table}</div>'
+        if len(frame) > max_rows:
+            shown += f"<small>{max_rows} of {len(frame)} rows. .to_frame() has all.</small>"
+        return shown
 
     def _appendix_html(self, *, is_whole: bool) -> str:
         """What a page shows beside the table. A notebook's display need not be whole."""

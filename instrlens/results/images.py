@@ -51,9 +51,8 @@ def save_figure(
     check_writable(path)
     if size == "column" and count_panels(figure)[0] > 1:
         raise InputError(f"{count_panels(figure)[0]} panels don't fit across a column. Pass size='page'.")
-    write_images(
-        {Path(path): _for_paper(figure, WIDTHS[size], title)}, Path(path).suffix[1:].lower(), scale=4
-    )
+    file = Path(path)
+    write_images({file: _for_paper(figure, WIDTHS[size], title)}, file.suffix[1:].lower(), scale=4)
 
 
 def check_images(format: str) -> None:
@@ -143,21 +142,14 @@ def _for_paper(original: Figure, width: int, has_title: bool) -> Figure:
     panel_height = max(130 if down > 1 else 150, (FONT + 1) * ticks)
     height = top + down * (panel_height + 40) + (down - 1) * LINE * (heading_lines + 1)
     legend_lines = _legend_lines(figure, width)
+    # Plotly anchors several lines by the first one's baseline.
+    place = {"x": 0.5, "y": 1, "yanchor": "top", "pad_t": LINE if len(lines) > 1 else 5}
     figure.update_layout(
         width=width,
         height=height + 20 * legend_lines,
         font={"size": FONT, "family": "Arial, Helvetica, sans-serif", "color": "black"},
         margin={"l": 4, "r": 8, "t": top, "b": 38 + 20 * legend_lines},
-        title={
-            "text": "<br>".join(lines),
-            "font_size": FONT,
-            "x": 0.5,
-            "y": 1,
-            "yanchor": "top",
-            "pad_t": LINE
-            if len(lines) > 1
-            else 5,  # Plotly anchors several lines by the first one's baseline.
-        },
+        title={"text": "<br>".join(lines), "font_size": FONT, **place},
         legend={"orientation": "h", "title": None, "xref": "container", "x": 0.5, "xanchor": "center"}
         | {"yref": "container", "y": 0, "yanchor": "bottom", "tracegroupgap": 0},
     )

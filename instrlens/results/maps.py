@@ -22,13 +22,11 @@ def token_labels(tokens: Sequence[str]) -> list[str]:
 
 
 def _down(count: int, labels: Sequence[str] | None) -> dict[str, Any]:
+    axis = {"range": (count - 0.5, -0.5), "showgrid": False, "zeroline": False, "tickfont_size": 10}
+    if labels is None:
+        return axis
     # Rows are numbers with labels on top, so that repeated tokens don't merge.
-    ticks = (
-        {}
-        if labels is None
-        else {"tickvals": list(range(count)), "ticktext": [plain(text) for text in labels]}
-    )
-    return {"range": (count - 0.5, -0.5), "showgrid": False, "zeroline": False, "tickfont_size": 10, **ticks}
+    return axis | {"tickvals": list(range(count)), "ticktext": [plain(text) for text in labels]}
 
 
 def _height(count: int) -> int:
@@ -75,16 +73,8 @@ def map_figure(
     )
     xaxis = {"title": "layer", "showgrid": False, "zeroline": False, "dtick": 1 if len(values) < 8 else None}
     yaxis = _down(values.shape[1], labels) | {"title": rows}
-    figure = styled(
-        go.Figure(heatmap),
-        title,
-        subtitle,
-        xaxis=xaxis,
-        yaxis=yaxis,
-        height=_height(values.shape[1]),
-        plot_bgcolor="#ddd",
-    )
-    return mark_kinds(figure, kinds)
+    layout = {"xaxis": xaxis, "yaxis": yaxis, "height": _height(values.shape[1]), "plot_bgcolor": "#ddd"}
+    return mark_kinds(styled(go.Figure(heatmap), title, subtitle, **layout), kinds)
 
 
 def add_rings(
@@ -92,12 +82,10 @@ def add_rings(
 ) -> go.Figure:
     """Mark the cells that were measured exactly, each with a note to hover over."""
     ring = {"symbol": "circle-open", "size": 9, "color": "#E69F00", "line_width": 2}
-    x = np.asarray(layers).tolist()
-    y = np.asarray(rows).tolist()
     hover = hover_text(_EXACT, "layer: %{x:d}", "%{hovertext}")
     figure.add_scatter(
-        x=x,
-        y=y,
+        x=np.asarray(layers).tolist(),
+        y=np.asarray(rows).tolist(),
         mode="markers",
         marker=ring,
         hovertext=notes,
@@ -122,38 +110,24 @@ def attention_figure(
         measure = "attention" if column == 1 else "change in attention"
         hover = hover_text(name, "layer: %{x}", "token: %{y}", f"{measure}: %{{z:.3~g}}")
         axis = "coloraxis" if column == 1 else "coloraxis2"
-        figure.add_trace(
-            go.Heatmap(z=values.T.tolist(), x=list(layers), coloraxis=axis, hovertemplate=hover),
-            row=1,
-            col=column,
-        )
+        heatmap = go.Heatmap(z=values.T.tolist(), x=list(layers), coloraxis=axis, hovertemplate=hover)
+        figure.add_trace(heatmap, row=1, col=column)
     edges = {at - 0.5 for at in marked} ^ {at + 0.5 for at in marked}
     dashes = {"dash": "dash", "width": 1, "color": "#333"}
     for edge, column in product(sorted(edges), range(1, len(titles) + 1)):
         figure.add_hline(edge, **named(figure, "edge of the instruction", line=dashes), row=1, col=column)
     # A few sink tokens take most attention; scaling to them would leave every other cell white.
-    top, reach = (
-        max(float(np.quantile(np.abs(v), 0.95)), 1e-6) for v in (base, np.stack([*changes.values()]))
-    )
-    bar = {"len": 0.45, "thickness": 14}
-    figure.update_annotations(font_size=12).update_xaxes(title="layer").update_yaxes(
-        **_down(len(labels), labels)
-    )
+    top = max(float(np.quantile(np.abs(base), 0.95)), 1e-6)
+    reach = max(float(np.quantile(np.abs([*changes.values()]), 0.95)), 1e-6)
+    upper_bar = {"len": 0.45, "thickness": 14, "y": 0.77, "title": "attention"}
+    lower_bar = upper_bar | {"y": 0.25, "title": "Δ"}
+    figure.update_annotations(font_size=12).update_xaxes(title="layer")
+    figure.update_yaxes(**_down(len(labels), labels))
     return styled(
         figure,
         "The last token's attention, mean of heads",
         "The colours end at the 95th percentile.",
         height=_height(len(labels)),
-        coloraxis={
-            "colorscale": "Greys",
-            "cmin": 0,
-            "cmax": top,
-            "colorbar": bar | {"y": 0.77, "title": "attention"},
-        },
-        coloraxis2={
-            "colorscale": "RdBu",
-            "cmin": -reach,
-            "cmax": reach,
-            "colorbar": bar | {"y": 0.25, "title": "Δ"},
-        },
+        coloraxis={"colorscale": "Greys", "cmin": 0, "cmax": top, "colorbar": upper_bar},
+        coloraxis2={"colorscale": "RdBu", "cmin": -reach, "cmax": reach, "colorbar": lower_bar},
     )

@@ -90,9 +90,8 @@ def add_title(figure: go.Figure, title: str | None, subtitle: str = "") -> go.Fi
 
 
 def _in_lines(text: str, letters: int) -> str:
-    return SOFT_BREAK.join(
-        map(plain, textwrap.wrap(text.replace("\n", "↵"), letters, break_on_hyphens=False))
-    )
+    lines = textwrap.wrap(text.replace("\n", "↵"), letters, break_on_hyphens=False)
+    return SOFT_BREAK.join(map(plain, lines))
 
 
 def _count_lines(text: str | None) -> int:

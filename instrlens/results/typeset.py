@@ -13,6 +13,7 @@ from instrlens.errors import InputError, check_count
 from instrlens.results.files import write_atomic
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_FIGURE = re.compile(r"-?([\d.]+(e-\d+)?|inf)")
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     # After the end of a row, these would be read as its options.
@@ -65,7 +66,7 @@ def to_latex(table: HasTable | pd.DataFrame, *, digits: int = 3) -> str:
     rows, are_numbers = _cells(table, digits)
 
     def cell(text: str, is_number: bool) -> str:
-        if is_number and _is_figure(text):
+        if is_number and _FIGURE.fullmatch(text):
             return text.replace("-", "$-$")
         # TeX would join -- into a dash, and ,, into a quotation mark.
         return re.sub(r"(?<=[-,])(?=[-,])", "{}", text.translate(_LATEX))
@@ -158,7 +159,3 @@ def _visible(text: str) -> str:
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: f"\\x{ord(control[0]):02x}", text)
     # Both formats would drop these spaces, and the token " the" is not "the".
     return re.sub(r"^ +| +$| {2,}", lambda spaces: "␣" * len(spaces[0]), text)
-
-
-def _is_figure(text: str) -> bool:
-    return re.fullmatch(r"-?([\d.]+(e-\d+)?|inf)", text) is not None
