@@ -12,8 +12,7 @@ from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import PromptLike, as_prompt_list, describe
 from instrlens.results import as_text, text_table, visible
 from instrlens.steering.decoding import Decoding
-from instrlens.steering.generated import Generation
-from instrlens.steering.generation import generate
+from instrlens.steering.generation import Generation, generate
 from instrlens.steering.method import Method
 from instrlens.steering.reading import encode_all
 
@@ -65,12 +64,11 @@ class SideBySide:
         return as_text(text_table(["prompt", *self.answers], self._rows()))
 
     def __repr__(self) -> str:
-        return "\n\n".join(
-            "\n".join(
-                [prompt, *(f"  {label}: {text}" for label, text in zip(self.answers, texts, strict=True))]
-            )
-            for prompt, *texts in self._rows()
-        )
+        blocks = []
+        for prompt, *texts in self._rows():
+            lines = [f"  {label}: {text}" for label, text in zip(self.answers, texts, strict=True)]
+            blocks.append("\n".join([prompt, *lines]))
+        return "\n\n".join(blocks)
 
 
 def _shown(answer: Generation) -> str:

@@ -5,42 +5,27 @@ import os
 from dataclasses import replace
 from typing import Any
 
-import safetensors
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from instrlens.errors import InputError
 from instrlens.results import from_saved
 from instrlens.steering.attention import PASTA, InstABoost, SpotLight
+from instrlens.steering.decoding import Gated, Guidance
 from instrlens.steering.fit_report import FitReport
 from instrlens.steering.fitted import FittedMethod
-from instrlens.steering.gate import Gated
-from instrlens.steering.guidance import Guidance
 from instrlens.steering.head_boost import HeadBoost
 from instrlens.steering.kv_boost import KVBoost
-from instrlens.steering.latent import LATENT_METHODS, LatentMethod
+from instrlens.steering.latent import LATENT_METHODS, LatentMethod, TaskVector
 from instrlens.steering.method import Method, parts_of
 from instrlens.steering.saving import LATENT, Recipe, read_file
-from instrlens.steering.task_vector import TaskVector
 from instrlens.steering.vsteer import VSteer
 
+_ON_ATTENTION = (InstABoost, SpotLight, PASTA, VSteer, HeadBoost, KVBoost)
+_ON_RESIDUALS = (LatentMethod, TaskVector, *LATENT_METHODS)
 # A recipe names a key of this table, so following one can't run other code.
-BUILT_IN: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        InstABoost,
-        SpotLight,
-        PASTA,
-        VSteer,
-        HeadBoost,
-        KVBoost,
-        Guidance,
-        Gated,
-        LatentMethod,
-        TaskVector,
-        *LATENT_METHODS,
-    )
-}
+BUILT_IN: dict[str, Any] = {kind.__name__: kind for kind in (*_ON_ATTENTION, *_ON_RESIDUALS, Guidance, Gated)}
 
 
 def tensor_field(name: str) -> str | None:
@@ -91,14 +76,7 @@ def load_method(path: str | os.PathLike[str]) -> Method:
             recipe = _read_recipe(header, tensors)
             if all(part["class"] in BUILT_IN for part in recipe):
                 return from_recipe(recipe)
-    except (
-        OSError,
-        LookupError,
-        TypeError,
-        ValueError,
-        RecursionError,
-        safetensors.SafetensorError,
-    ) as error:
+    except (OSError, LookupError, TypeError, ValueError, RecursionError, SafetensorError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"Can't open {path} ({reason}). Give a file from a method's save().") from error
     kind = f"{header['format']} version {header['format_version']}"
