@@ -8,19 +8,23 @@ from typing import Any
 from instrlens.engine import Model, Steering, running
 from instrlens.prompts import Encoded
 from instrlens.scoring.examples import Example
-from instrlens.scoring.scorer import Reply, Score, Scorer
+from instrlens.scoring.scorer import FAILS, NOT_APPLICABLE, PASSES, Reply, Score, Scorer
 from instrlens.scoring.trials import ScoredReply, Trial
-from instrlens.scoring.verdicts import FAILS, NOT_APPLICABLE, PASSES
 from instrlens.steering import generate
 
 Remember = Callable[[Callable[[], Any]], Any]
 """Gives what a function gives, perhaps from an earlier run. That is a plain JSON value."""
 
 
-def evaluate(
+def evaluate(model: Model, prompts: Sequence[Encoded], scorer: Scorer, **options: Any) -> Trial:
+    """`evaluate_rules` under one scorer."""
+    return evaluate_rules(model, prompts, [scorer], **options)[0]
+
+
+def evaluate_rules(
     model: Model,
     prompts: Sequence[Encoded],
-    scorer: Scorer,
+    scorers: Sequence[Scorer],
     *,
     examples: Sequence[Example] = (),
     max_new_tokens: int | None = None,
@@ -29,14 +33,14 @@ def evaluate(
     steer: Steering | None = None,
     fast: bool = True,
     **options: Any,
-) -> Trial:
-    """Write a greedy reply to each prompt, and score it.
+) -> list[Trial]:
+    """Write a greedy reply to each prompt, and give a trial of those replies under each scorer.
 
     Args:
         model: The model that answers.
         prompts: What it reads.
-        scorer: Gives each reply's verdict.
-        examples: The example behind each prompt, if the scorer is a task's.
+        scorers: Each gives every reply a verdict.
+        examples: The example behind each prompt, if a scorer is a task's.
         max_new_tokens: Judge only so many tokens of each reply. None reads replies to their end.
         sound: Whether a reply that is unsound fails. If not, the scorer's own value counts.
         remember: Keeps the replies between runs.
@@ -59,46 +63,33 @@ def evaluate(
     for at, (prompt, (text, stop_reason, _)) in enumerate(zip(prompts, written, strict=True)):
         reply = Reply.to(prompt, text, stop_reason, max_new_tokens)
         replies.append(replace(reply, example=examples[at]) if examples else reply)
-    scores = scorer.score(replies, asks_unsound=True)
-    scored = [
-        ScoredReply(
-            request=reply.example.transcript if examples else prompt.text,
-            kind=reply.example.kind if examples else "",
-            text=text,
-            stop_reason=stop_reason,
-            success=_success(score, sound),
-            fluency=None,
-            relevance=None,
-            unparsed=_unparsed(score),
-            instruction=reply.example.instruction if examples else "",
-            prompt_tokens=len(prompt.tokens),
-            new_tokens=size,
-            flags=score.flags,
-            raw_success=_success(score, sound=False),
-            verdict=score.verdict,
-        )
-        for prompt, reply, score, (text, stop_reason, size) in zip(
-            prompts, replies, scores, written, strict=True
-        )
-    ]
-    return Trial(
-        task="", method="", split="", setting="", strength=None, layer=None, replies=scored, seconds=seconds
-    )
 
+    def trial(scorer: Scorer) -> Trial:
+        scores = scorer.score(replies, asks_unsound=True)
+        scored = [
+            ScoredReply(
+                request=reply.example.transcript if examples else prompt.text,
+                kind=reply.example.kind if examples else "",
+                text=text,
+                stop_reason=stop_reason,
+                success=_success(score, sound),
+                fluency=None,
+                relevance=None,
+                unparsed=_unparsed(score),
+                instruction=reply.example.instruction if examples else "",
+                prompt_tokens=len(prompt.tokens),
+                new_tokens=size,
+                flags=score.flags,
+                raw_success=_success(score, sound=False),
+                verdict=score.verdict,
+            )
+            for prompt, reply, score, (text, stop_reason, size) in zip(
+                prompts, replies, scores, written, strict=True
+            )
+        ]
+        return Trial("", "", "", "", strength=None, layer=None, replies=scored, seconds=seconds)
 
-def evaluate_rules(
-    model: Model, prompts: Sequence[Encoded], scorers: Sequence[Scorer], **options: Any
-) -> list[Trial]:
-    """`evaluate` under each of several scorers, which all judge the same replies."""
-    remember: Remember = options.pop("remember", lambda write: write())
-    written: list[Any] = []
-
-    def once(write: Callable[[], Any]) -> Any:
-        if not written:
-            written.append(remember(write))
-        return written[0]
-
-    return [evaluate(model, prompts, scorer, remember=once, **options) for scorer in scorers]
+    return list(map(trial, scorers))
 
 
 def _success(score: Score, sound: bool) -> float | None:

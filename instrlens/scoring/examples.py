@@ -110,12 +110,9 @@ def _checked_history(history: Any) -> History:
     chat = Chat([*history, {"role": "user", "content": "The request."}], instruction="")
     *turns, _ = to_turns(chat)
     check_roles(chat)
-    for at, turn in enumerate(turns):
-        if at and turn.role in SYSTEM_ROLES:
-            raise InputError(
-                "A history has a system turn after its first message. Move its text to the start."
-            )
-    return tuple({"role": turn.role, "content": turn.text, **turn.extra} for turn in turns)
+    if any(turn.role in SYSTEM_ROLES for turn in turns[1:]):
+        raise InputError("A history has a system turn after its first message. Move its text to the start.")
+    return tuple(turn.message for turn in turns)
 
 
 def system_text(history: History) -> str:

@@ -15,9 +15,8 @@ import numpy as np
 from jaxtyping import Bool
 
 from instrlens.prompts import Encoded
-from instrlens.scoring.scorer import Reply, Scorer
+from instrlens.scoring.scorer import FAILS, NOT_APPLICABLE, PASSES, Reply, Scorer
 from instrlens.scoring.trials import ScoredReply
-from instrlens.scoring.verdicts import FAILS, NOT_APPLICABLE, PASSES
 
 PROBES = 8  # Replies by which a rule is tested.
 EDGE = 80  # Characters of a reply's start, and of its end, that may be the rule's own.
@@ -38,9 +37,8 @@ def exemptions(
     prompts: Sequence[Encoded], scorers: Sequence[Scorer], by_rule: Sequence[Sequence[Pair]]
 ) -> Exemptions:
     """What any of some rules asks for. It asks nothing of a reply that keeps it already."""
-    return Exemptions(
-        *np.any([_asked(prompts, *both) for both in zip(scorers, by_rule, strict=True)], axis=0)
-    )
+    asked = [_asked(prompts, scorer, pairs) for scorer, pairs in zip(scorers, by_rule, strict=True)]
+    return Exemptions(*np.any(asked, axis=0))
 
 
 def _asked(prompts: Sequence[Encoded], scorer: Scorer, pairs: Sequence[Pair]) -> Exemptions:

@@ -13,9 +13,8 @@ from instrlens.prompts import Encoded
 from instrlens.scoring.examples import Example
 from instrlens.scoring.exemptions import Pair, exemptions
 from instrlens.scoring.questions import ENGLISH, find_answer
-from instrlens.scoring.scorer import Scorer
+from instrlens.scoring.scorer import CUT_OFF, NOT_APPLICABLE, PASSES, Scorer
 from instrlens.scoring.trials import ScoredReply, Trial
-from instrlens.scoring.verdicts import CUT_OFF, NOT_APPLICABLE, PASSES
 from instrlens.stats import difference_interval, estimate, estimate_mean, wilson
 from instrlens.steering import FEWEST_BEFORE, RIGHT_ANSWERS, Loss, instruction_in, is_broken
 
@@ -91,12 +90,11 @@ def _lost(measure: str, outcomes: Sequence[Sequence[bool]]) -> list[Loss]:
 
 def _length_lost(pairs: Sequence[Pair]) -> list[Loss]:
     """The share of tokens that is lost. Under a user's limit, a reply counts up to that."""
-    lengths = [[reply.new_tokens for reply in pair] for pair in pairs]
-    if len(lengths) < 2:
+    if len(pairs) < 2:
         return []
-    before, after = np.array(lengths, dtype=float).T
+    before, after = np.array([[reply.new_tokens for reply in pair] for pair in pairs], dtype=float).T
     lost = estimate(lambda old, new: 1 - new.sum(axis=1) / old.sum(axis=1), before, after, seed=0)
-    return [Loss("length", float(lost.value), float(lost.low), float(lost.high), len(lengths), LENGTH_WEIGHT)]
+    return [Loss("length", float(lost.value), float(lost.low), float(lost.high), len(pairs), LENGTH_WEIGHT)]
 
 
 def _content_lost(pairs: Sequence[Pair]) -> list[Loss]:

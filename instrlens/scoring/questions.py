@@ -4,9 +4,10 @@ A question is an `Example` whose `answer` lists the words of which a right reply
 """
 
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib.resources import files
+from itertools import cycle
 from typing import Any, TypeVar
 
 import regex
@@ -130,37 +131,27 @@ def chosen_questions(given: Questions | None, count: int | None, quick: bool) ->
     return checked_questions(given)[:count]
 
 
-def _in_layouts(
-    questions: Sequence[Example],
-    layouts: Sequence[Layout],
-    instruction_of: Callable[[Layout], object],
-    asking: Callable[[Layout, str], Layout],
-) -> list[Layout]:
-    """Each question as the request of an example or a prompt. The first of each of a few instructions take turns."""
+def _taking_turns(layouts: Sequence[Layout], instruction_of: Callable[[Layout], object]) -> Iterator[Layout]:
+    """The first example or prompt with each of a few instructions, over and over."""
     first: dict[object, Layout] = {}
     for layout in layouts:
         first.setdefault(instruction_of(layout), layout)
-    chosen = list(first.values())[:MOST_LAYOUTS]
-    return [asking(chosen[at % len(chosen)], question.request) for at, question in enumerate(questions)]
+    return cycle(list(first.values())[:MOST_LAYOUTS])
 
 
 def in_examples(questions: Sequence[Example], test: Sequence[Example]) -> list[Example]:
     """Each question with the instruction and the history of a test example."""
-    return _in_layouts(
-        questions, test, lambda one: one.instruction, lambda one, text: replace(one, request=text, context="")
-    )
+    layouts = _taking_turns(test, lambda example: example.instruction)
+    return [replace(next(layouts), request=question.request, context="") for question in questions]
 
 
 def in_prompts(
     encoder: Encoder, prompts: Sequence[PromptLike], questions: Sequence[Example], span: str
 ) -> list[PromptLike]:
     """Each question in place of a prompt's last request. Of those with one instruction, the longest is taken."""
-    return _in_layouts(
-        questions,
-        sorted(prompts, key=lambda prompt: len(encoder(prompt).tokens))[::-1],
-        lambda prompt: marked_text(encoder(prompt).spans[span], encoder.tokenizer),
-        lambda prompt, request: _asking(encoder, prompt, request, span),
-    )
+    longest = sorted(prompts, key=lambda prompt: len(encoder(prompt).tokens))[::-1]
+    layouts = _taking_turns(longest, lambda one: marked_text(encoder(one).spans[span], encoder.tokenizer))
+    return [_asking(encoder, next(layouts), question.request, span) for question in questions]
 
 
 def _asking(encoder: Encoder, prompt: PromptLike, request: str, span: str) -> PromptLike:

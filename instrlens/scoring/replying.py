@@ -9,12 +9,7 @@ from typing import Any
 from instrlens.engine import Engine, Model, Prefix, Steering, bind
 from instrlens.errors import InputError
 from instrlens.models import Tokens
-from instrlens.prompts import (
-    Chat,
-    Encoded,
-    Encoder,
-    answer_in,
-)
+from instrlens.prompts import Chat, Encoded, Encoder, answer_in
 from instrlens.results import progress_bar
 from instrlens.scoring.scorer import Reply
 from instrlens.scoring.turns import Conversation
@@ -85,9 +80,8 @@ def write_missing(
     def waiting(conversation: Conversation) -> list[int]:
         return conversation.gaps if only_gaps else conversation.unanswered
 
-    with progress_bar(
-        None, sum(len(waiting(one)) for one in conversations), "reply", replier.progress
-    ) as bar:
+    n_waiting = sum(len(waiting(one)) for one in conversations)
+    with progress_bar(None, n_waiting, "reply", replier.progress) as bar:
         for group in _groups([one for one in conversations if waiting(one)], replier):
             prefix = Prefix(replier.engine.budget)
             while group:

@@ -27,8 +27,18 @@ from instrlens.prompts import (
 from instrlens.scoring.constraints import Constraint
 from instrlens.scoring.examples import Example
 from instrlens.scoring.rules import Check, Messages, Rule, ask, name_of, takes_messages, yes_or_no
-from instrlens.scoring.verdicts import BROKEN, CUT_OFF, FAILS, NOT_APPLICABLE, PASSES
 from instrlens.steering import Generation, flags_of, instruction_in, is_broken
+
+# The verdicts.
+PASSES = "passes"
+FAILS = "fails"
+LOOPS = "loops"
+RECITES = "recites"
+BROKEN = "broken"
+CUT_OFF = "cut_off"
+NOT_APPLICABLE = "not_applicable"
+UNSOUND = (LOOPS, RECITES, BROKEN)
+"""No reader would accept such a reply, whatever a check says of it."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,7 @@ class Score(NamedTuple):
     """What is said of one reply.
 
     Attributes:
-        verdict: One of those in `verdicts`. None if a judge's answer was garbled.
+        verdict: One of those above. None if a judge's answer was garbled.
         raw: The scorer's own value from 0 to 1. None if it wasn't asked, or couldn't parse something.
         flags: Which of "loops" and "recites" the reply does.
     """
@@ -128,17 +138,15 @@ class Scorer:
         """Whether the rule covers the reply to some messages. An error quotes that reply's `text`."""
         if self.when is None:
             return True
-        return yes_or_no(
-            partial(self.when, _under_rule(messages, self.rule)), text, whose="has a `when` that "
-        )
+        question = partial(self.when, _under_rule(messages, self.rule))
+        return yes_or_no(question, text, whose="has a `when` that ")
 
     def values(self, replies: Sequence[Reply]) -> list[float | None]:
         """The scorer's own value of each reply's answer."""
         found = self.batch([self.answer_of(reply) for reply in replies]) if replies else []
         for reply, value in zip(replies, found, strict=True):
-            if value is not None and not (
-                isinstance(value, numbers.Real | np.bool_) and 0 <= float(value) <= 1
-            ):
+            is_score = isinstance(value, numbers.Real | np.bool_) and 0 <= float(value) <= 1
+            if value is not None and not is_score:
                 raise InputError(
                     f"The scorer {self.name} returned {value!r} for {reply.example.request!r}. "
                     "Return a bool, a number from 0 to 1, or None for a reply that can't be parsed."
@@ -190,6 +198,11 @@ class Scorer:
         if reply.is_cut_off and reply.text.strip():
             return Score(CUT_OFF, None, flags)
         return Score(BROKEN if is_broken(answer.text, rule) else None, None, flags)
+
+
+def describe_limit(max_new_tokens: int | None) -> str:
+    """How much of each reply was judged, for a result's summary."""
+    return "whole replies" if max_new_tokens is None else f"the first {max_new_tokens} tokens of each reply"
 
 
 def _under_rule(messages: Messages, rule: str) -> Messages:
