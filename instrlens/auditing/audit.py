@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 from typing_extensions import Unpack
 
-from instrlens.auditing.log import Log
-from instrlens.auditing.preparing import System, edit_of, log_of
+from instrlens.auditing.log import Log, System, edit_of, log_of
 from instrlens.auditing.records import NO_REPLY, TOO_LONG, failures_of
 from instrlens.auditing.result import Audit
-from instrlens.auditing.retrying import most_retries, retry, sample_failures
+from instrlens.auditing.retrying import retry, sample_failures
 from instrlens.auditing.sentences import weigh, wordings_in
 from instrlens.engine import EngineOptions, Model, Steering, memory_limit, running
 from instrlens.errors import InputError, check_count, check_flag, check_options, keeping_work
@@ -169,7 +168,8 @@ def _ask_model(log: Log, replier: Replier, max_failures: int, max_chats: int, se
 def _plan(log: Log, max_failures: int, weighed: Sequence[int], n_sentences: int) -> str:
     """The most work that is ahead. A reply that isn't written yet may fail any rule."""
     failures = [len(failures_of(log.turns, rule)) + log.n_unanswered for rule in log.scorers]
-    n_retries = most_retries(sum(min(count, max_failures) for count in failures), len(log.scorers))
+    # Each is tried unchanged, under the control, under three more changes, and without each other rule.
+    n_retries = sum(min(count, max_failures) for count in failures) * (len(log.scorers) + 4)
     n_replies = sum(len(log.conversations[index].exchanges[log.n_examples :]) for index in weighed)
     tasks = {
         f"write {counted(log.n_unanswered, 'reply', 'replies')} for the turns that have none": log.n_unanswered,

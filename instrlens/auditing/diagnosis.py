@@ -190,7 +190,6 @@ def _described(found: DiagnosedRule, between: str) -> str:
     if found.attention is not None:
         parts.append(f"attention {found.attention:.3f}")
     if found.pull is not None:
-        parts.append(
-            f"pull {round(found.pull, 1) + 0.0:.1f}"
-        )  # Adding zero takes the sign off a rounded zero.
+        # Adding zero takes the sign off a rounded zero.
+        parts.append(f"pull {round(found.pull, 1) + 0.0:.1f}")
     return between.join(parts)

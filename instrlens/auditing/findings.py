@@ -2,10 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from instrlens.auditing.causes import Mending, best_of, mendings
+from instrlens.auditing.causes import best_of, mendings
 from instrlens.auditing.records import (
     FAILURES,
     NO_BROKEN_REPLIES,
@@ -58,9 +57,8 @@ _REGENERATE = Step(
 )
 
 
-@dataclass(frozen=True)
 class Finding:
-    """All that is said of one rule.
+    """All that is said of one rule, from the records of all turns.
 
     Attributes:
         n_lacking: Turns whose system prompt lacks the rule.
@@ -69,13 +67,18 @@ class Finding:
         best: The cause or, if none is shown, the change that mends most.
     """
 
-    rule: str
-    rate: Rate
-    n_lacking: int
-    failures: list[AuditedTurn]
-    mendings: list[Mending]
-    best: Mending | None
-    has_model: bool
+    def __init__(
+        self, turns: Sequence[AuditedTurn], rule: str, rules: Sequence[str], *, has_model: bool
+    ) -> None:
+        self.rule = rule
+        self.has_model = has_model
+        self.rate = rate_row(turns, rule)
+        self.n_lacking = sum(not turn.rules[rule].is_in_prompt for turn in turns)
+        self.mendings = mendings(turns, rule, rules)
+        self.best = best_of(self.mendings)
+        self.failures = failures_of(turns, rule)
+        if best := self.best:
+            self.failures.sort(key=lambda turn: not turn.rules[rule].is_mended_by(best.change))
 
     @property
     def n_applicable(self) -> int:
@@ -107,12 +110,10 @@ class Finding:
     @property
     def why(self) -> str:
         """The cause and the evidence for it, or why none is known."""
+        if not self.mendings and not self.has_model:
+            return "Not known without a model."
         if not self.mendings:
-            return (
-                "Not known, as no failure was tried again."
-                if self.has_model
-                else "Not known without a model."
-            )
+            return "Not known, as no failure was tried again."
         control = self.mendings[0]
         n_reproduced = control.sampled - control.not_reproduced
         if not n_reproduced:
@@ -150,26 +151,11 @@ class Finding:
         return _FIX
 
 
-def finding_of(turns: Sequence[AuditedTurn], rule: str, rules: Sequence[str], *, has_model: bool) -> Finding:
-    """One rule's finding, from the records of all turns."""
-    found = mendings(turns, rule, rules)
-    best = best_of(found)
-    failures = failures_of(turns, rule)
-    if best is not None:
-        failures.sort(key=lambda turn: not turn.rules[rule].is_mended_by(best.change))
-    n_lacking = sum(not turn.rules[rule].is_in_prompt for turn in turns)
-    return Finding(rule, rate_row(turns, rule), n_lacking, failures, found, best, has_model)
-
-
 def rate_row(turns: Sequence[AuditedTurn], rule: str) -> Rate:
     """A rule's counts and its rate on some turns."""
     verdicts = Counter(turn.rules[rule].verdict for turn in turns)
-    counts = (
-        verdicts[PASSES],
-        sum(verdicts[one] for one in FAILURES),
-        verdicts[CUT_OFF],
-        verdicts[NOT_APPLICABLE],
-    )
+    n_fails = sum(verdicts[one] for one in FAILURES)
+    counts = verdicts[PASSES], n_fails, verdicts[CUT_OFF], verdicts[NOT_APPLICABLE]
     return Rate(*counts, *rate_over_chats(passes_by_chat(turns, rule)))
 
 

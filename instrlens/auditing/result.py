@@ -14,7 +14,7 @@ from plotly.graph_objects import Figure
 
 from instrlens.auditing import baselines, views
 from instrlens.auditing.causes import Mending
-from instrlens.auditing.findings import Finding, finding_of, rate_row
+from instrlens.auditing.findings import Finding, rate_row
 from instrlens.auditing.records import AuditedTurn, by_chat, describe_left_out, failures_of
 from instrlens.errors import InputError, check_choice, warn
 from instrlens.results import Provenance, Result, counted, model_notes
@@ -177,7 +177,7 @@ class Audit(Result):
     @cached_property
     def _findings(self) -> list[Finding]:
         has_model = self.provenance is not None
-        return [finding_of(self.turns, rule, self.rules, has_model=has_model) for rule in self.rules]
+        return [Finding(self.turns, rule, self.rules, has_model=has_model) for rule in self.rules]
 
     def _check_model(self, method: str) -> None:
         if self.provenance is None:

@@ -26,15 +26,7 @@ from instrlens.auditing.records import (
     Retry,
     failures_of,
 )
-from instrlens.prompts import (
-    JOIN,
-    Chat,
-    Encoded,
-    rule_as_held,
-    with_reminder,
-    with_systems,
-    without_text,
-)
+from instrlens.prompts import JOIN, Chat, Encoded, rule_as_held, with_reminder, with_systems, without_text
 from instrlens.results import progress_bar
 from instrlens.scoring import Replier, Reply
 
@@ -73,11 +65,6 @@ def sample_failures(log: Log, max_failures: int, seed: int) -> list[Failure]:
     return sample
 
 
-def most_retries(n_failures: int, n_rules: int) -> int:
-    """Each is tried unchanged, under the control, under three more changes, and without each other rule."""
-    return n_failures * (n_rules + 4)
-
-
 def retry(log: Log, replier: Replier, failures: Sequence[Failure]) -> None:
     """Record the model's reply to each failure under each change."""
     replies: dict[str, Reply] = {}  # By the prompt's text.
@@ -96,9 +83,8 @@ def retry(log: Log, replier: Replier, failures: Sequence[Failure]) -> None:
             turn.rules[rule].retries[UNCHANGED] = Retry(turn.reply, turn.rules[rule].verdict)
     changes = [CONTROL, *changes_for(list(log.scorers))]
     with progress_bar(None, 1 + len(changes), "change", replier.progress) as bar:
-        attempt(
-            UNCHANGED, [(one, replier.encode(log.prompt(one.turn))) for one in failures if one.turn.is_logged]
-        )
+        logged = [one for one in failures if one.turn.is_logged]
+        attempt(UNCHANGED, [(one, replier.encode(log.prompt(one.turn))) for one in logged])
         bar.update()
         reproduced = [(one, log.prompt(one.turn)) for one in failures if is_reproduced(one.turn, one.rule)]
         for change in changes:

@@ -175,23 +175,11 @@ def rates_figure(by_turn: pd.DataFrame, rules: Sequence[str]) -> Figure:
     figure = make_subplots(len(rules), 1, shared_xaxes=True, subplot_titles=titles)
     for row, rule in enumerate(rules if len(by_turn) else (), 1):
         own = by_turn[by_turn["rule"] == rule]
+        look: dict[str, Any] = {"name": "the rule's rate", "index": 0, "axes": ("turn", "share kept")}
         band = own["low"], own["high"]
-        axes = "turn", "share kept"
-        add_band_line(
-            figure,
-            own["turn"],
-            own["rate"],
-            band,
-            name="the rule's rate",
-            index=0,
-            axes=axes,
-            legend=row == 1,
-            row=row,
-            col=1,
-        )
+        add_band_line(figure, own["turn"], own["rate"], band, legend=row == 1, row=row, col=1, **look)
     figure.update_annotations(font_size=12)
     figure.update_yaxes(title="kept", range=(-0.08, 1.08), tickformat=".0%", dtick=0.5)
-    figure.update_xaxes(dtick=1 + max(by_turn.get("turn", [0])) // 20).update_xaxes(
-        title="turn", row=len(rules)
-    )
+    figure.update_xaxes(dtick=1 + max(by_turn.get("turn", [0])) // 20)
+    figure.update_xaxes(title="turn", row=len(rules))
     return styled(figure, "How often each rule is kept, by turn", height=190 + 130 * len(rules))
