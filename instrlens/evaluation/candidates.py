@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from instrlens.errors import InputError
 from instrlens.evaluation.evaluator import Evaluator
@@ -38,8 +38,8 @@ class Candidates:
     def named(self, names: Sequence[str]) -> Iterator[tuple[str, Callable[[], Setting]]]:
         """Each of these candidates' label, and what makes it. That raises an error if it can't be made."""
         makers: dict[str, Sequence[Callable[[], Setting]]] = {
-            "repeated": [partial(_changing, "said again after the request", self._change(repeated=True))],
-            "reworded": [partial(_changing, text, self._change(rewording=text)) for text in self.rewordings],
+            "repeated": [partial(self._changing, "said again after the request", repeated=True)],
+            "reworded": [partial(self._changing, text, rewording=text) for text in self.rewordings],
             "examples": [self._examples],
             "instaboost": [self._boost],
             "headboost": [partial(self._fitted, HeadBoost)],
@@ -49,9 +49,8 @@ class Candidates:
             for number, make in enumerate(makers[name], start=1):
                 yield f"{name} {number}" if len(makers[name]) > 1 else name, make
 
-    @property
-    def _change(self) -> Callable[..., PromptChange]:
-        return partial(PromptChange, self.rule.text)
+    def _changing(self, label: str, **change: Any) -> Setting:
+        return Setting(label, None, True, change=PromptChange(self.rule.text, **change))
 
     @cached_property
     def _solved(self) -> dict[tuple[int, int], str]:
@@ -75,7 +74,7 @@ class Candidates:
                 "No logged reply of the practice chats keeps the rule. Correct a few in the log."
             )
         examples = tuple(replies.items())[:MOST_EXAMPLES]
-        return _changing(f"{len(examples)} from the log", self._change(examples=examples))
+        return self._changing(f"{len(examples)} from the log", examples=examples)
 
     def _boost(self) -> Setting:
         _, best = search(make_grid(self.evaluator, "instaboost", "instaboost", None), [])
@@ -84,13 +83,9 @@ class Candidates:
     @cached_property
     def _fit(self) -> Fit:
         """Both fits learn from the same replies, which are gathered once."""
-        chats = [self._change()(turn.chat) for turn in self.practice]
+        chats = [PromptChange(self.rule.text)(turn.chat) for turn in self.practice]
         replies = [self._solved.get(turn.place) for turn in self.practice]
         return Fit(chats, replies if self._solved else None, self.fit_options)
 
     def _fitted(self, kind: type[FittedMethod]) -> Setting:
         return Setting.of(self._fit.train(kind), f"fitted on {len(self.practice)} turns")
-
-
-def _changing(label: str, change: PromptChange) -> Setting:
-    return Setting(label, None, True, change=change)

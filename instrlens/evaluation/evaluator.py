@@ -110,9 +110,8 @@ class Evaluator:
             check_fits(length, self.lens.n_ctx, new=self.task.max_new_tokens or 1)
         for example in self.asked:
             try:
-                check_fits(
-                    len(self.prompt(example, setting).tokens), self.lens.n_ctx, new=self.question_limit or 1
-                )
+                length = len(self.prompt(example, setting).tokens)
+                check_fits(length, self.lens.n_ctx, new=self.question_limit or 1)
             except InputError as error:
                 raise InputError(
                     f"The unrelated question {example.request!r:.80} can't be asked. {error} To ask none, pass "
@@ -137,9 +136,8 @@ class Evaluator:
     def test(self, method: str, setting: Setting) -> Trial:
         """The trial on the test split, with what the setting costs on neutral prompts and unrelated questions."""
         drifts = divergences(self.lens, self.encoder, self.task, setting, self.checkpoint)
-        return replace(
-            self.trial(method, setting, "test"), divergences=drifts, answers=self._answers(setting)
-        )
+        trial = self.trial(method, setting, "test")
+        return replace(trial, divergences=drifts, answers=self._answers(setting))
 
     def _answers(self, setting: Setting) -> list[Answer]:
         if not self.questions:
@@ -191,9 +189,8 @@ class Evaluator:
     def _with_quality(self, examples: Sequence[Example], replies: Sequence[ScoredReply]) -> list[ScoredReply]:
         texts = [reply.text for reply in replies]
         fluencies = self._rate("fluency", [one.text for one in examples], texts)
-        relevances = self._rate(
-            "relevance", [one.request if one.relevance else "" for one in examples], texts
-        )
+        requests = [one.request if one.relevance else "" for one in examples]
+        relevances = self._rate("relevance", requests, texts)
         rated = []
         for example, reply, fluency, relevance in zip(examples, replies, fluencies, relevances, strict=True):
             is_garbled = {"fluency": fluency is None, "relevance": relevance is None and example.relevance}

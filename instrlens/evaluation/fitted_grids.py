@@ -50,13 +50,12 @@ class LatentGrid(Grid):
     """Values of c. The default ones are shares of the residual's norm, but for projection, whose c has no unit."""
 
     def check(self) -> None:
-        task = self.evaluator.task
         self.in_shares = self.is_default and self.kind != "projection"
         for strength in self.strengths:
             check_finite("strength", strength)
-        if self.kind != "random" and len(task.positive) < 2:
+        if self.kind != "random" and len(self.task.positive) < 2:
             raise UnsuitedError(
-                f"{self.name} is fitted from examples, and the task {task.name} has too few. Give it "
+                f"{self.name} is fitted from examples, and the task {self.task.name} has too few. Give it "
                 f"positive= and negative=, or name other methods, as in methods={list(METHODS[:5])}."
             )
 
@@ -91,7 +90,7 @@ class LatentGrid(Grid):
     def norm(self) -> float:
         """The mean norm of the residual that enters the middle layer, at the end of some validation prompts."""
         evaluator = self.evaluator
-        lens = self.evaluator.lens
+        lens = self.lens
         examples = evaluator.examples["validation"][:NORM_PROMPTS]
         prompts = [evaluator.prompt(example, UNINSTRUCTED) for example in examples]
         return evaluator.checkpoint.step(
@@ -102,8 +101,8 @@ class LatentGrid(Grid):
     @cached_property
     def fitted(self) -> list[LatentMethod]:
         """The method at each layer of the middle fifth."""
-        lens = self.evaluator.lens
-        task = self.evaluator.task
+        lens = self.lens
+        task = self.task
         options = self.evaluator.options
         if self.kind == "random":
             nothing = torch.zeros(1, lens.d_model)
@@ -148,18 +147,17 @@ class FitGrid(Grid):
     """Multiples of one `HeadBoost` or `KVBoost`, which is fitted on the train split's replies."""
 
     def check(self) -> None:
-        task = self.evaluator.task
         for scale in self.strengths:
             check_finite(f"The scale of {self.name}", scale)
-        self.solved = [example for example in task.train if example.reply][:MOST_REPLIES]
+        self.solved = [example for example in self.task.train if example.reply][:MOST_REPLIES]
         if len(self.solved) < 2:
             raise InputError(
-                f"{self.name} is fitted on right replies, and the task {task.name} has too few. Give its train "
+                f"{self.name} is fitted on right replies, and the task {self.task.name} has too few. Give its train "
                 "examples a reply=, as text, or name other methods."
             )
         self.prompts = list(map(self.evaluator.prompt, self.solved))
         self.replies = [example.reply for example in self.solved]
-        self.options: dict[str, Any] = {"seed": self.evaluator.options.seed, "chat": task.chat}
+        self.options: dict[str, Any] = {"seed": self.evaluator.options.seed, "chat": self.task.chat}
 
     def at(self, strength: float, like: Setting | None = None) -> Setting:
         label = f"{len(self.solved)} replies, scale {strength:g}"
@@ -176,10 +174,10 @@ class FitGrid(Grid):
         options |= {"steps": QUICK_STEPS} if evaluator.options.quick else {}
 
         def fit() -> list[Any]:
-            with running(evaluator.lens):  # The checks of a model's first use are not timed.
+            with running(self.lens):  # The checks of a model's first use are not timed.
                 start = time.perf_counter()
                 try:
-                    boost = kind.fit(evaluator.lens, self.prompts, self.replies, progress=False, **options)
+                    boost = kind.fit(self.lens, self.prompts, self.replies, progress=False, **options)
                 except FitError:  # A LoRA still needs the time.
                     return [None, time.perf_counter() - start]
                 return [to_recipe(boost), time.perf_counter() - start]
@@ -191,20 +189,15 @@ class FitGrid(Grid):
     @cached_property
     def fitted(self) -> FittedMethod:
         """The method."""
-        evaluator = self.evaluator
         recipe, _ = self.timed_fit
         if recipe is None:
             raise FitError(None, None)
         fitted = from_recipe(recipe)
         assert isinstance(fitted, FittedMethod)
         # A task may have more instructions than the examples that were fitted on.
-        asked = [
-            *self.solved,
-            *evaluator.examples["validation"],
-            *evaluator.examples["test"],
-            *evaluator.asked,
-        ]
-        return replace(fitted, wordings=wordings_of(list(map(evaluator.prompt, asked)), fitted.span))
+        examples = self.evaluator.examples
+        asked = [*self.solved, *examples["validation"], *examples["test"], *self.evaluator.asked]
+        return replace(fitted, wordings=wordings_of(list(map(self.evaluator.prompt, asked)), fitted.span))
 
 
 class LoraGrid(FitGrid):
@@ -212,7 +205,7 @@ class LoraGrid(FitGrid):
 
     def check(self) -> None:
         super().check()
-        check_takes_lora(adapter_of(self.evaluator.lens))
+        check_takes_lora(adapter_of(self.lens))
 
     def at(self, strength: float, like: Setting | None = None) -> Setting:
         lora = self.trained.scaled(strength)
@@ -223,31 +216,17 @@ class LoraGrid(FitGrid):
     @cached_property
     def trained(self) -> Lora:
         """The LoRA. A checkpoint keeps its weights, since another run would take another number of steps."""
-        evaluator = self.evaluator
         _, seconds = self.timed_fit
 
         def train() -> list[Any]:
-            lora = train_lora(
-                evaluator.lens, self.prompts, self.replies, seconds, progress=False, **self.options
-            )
-            return [
-                base64.b64encode(safetensors.torch.save(dict(lora.weights))).decode(),
-                lora.losses,
-                lora.seconds,
-            ]
+            lora = train_lora(self.lens, self.prompts, self.replies, seconds, progress=False, **self.options)
+            weights = base64.b64encode(safetensors.torch.save(dict(lora.weights))).decode()
+            return [weights, lora.losses, lora.seconds]
 
-        inputs = [
-            "lora",
-            prompt_keys(self.prompts),
-            self.replies,
-            seconds,
-            self.options,
-            RANK,
-            ALPHA,
-            LEARNING_RATE,
-        ]
-        saved, losses, spent = evaluator.checkpoint.step(inputs, train)
-        return Lora(evaluator.lens, safetensors.torch.load(base64.b64decode(saved)), RANK, losses, spent)
+        prompts = prompt_keys(self.prompts)
+        inputs = ["lora", prompts, self.replies, seconds, self.options, RANK, ALPHA, LEARNING_RATE]
+        saved, losses, spent = self.evaluator.checkpoint.step(inputs, train)
+        return Lora(self.lens, safetensors.torch.load(base64.b64decode(saved)), RANK, losses, spent)
 
 
 class PastaGrid(Grid):
@@ -265,9 +244,8 @@ class PastaGrid(Grid):
         return float(np.nan_to_num(self.profiled[-1].mean("success")))
 
     def _heads(self) -> list[Setting]:
-        lens = self.evaluator.lens
-        profile = profile_heads(lens, self._profile, top_layers=PASTA_LAYERS, progress=False)
-        n_profiled = min(PASTA_LAYERS, len(lens.attention_layers)) * lens.n_heads
+        profile = profile_heads(self.lens, self._profile, top_layers=PASTA_LAYERS, progress=False)
+        n_profiled = min(PASTA_LAYERS, len(self.lens.attention_layers)) * self.lens.n_heads
         counts = sorted({min(int(count), n_profiled) for count in self.strengths})
         [scores] = profile.scores.values()
         ranked = np.sort(without_nan(scores.ravel()))[::-1]
@@ -278,10 +256,9 @@ class PastaGrid(Grid):
 
     def _layers(self) -> list[Setting]:
         """The best few of some evenly spaced layers."""
-        lens = self.evaluator.lens
         quick = self.evaluator.options.quick
         steps, counts = (PASTA_LAYERS, (1, 2)) if quick else (2 * PASTA_LAYERS, (1, 2, 3, 6))
-        attending = lens.attention_layers
+        attending = self.lens.attention_layers
         spaced = sorted({attending[(2 * step + 1) * len(attending) // (2 * steps)] for step in range(steps)})
         n_examples = self.evaluator.stages[0]
         scores = {layer: self._profile(PASTA(None, layers=layer), n_examples) for layer in spaced}
@@ -290,7 +267,7 @@ class PastaGrid(Grid):
         for count in (count for count in counts if count <= len(ranked)):
             layers = sorted(ranked[:count])
             label = f"layers {layers}{_tie([scores[layer] for layer in ranked], count)}"
-            settings.append(Setting.of(PASTA(None, layers=layers), label, count * lens.n_heads))
+            settings.append(Setting.of(PASTA(None, layers=layers), label, count * self.lens.n_heads))
         return settings
 
 

@@ -182,11 +182,8 @@ def _checked_names(candidates: Iterable[str] | None, rewordings: Any) -> list[st
         raise InputError(f"rewordings is a list of other wordings of the rule, not {rewordings!r:.80}.")
     if candidates is None:
         return list(CANDIDATES)
-    names = (
-        list(candidates)
-        if isinstance(candidates, Iterable) and not isinstance(candidates, str)
-        else [candidates]
-    )
+    is_one = isinstance(candidates, str) or not isinstance(candidates, Iterable)
+    names: list[Any] = [candidates] if is_one else list(candidates)
     for name in names or [""]:
         check_choice("Each of candidates", name, CANDIDATES)
     if ("reworded" in names) != bool(rewordings):

@@ -1,6 +1,6 @@
 """The settings that tuning tries for a method, where nothing has to be fitted first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from instrlens.engine import adapter_of, bind
@@ -33,9 +33,11 @@ class Grid:
     """
 
     def __init__(
-        self, evaluator: Evaluator, name: str, kind: str | None, strengths: Sequence[Any] | None
+        self, evaluator: Evaluator, name: str, kind: str | None, strengths: Iterable[Any] | None
     ) -> None:
         self.evaluator = evaluator
+        self.lens = evaluator.lens
+        self.task = evaluator.task
         self.name = name
         self.kind = kind
         self.profiled = list[Trial]()
@@ -49,9 +51,9 @@ class Grid:
 
     def check(self) -> None:
         """Refuse what can't run, before any work is done."""
-        spans = self.evaluator.prompt(self.evaluator.task.validation[0]).spans
+        spans = self.evaluator.prompt(self.task.validation[0]).spans
         for setting in self.settings():
-            bind(Decoding.of(setting.steer), adapter_of(self.evaluator.lens), [spans])
+            bind(Decoding.of(setting.steer), adapter_of(self.lens), [spans])
 
     def settings(self) -> list[Setting]:
         """The settings to start with, the weakest first."""
@@ -112,7 +114,7 @@ class ShotGrid(Grid):
     """Solved examples in the prompt. Of the default numbers, those are tried that the task and the context allow."""
 
     def check(self) -> None:
-        self.solved = tuple(example for example in self.evaluator.task.train if example.reply)
+        self.solved = tuple(example for example in self.task.train if example.reply)
         problems = {count: self._problem(count) for count in self.strengths}
         self.strengths = [count for count, problem in problems.items() if not problem]
         if not self.strengths or (not self.is_default and any(problems.values())):

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from instrlens.errors import InputError
-from instrlens.prompts import SYSTEM_ROLES, Chat, rule_as_held, to_turns, with_reminder, with_systems
+from instrlens.prompts import SYSTEM_ROLES, Chat, Turn, rule_as_held, to_turns, with_reminder, with_systems
 from instrlens.scoring import (
     Conversation,
     Example,
@@ -86,10 +86,7 @@ class PromptChange:
             (at for at, one in enumerate(messages) if one["role"] not in SYSTEM_ROLES), len(messages)
         )
         for request, reply in reversed(self.examples):
-            messages[start:start] = [
-                {"role": "user", "content": request},
-                {"role": "assistant", "content": reply},
-            ]
+            messages[start:start] = [Turn("user", request).message, Turn("assistant", reply).message]
         changed = replace(chat, messages=messages, instruction=wording)
         return with_reminder(changed, wording) if self.repeated else changed
 

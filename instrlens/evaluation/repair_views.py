@@ -109,19 +109,17 @@ def figure(frame: pd.DataFrame, rule: str, max_harm: float) -> go.Figure:
     """A row for each candidate: its rate on the left, and its harm on the right."""
     made = make_subplots(1, 2, shared_yaxes=True, horizontal_spacing=0.08)
     names = list(map(plain, frame["candidate"]))
-    for column, (value, low, high) in enumerate(
-        [("rate", "low", "high"), ("harm", "harm_low", "harm_high")], 1
-    ):
-        bars = {
-            "array": (frame[high] - frame[value]).tolist(),
-            "arrayminus": (frame[value] - frame[low]).tolist(),
-        }
-        dots = go.Scatter(x=frame[value].tolist(), y=names, error_x=bars, mode="markers", name=value)
+    panels = [("rate", "low", "high"), ("harm", "harm_low", "harm_high")]
+    for column, (value, low, high) in enumerate(panels, 1):
+        above = (frame[high] - frame[value]).tolist()
+        below = (frame[value] - frame[low]).tolist()
+        dots = go.Scatter(x=frame[value].tolist(), y=names, mode="markers", name=value, cliponaxis=False)
         dots.update(
+            error_x={"array": above, "arrayminus": below},
             marker={"color": colour(column - 1), "size": 9},
             hovertemplate=f"%{{y}}<br>{value}: %{{x:.2f}}<extra></extra>",
         )
-        made.add_trace(dots.update(cliponaxis=False), 1, column)
+        made.add_trace(dots, 1, column)
     made.add_vline(
         max_harm, line={"dash": "dot", "color": MARK}, name="budget of harm", showlegend=True, col=2
     )

@@ -138,30 +138,13 @@ class Repairs(Result):
 
     def rates(self) -> pd.DataFrame:
         """A row for each candidate and rule. `gain` is the paired change from the unchanged prompt's rate."""
-        rows = [
-            (
-                repair.name,
-                rule,
-                len(verdicts) - verdicts.count(NOT_APPLICABLE),
-                verdicts.count(CUT_OFF),
-                *self._rate(repair, rule),
-                *self._gain(repair, rule),
-            )
-            for repair in self.repairs
-            for rule, verdicts in repair.verdicts.items()
-        ]
-        columns = [
-            "candidate",
-            "rule",
-            "n",
-            "cut_off",
-            "rate",
-            "low",
-            "high",
-            "gain",
-            "gain_low",
-            "gain_high",
-        ]
+        rows = []
+        for repair in self.repairs:
+            for rule, verdicts in repair.verdicts.items():
+                counts = len(verdicts) - verdicts.count(NOT_APPLICABLE), verdicts.count(CUT_OFF)
+                estimates = *self._rate(repair, rule), *self._gain(repair, rule)
+                rows.append((repair.name, rule, *counts, *estimates))
+        columns = "candidate rule n cut_off rate low high gain gain_low gain_high".split()
         return pd.DataFrame(rows, columns=columns)
 
     def generations(self) -> pd.DataFrame:
@@ -230,16 +213,14 @@ class Repairs(Result):
             repair_views.as_json(shown),
         ]
 
+    def _view(self, notes: list[str]) -> repair_views.Summary:
+        return repair_views.Summary(self._heading(), self.to_frame(), self.rates(), notes, self._use())
+
     def _finding(self) -> str:
-        return repair_views.Summary(
-            self._heading(), self.to_frame(), self.rates(), self._notes(), self._use()
-        ).as_plain()
+        return self._view(self._notes()).as_plain()
 
     def _summary_html(self) -> str:
-        notes = [*self._notes(), *model_notes(self)]
-        return repair_views.Summary(
-            self._heading(), self.to_frame(), self.rates(), notes, self._use()
-        ).as_html()
+        return self._view([*self._notes(), *model_notes(self)]).as_html()
 
     def _details_html(self) -> str:
         return repair_views.replies_html(self.generations())

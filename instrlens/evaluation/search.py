@@ -80,8 +80,8 @@ def make_grid(evaluator: Evaluator, name: str, given: Candidates, strengths: Ite
     if strengths is not None and not (isinstance(strengths, Iterable) and (strengths := list(strengths))):
         raise InputError(f"The strengths of {name} must be a list of numbers that isn't empty.")
     if not isinstance(given, str):
-        return CandidateGrid(evaluator, name, None, list(given) if isinstance(given, Iterable) else [given])
-    return _GRIDS.get(given, Grid)(evaluator, name, given, None if strengths is None else list(strengths))
+        return CandidateGrid(evaluator, name, None, given if isinstance(given, Iterable) else [given])
+    return _GRIDS.get(given, Grid)(evaluator, name, given, strengths)
 
 
 def search(grid: Grid, trials: list[Trial]) -> tuple[Search, Setting]:

@@ -84,7 +84,7 @@ def _with_shots(task: Task, example: Example, shots: tuple[Example, ...], templa
         turns.append(Turn("assistant", one.reply))
     if not templated:
         return Prompt(context=JOIN.join(turn.text for turn in turns[:-1]) + JOIN)
-    return Chat([{"role": turn.role, "content": turn.text, **turn.extra} for turn in turns[:-1]])
+    return Chat([turn.message for turn in turns[:-1]])
 
 
 def _without_system_role(chat: list[Turn]) -> list[Turn]:

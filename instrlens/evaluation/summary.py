@@ -66,11 +66,10 @@ def footnotes(frame: pd.DataFrame) -> list[str]:
 
 
 def _success(row: dict[str, Any]) -> dict[str, Any]:
-    gain = "{difference:+.2f} [{difference_low:+.2f}, {difference_high:+.2f}]".format(**row)
-    gain += "†" if row["p_holm"] < LEVEL else " "
+    gain = _with_interval(row, "difference", "+.2f") + ("†" if row["p_holm"] < LEVEL else " ")
     return {
         "method": row["method"] if row["passed_floors"] else f"{row['method']}*",
-        "success": "{success:.2f} [{success_low:.2f}, {success_high:.2f}]".format(**row),
+        "success": _with_interval(row, "success"),
         **({"raw": row["raw_success"]} if row["success_measure"] == SOUND else {}),
         "against instruction": "" if row["method"] == "instruction" else gain,
         "scored": row["success_n"],
@@ -85,17 +84,16 @@ def _costs(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _right_answers(row: dict[str, Any]) -> dict[str, Any]:
-    rate, change = (
-        [row[name + end] for end in ("", "_low", "_high")]
-        for name in ("right_answers", "right_answers_difference")
-    )
+    change = _with_interval(row, "right_answers_difference", "+.2f")
     return {
         "method": row["method"],
-        "right answers": "{:.2f} [{:.2f}, {:.2f}]".format(*rate),
-        "against instruction": ""
-        if row["method"] == "instruction"
-        else "{:+.2f} [{:+.2f}, {:+.2f}]".format(*change),
+        "right answers": _with_interval(row, "right_answers"),
+        "against instruction": "" if row["method"] == "instruction" else change,
     }
+
+
+def _with_interval(row: dict[str, Any], column: str, form: str = ".2f") -> str:
+    return f"{row[column]:{form}} [{row[column + '_low']:{form}}, {row[column + '_high']:{form}}]"
 
 
 def _accuracies(test: Trial) -> dict[str, Any]:
