@@ -1,27 +1,21 @@
 """Tasks for comparing steering methods: your own, generated rule-keeping ones, IFEval, and the InstABoost paper's."""
 
 from instrlens.scoring import Demonstration, Example
-from instrlens.tasks.catalog import NAMES, get, options
-from instrlens.tasks.catalog import TaskName as TaskName
-from instrlens.tasks.check_specs import import_code as import_code
-from instrlens.tasks.check_specs import is_code as is_code
-from instrlens.tasks.check_specs import parse_check as parse_check
+from instrlens.tasks.catalog import NAMES, TaskName, get, options
+from instrlens.tasks.check_specs import import_code, is_code, parse_check
 from instrlens.tasks.constraints import ifeval_check
 from instrlens.tasks.emotions import emotion
-from instrlens.tasks.files import read
-from instrlens.tasks.files import read_replies as read_replies
+from instrlens.tasks.files import read, read_replies
 from instrlens.tasks.instructions import ifeval, system_ifeval
 from instrlens.tasks.knowledge import triviaqa, truthfulqa
 from instrlens.tasks.personas import persona
-from instrlens.tasks.prompting import prompt_of as prompt_of
+from instrlens.tasks.prompting import prompt_of
 from instrlens.tasks.rules import rule_keeping
-from instrlens.tasks.scorers import judged
-from instrlens.tasks.scorers import scorer_of as scorer_of
-from instrlens.tasks.task import Task
-from instrlens.tasks.task import instruction_of as instruction_of
+from instrlens.tasks.scorers import judged, scorer_of
+from instrlens.tasks.task import Task, instruction_of
 from instrlens.tasks.toxic import toxicity
 
-# The public names. Those that are imported "as" themselves are for other packages of ours.
+# The public names. The others are for other packages of ours.
 __all__ = [
     "NAMES",
     "Demonstration",

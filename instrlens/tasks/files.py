@@ -60,9 +60,10 @@ def read(
     if given := sorted(options.keys() & SPLITS):
         raise InputError(f"The file gives the {given[0]} examples. To choose them, add a column 'split'.")
     own = ["instruction"] if instruction is None else []
-    wanted = _columns([*own, "context", "answer", "kind", "split", "reply"], columns)
+    optional = [*own, "context", "answer", "kind", "split", "reply"]
+    wanted = tables.ChatColumns(optional, columns, text_names=["request"])
     records = _records(file, wanted, encoding, needed=own)
-    is_split = _has_column(records, "split")
+    is_split = _has_splits(records)
     seen: dict[tuple[str, str], str] = {}
 
     def read_row(record: tables.Record) -> _Row:
@@ -118,9 +119,9 @@ def read_replies(
     a chat is read up to its last reply, with a warning.
     """
     file = tables.as_path(path)
-    wanted = _columns(["reply", "context", "instruction", "split"], columns)
+    wanted = tables.ChatColumns(["reply", "context", "instruction", "split"], columns, text_names=["request"])
     records = _records(file, wanted, encoding, needed=["reply"] if need_replies else [])
-    is_split = _has_column(records, "split")
+    is_split = _has_splits(records)
 
     def read_row(record: tables.Record) -> _Row:
         split = _split(record) if is_split else "train"
@@ -159,10 +160,6 @@ class _Row(NamedTuple):
     is_cut: bool = False  # Turns after its last reply were left out.
 
 
-def _columns(optional: list[str], renamed: Mapping[str, str] | None) -> tables.ChatColumns:
-    return tables.ChatColumns(optional, renamed, text_names=["request"])
-
-
 def _records(
     file: Path, wanted: tables.ChatColumns, encoding: str | None, *, needed: list[str]
 ) -> list[tables.Record]:
@@ -179,8 +176,8 @@ def _records(
     return records
 
 
-def _has_column(records: list[tables.Record], name: str) -> bool:
-    return any(not record.problem and name in record.fields for record in records)
+def _has_splits(records: list[tables.Record]) -> bool:
+    return any(not record.problem and "split" in record.fields for record in records)
 
 
 def _by_split(rows: list[_Row]) -> dict[str, list[Example]]:

@@ -37,10 +37,9 @@ def prompt_of(
         )
     if instruction_last:
         raise InputError("With a history, the instruction is in the system turn. Leave out instruction_last.")
-    messages = [*example.history, {"role": "user", "content": example.text}]
     rule = instruction.strip()
     if rule and rule in system_text(example.history):
-        chat = Chat(messages, instruction=rule)
+        chat = Chat(example.messages, instruction=rule)
         return chat if instructed else Chat(without_rule(chat), instruction="")
-    chat = Chat(messages, instruction="")
+    chat = Chat(example.messages, instruction="")
     return with_rule(chat, rule) if rule and instructed else chat
