@@ -170,6 +170,15 @@ def keeping_work(finished: Sized, units: str, partial_result: Callable[[], Any])
         raise
 
 
+@contextlib.contextmanager
+def faults_in(place: object) -> Iterator[None]:
+    """Put `place`, such as a file or a row, before the message of an `InputError` from a `with` block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+
+
 def warn(message: str) -> None:
     """Give a warning that points at the user's own call."""
     ours = os.path.dirname(__file__), contextlib.__file__

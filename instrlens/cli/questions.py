@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from instrlens.errors import InputError
+from instrlens.errors import InputError, faults_in
 
 
 def read_questions(path: Path) -> dict[str, Any]:
@@ -23,8 +23,6 @@ def read_questions(path: Path) -> dict[str, Any]:
         raise InputError(f"Can't read {path} as JSON ({error}). {advice}") from error
     if not isinstance(given, dict):
         raise InputError(f"{path} holds {given!r:.60}. {advice}")
-    try:
+    with faults_in(path):
         checked_questions(given)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
     return given

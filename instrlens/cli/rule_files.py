@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from instrlens.errors import InputError, check_choice
+from instrlens.errors import InputError, check_choice, faults_in
 from instrlens.scoring import Check, Rule, ask, checked_rules
 from instrlens.tables import as_path, read_toml
 from instrlens.tasks import import_code, is_code, parse_check
@@ -31,14 +31,12 @@ def read_rules(path: Path) -> list[Rule]:
         rules = [_rule(entry, path, number) for number, entry in enumerate(entries, 1)]
     else:
         raise InputError(f"--rules takes a .py or a .toml file, not {path.name}.")
-    try:
+    with faults_in(path):
         return checked_rules(rules)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def _rule(entry: Any, path: Path, number: int) -> Rule:
-    try:
+    with faults_in(f"{path}, rule {number}"):
         if not isinstance(entry, dict):
             raise InputError(_EXAMPLE)
         for key in entry:
@@ -50,8 +48,6 @@ def _rule(entry: Any, path: Path, number: int) -> Rule:
             return Rule(entry["text"], check)
         when = parse_check(entry.get("when", ""), trait=entry.get("when_trait"), folder=path.parent)
         return Rule(entry["text"], check, when if is_code(when) else _of_last_request(when))
-    except InputError as error:
-        raise InputError(f"{path}, rule {number}: {error}") from error
 
 
 def _of_last_request(check: Check) -> Check:

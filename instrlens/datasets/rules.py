@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from instrlens.datasets.pairs import ContrastPair, Dataset
-from instrlens.errors import InputError
+from instrlens.errors import InputError, faults_in
 from instrlens.prompts import Chat, as_prompt_list, check_roles, rule_as_held, with_rule, without_rule
 from instrlens.scoring import Rule
 
@@ -61,10 +61,8 @@ def from_rule(
         )
     pairs = []
     for index, request in enumerate(as_prompt_list(requests)):
-        try:
+        with faults_in(f"Request {index}"):
             pairs.append(_pair(as_request(request), rule.strip(), against and against.strip()))
-        except InputError as error:
-            raise InputError(f"Request {index}: {error}") from error
     if not pairs:
         raise InputError("There are no requests. Give at least one.")
     return Dataset(pairs, name=name or rule.strip(), rule=judged_by)

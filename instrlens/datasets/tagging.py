@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from instrlens.datasets.differences import differences, share_a_phrase, spaced_alike
-from instrlens.errors import InputError
+from instrlens.errors import InputError, faults_in
 from instrlens.prompts import INSTRUCTION, Mark, Turn, as_tagged, to_turns
 
 Written = str | list[dict[str, Any]]
@@ -86,10 +86,8 @@ def _trimmed_alike(*both: str) -> tuple[str, str]:
 
 
 def _turns(name: str, prompt: Written) -> list[Turn]:
-    try:
+    with faults_in(f"in {name}"):
         return to_turns(as_tagged(prompt))
-    except InputError as error:
-        raise InputError(f"in {name}: {error}") from error
 
 
 def _write(turn: Turn, ranges: Iterable[tuple[int, int]]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from instrlens import datasets, tasks
 from instrlens.datasets import BUILT_IN
-from instrlens.errors import InputError, check_choice
+from instrlens.errors import InputError, check_choice, faults_in
 from instrlens.scoring import Check
 from instrlens.studies import inputs
 from instrlens.studies.run import run_study
@@ -26,26 +26,19 @@ def read_config(path: Path) -> dict[str, Any]:
     given = read_toml(path)
     folder = path.parent
     seed = given.get("seed", 0)
-    try:
+    with faults_in(path):
         check_depth("The file", given)
         for key in given:
             check_choice("A key", key, _KEYS)
-        out = given.get("out", f"{path.stem}-results")
-        checks = {"check": _checks(given["check"], folder)} if "check" in given else {}
+        if "check" in given:
+            given["check"] = _checks(given["check"], folder)
         if isinstance(given.get("tokens_of"), str):
             given["tokens_of"] = _model({"name": given["tokens_of"]}, folder)["name"]
-        return (
-            given
-            | checks
-            | {
-                "out": Path(os.path.realpath(_path(folder, "out", out))),
-                "models": _entries(given, "models", lambda entry: _model(entry, folder)),
-                "datasets": _entries(given, "datasets", lambda entry: _dataset(entry, folder, seed)),
-                "tasks": _entries(given, "tasks", lambda entry: _task(entry, folder, seed)),
-            }
-        )
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        given["out"] = Path(os.path.realpath(_path(folder, "out", given.get("out", f"{path.stem}-results"))))
+        given["models"] = _entries(given, "models", lambda entry: _model(entry, folder))
+        given["datasets"] = _entries(given, "datasets", lambda entry: _dataset(entry, folder, seed))
+        given["tasks"] = _entries(given, "tasks", lambda entry: _task(entry, folder, seed))
+    return given
 
 
 def _entries(given: Mapping[str, Any], key: str, make: Callable[[dict[str, Any]], Any]) -> Any:

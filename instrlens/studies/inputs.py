@@ -14,7 +14,7 @@ from instrlens import datasets, tasks
 from instrlens.analyses import check_site_options
 from instrlens.datasets import BUILT_IN, ContrastPair, Dataset
 from instrlens.engine import Lens, as_lens
-from instrlens.errors import InputError, check_choice, check_count
+from instrlens.errors import InputError, check_choice, check_count, faults_in
 from instrlens.evaluation import METHODS, TuningOptions, by_label
 from instrlens.models import DTYPES, load_encoder, parse_device
 from instrlens.prompts import Encoded, to_turns
@@ -199,15 +199,13 @@ def _check_pairs(label: str, dataset: Dataset) -> None:
     if not dataset:
         raise InputError(f"The dataset {label!r} is empty. Give it at least one pair.")
     for index, pair in enumerate(dataset):
-        try:
+        with faults_in(f"Pair {index} of {label!r}"):
             if not isinstance(pair, ContrastPair):
                 raise InputError(f"It is a {type(pair).__name__}. Give il.ContrastPair values.")
             for prompt in (pair.base, pair.source):
                 if isinstance(prompt, Encoded):
                     raise InputError("A study encodes prompts for each model. Give their text.")
                 to_turns(prompt)
-        except InputError as error:
-            raise InputError(f"Pair {index} of {label!r}: {error}") from error
 
 
 class TokenOptions(NamedTuple):
