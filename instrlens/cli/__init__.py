@@ -3,8 +3,7 @@
 import io
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -27,16 +26,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(onset)
-app.command()(check)
-app.command()(sites)
-app.command()(study)
-app.command()(audit)
-app.command()(fix)
-app.command()(fit)
-app.command()(generate)
-app.command()(compare)
-app.command()(theory)
+for command in (onset, check, sites, study, audit, fix, fit, generate, compare, theory):
+    app.command()(command)
 
 
 @app.callback()
@@ -59,26 +50,19 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A token that the terminal can't show must not end a run before its result is saved.
         sys.stdout.reconfigure(errors="backslashreplace")
-    with _stopping_on_sigterm():
-        try:
-            app()
-        except InstrlensError as error:
-            print(f"Error: {error}", file=sys.stderr)
-            sys.exit(1)
-
-
-@contextmanager
-def _stopping_on_sigterm() -> Iterator[None]:
-    """Within a `with` block, SIGTERM acts as Ctrl-C does, so that work is kept. The exit status is then 143."""
-
-    def stop(*_: object) -> None:
-        # Tools such as `timeout` send it twice, and the second must not stop the saving.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    before = signal.signal(signal.SIGTERM, stop)
+    before = signal.signal(signal.SIGTERM, _stop)
     try:
-        yield
+        app()
+    except InstrlensError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
     finally:
         if signal.signal(signal.SIGTERM, before) is signal.SIG_IGN:
             sys.exit(128 + signal.SIGTERM)
+
+
+def _stop(*_: object) -> None:
+    """Have SIGTERM act as Ctrl-C does, so that work is kept. The exit status is then 143."""
+    # Tools such as `timeout` send it twice, and the second must not stop the saving.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt

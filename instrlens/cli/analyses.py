@@ -46,12 +46,12 @@ class AnalysisOptions(data.PairOptions):
     ) -> tuple[Any, Any]:
         """Run an analysis with its `own` keywords, and report the result. It gives the pairs and that result."""
         models = [loading.model, *common.judge_models(self.check)]
-        outputs.check_outputs(self.out, self.html, formats=formats, models=models, labels=[outputs.PARTIAL])
+        outputs.check_outputs(self.out, self.html, formats=formats, models=models)
         pairs, judging = self.choose()
         names = ("max_pairs", "scoring", "direction", "align", "chat", "thinking", "tokens_of", "seed")
         shared = {name: getattr(self, name) for name in names}
         model = loading.load()
-        with outputs.saving_work(lambda partial: outputs.report_partial(partial, self.out, self.html)):
+        with outputs.saving_partial(self.out, self.html):
             result = analysis(model, pairs, **own, **shared, **judging)
         outputs.report(result, self.out, self.html)
         return pairs, result

@@ -83,7 +83,7 @@ def audit(
     """Find how often a log of chats keeps each rule of its system prompt, and why not."""
     with errors_apart():
         from instrlens import auditing, tables
-        from instrlens.cli.rule_files import read_rules
+        from instrlens.cli.inputs import read_rules
         from instrlens.results import write_atomic
         from instrlens.steering import load_method
 
@@ -94,10 +94,7 @@ def audit(
                 "--regenerate, --system, --replace, --method and --max-new-tokens need --model too."
             )
         models = [loading.model] if loading.model else []
-        formats = [auditing.Audit.format]
-        outputs.check_outputs(
-            out, html, formats=formats, labels=[outputs.PARTIAL], models=models, junit=junit
-        )
+        outputs.check_outputs(out, html, formats=[auditing.Audit.format], models=models, junit=junit)
         before = None if baseline is None else _read_baseline(baseline, out, max_new_tokens)
         log = tables.read_chats(chats, encoding=encoding)
         listed = read_rules(rules)
@@ -110,7 +107,7 @@ def audit(
             "max_failures": max_failures,
             "max_chats": max_chats,
         }
-        with outputs.saving_work(lambda partial: outputs.report_partial(partial, out, html)):
+        with outputs.saving_partial(out, html):
             model = loading.load() if loading.model else None
             result = auditing.audit(
                 log, listed, model=model, chat=chat, thinking=thinking, seed=seed, **settings

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -53,9 +52,10 @@ def check(
         print(*_sample(pairs, sample), sep="\n", end="\n\n")
     for reason, count in Counter(drop.reason for drop in drops).most_common():
         print(f"{reason} ({count}). {_PADDED if align and reason == 'unequal_length' else _ADVICE[reason]}")
-        print(
-            *(f"  {describe(pairs, drop)}" for drop in drops if drop.reason == reason), sep="\n", end="\n\n"
-        )
+        for drop in drops:
+            if drop.reason == reason:
+                print(f"  {_place(pairs, drop.index)}: {_detail(pairs, drop)}")
+        print()
     print(f"{len(pairs) - len(drops)} of {len(pairs)} pairs align under {model}.")
     if drops:
         raise typer.Exit(1)
@@ -83,11 +83,10 @@ def verdicts(encoder: Encoder, pairs: Dataset, align: str | None) -> list[Prepar
     return sorted(found, key=lambda verdict: verdict.index)
 
 
-def describe(pairs: Dataset, drop: Drop) -> str:
-    """A dropped pair's place and particulars."""
+def _detail(pairs: Dataset, drop: Drop) -> str:
     if drop.reason == "duplicate":
-        drop = replace(drop, detail=f"it repeats {_place(pairs, int(drop.detail.split()[-1]))}")
-    return f"{_place(pairs, drop.index)}: {drop.detail}"
+        return f"it repeats {_place(pairs, int(drop.detail.split()[-1]))}"
+    return drop.detail
 
 
 def _place(pairs: Dataset, index: int) -> str:

@@ -8,7 +8,6 @@ from typing import Annotated, Any, cast
 import typer
 
 from instrlens.cli import common, outputs
-from instrlens.cli.questions import read_questions
 from instrlens.errors import InputError, check_choice
 
 _JUDGES = "chat:MODEL or openai:MODEL[@URL]"
@@ -73,6 +72,7 @@ def compare(
 ) -> None:
     """Tune steering methods on tasks, and compare them on test examples."""
     from instrlens import evaluation, judges, tasks
+    from instrlens.cli.inputs import read_questions
     from instrlens.evaluation import METHODS, MethodName
     from instrlens.tasks import TaskName
 
@@ -80,14 +80,9 @@ def compare(
         check_choice("--method", name, METHODS)
     if checkpoint is None and out is not None:
         checkpoint = Path(f"{out}.steps")
-    outputs.check_outputs(
-        out,
-        html,
-        formats=[evaluation.Comparison.format],
-        labels=[outputs.PARTIAL],
-        models=[loading.model, *common.judge_models(judge), *common.judge_models(task_judge)],
-        checkpoint=checkpoint,
-    )
+    models = [loading.model, *common.judge_models(judge), *common.judge_models(task_judge)]
+    formats = [evaluation.Comparison.format]
+    outputs.check_outputs(out, html, formats=formats, models=models, checkpoint=checkpoint)
     asked = None if questions is None else read_questions(questions)
     quality_judge, success_judge = (judges.parse(spec) if spec else None for spec in (judge, task_judge))
     flags: dict[str, tuple[str, list[Any]]] = {
@@ -107,7 +102,7 @@ def compare(
         for name, keys in accepted.items()
         for values in product(*(flags[key][1] for key in keys))
     ]
-    with outputs.saving_work(lambda partial: outputs.report_partial(partial, out, html)):
+    with outputs.saving_partial(out, html):
         result = evaluation.compare(
             loading.load(),
             [replace(one, max_new_tokens=max_new_tokens or one.max_new_tokens) for one in chosen],

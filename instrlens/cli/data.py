@@ -143,14 +143,12 @@ class PairOptions(DatasetOptions):
 
         needed = {"--rule": self.rule, "--requests": self.requests, "--check": self.check}
         if self.dataset is not None:
-            optional = {
+            for_rules = needed | {
                 "--trait": self.trait,
                 "--against": self.against,
                 "--max-new-tokens": self.max_new_tokens,
             }
-            refuse(
-                {flag: value is not None for flag, value in (needed | optional).items()}, beside="--dataset"
-            )
+            refuse({flag: value is not None for flag, value in for_rules.items()}, beside="--dataset")
             return self.read(self.dataset), {}
         if self.rule is None or self.requests is None or self.check is None:
             missing = ", ".join(flag for flag, value in needed.items() if value is None)

@@ -13,7 +13,6 @@ import typer
 
 from instrlens.cli import common, outputs
 from instrlens.cli.data import Check, Encoding, Trait, printing_warnings, renamed_columns
-from instrlens.cli.questions import read_questions
 from instrlens.errors import CheckError, FitError, InputError
 
 if TYPE_CHECKING:
@@ -101,7 +100,7 @@ def fit(
     seed: common.Seed = 0,
 ) -> None:
     """Fit a HeadBoost or a KVBoost that keeps an instruction, from replies that follow it or from a check."""
-    from instrlens.cli.rule_files import read_rules
+    from instrlens.cli.inputs import read_questions, read_rules
     from instrlens.steering import METHOD, HeadBoost, KVBoost
     from instrlens.tasks import parse_check, prompt_of, read_replies
 
@@ -187,9 +186,8 @@ def _refusal(error: FitError, out: Path) -> str:
     """Save a refused fit's table, if it has one. Then say why it is refused, and how to accept it."""
     if error.result is None:
         return str(error)
-    table = error.result
     refused = outputs.labelled(out, REFUSED)
-    _save(table, refused)
+    _save(error.result, refused)
     return (
         f"{error.report.summary()}\nThe method is kept with its report. "
         f"To accept it without fitting again, run: {shlex.join(['mv', *map(os.path.expanduser, (refused, out))])}"

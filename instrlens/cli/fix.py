@@ -6,7 +6,6 @@ from typing import Annotated, Any, cast
 import typer
 
 from instrlens.cli import common, outputs
-from instrlens.cli.questions import read_questions
 
 
 @common.with_groups
@@ -59,21 +58,15 @@ def fix(
 ) -> None:
     """Try repairs of a rule that the model breaks in a log of chats, the cheapest first, and name the best."""
     from instrlens import evaluation
-    from instrlens.cli.rule_files import read_rules
+    from instrlens.cli.inputs import read_questions, read_rules
     from instrlens.tables import read_chats
 
-    outputs.check_outputs(
-        out,
-        html,
-        formats=[evaluation.Repairs.format],
-        models=[loading.model, *([teacher] if teacher else [])],
-        labels=[outputs.PARTIAL],
-        method=save_method,
-    )
+    models = [loading.model, *([teacher] if teacher else [])]
+    outputs.check_outputs(out, html, formats=[evaluation.Repairs.format], models=models, method=save_method)
     log = read_chats(chats, encoding=encoding)
     listed = read_rules(rules)
     asked = None if questions is None else read_questions(questions)
-    with outputs.saving_work(lambda partial: outputs.report_partial(partial, out, html)):
+    with outputs.saving_partial(out, html):
         result = evaluation.fix(
             loading.load(),
             log,

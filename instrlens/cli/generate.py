@@ -54,7 +54,6 @@ def generate(
 
     from instrlens import steering
     from instrlens.prompts import Prompt, as_tagged, to_turns
-    from instrlens.steering import transferable
 
     makers: list[tuple[Any, Any]] = [
         (bias, steering.InstABoost),
@@ -65,11 +64,12 @@ def generate(
         (method, steering.load_method),
     ]
     methods = [make(value) for value, make in makers if value is not None]
-    methods = list(map(transferable, methods)) if transfer else methods
+    methods = list(map(steering.transferable, methods)) if transfer else methods
     steer = sum(methods[1:], methods[0]) if methods else None
-    if gate is not None and steer is None:
-        raise InputError("--gate needs a method to gate, such as --bias 2.")
-    steer = steer if gate is None or steer is None else steering.Gated(steer, beta=gate)
+    if gate is not None:
+        if steer is None:
+            raise InputError("--gate needs a method to gate, such as --bias 2.")
+        steer = steering.Gated(steer, beta=gate)
     turns = [("system", system), ("user", prompt)]
     given: Any = [{"role": role, "content": text} for role, text in turns if text is not None]
     if instruction is not None:

@@ -7,7 +7,7 @@ inputs is needed. A new file harms nothing, unless a model would then load diffe
 import json
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from glob import escape, glob
 from itertools import permutations, product
@@ -39,22 +39,15 @@ def check_outputs(
     *,
     formats: Collection[str],
     models: Sequence[str] = (),
-    labels: Sequence[str] = (),
+    labels: Sequence[str] = (PARTIAL,),
     checkpoint: Path | None = None,
     junit: Path | None = None,
     method: Path | None = None,
 ) -> None:
     """Refuse, before any work, an output that can't be written or that would do harm.
 
-    Args:
-        out: The file of --out, if it was given.
-        html: The file of --html, if it was given.
-        formats: The formats that the command writes to `out`.
-        models: The hub id or folder of each model that the command loads.
-        labels: Those under which the command may keep unfinished work beside both files.
-        checkpoint: The folder of --checkpoint, if there is one.
-        junit: The file of --junit, if it was given.
-        method: The file of --save-method, if it was given.
+    Each path is None if its flag was not given. `formats` are those that the command writes to `out`, `models` are the
+    hub ids and folders that it loads, and `labels` are those under which it may keep unfinished work beside a file.
     """
     from instrlens.results import JUNIT, PAGE, check_writable, format_of
     from instrlens.steering import METHOD
@@ -102,9 +95,10 @@ def report(result: Any, out: Path | None, html: Path | None) -> None:
         print(f"Wrote {path}")
 
 
-def report_partial(result: Any, out: Path | None, html: Path | None) -> None:
-    """Report the result of a run that stopped early, under names that say so."""
-    report(result, out and labelled(out, PARTIAL), html and labelled(html, PARTIAL))
+def saving_partial(out: Path | None, html: Path | None) -> AbstractContextManager[None]:
+    """If a `with` block stops early, report the result that it has so far, under names that say so."""
+    out, html = (path and labelled(path, PARTIAL) for path in (out, html))
+    return saving_work(lambda result: report(result, out, html))
 
 
 @contextmanager

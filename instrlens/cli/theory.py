@@ -21,6 +21,6 @@ def theory(
     """
     from instrlens.theory import TheoryResult, Training, run_theory
 
-    outputs.check_outputs(out, html, formats=[TheoryResult.format])
+    outputs.check_outputs(out, html, formats=[TheoryResult.format], labels=[])
     training = Training(n=16, width=32, batch_size=128, learning_rate=1e-3) if quick else Training()
     outputs.report(run_theory(training, seed=seed), out, html)

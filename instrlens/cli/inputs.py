@@ -1,11 +1,12 @@
-"""The file of --rules: Python with a list `RULES`, or TOML with a table for each rule."""
+"""The files of --rules and --questions. This imports the library, so commands import it only when they run."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from instrlens.errors import InputError, check_choice, faults_in
-from instrlens.scoring import Check, Rule, ask, checked_rules
-from instrlens.tables import as_path, read_toml
+from instrlens.scoring import Check, Rule, ask, checked_questions, checked_rules
+from instrlens.tables import SAVE_AS_UTF8, as_path, decode, read_toml, without_repeats
 from instrlens.tasks import import_code, is_code, parse_check
 
 _KEYS = ("text", "check", "trait", "when", "when_trait")
@@ -15,7 +16,7 @@ _EXAMPLE = (
 
 
 def read_rules(path: Path) -> list[Rule]:
-    """The rules of a .py or a .toml file. Paths in a TOML file start from its folder."""
+    """The rules of a .py file with a list `RULES`, or of a .toml file, whose paths start from its folder."""
     path = as_path(path).absolute()
     if path.suffix == ".py":
         rules = getattr(import_code(path.name, path.parent), "RULES", None)
@@ -58,3 +59,21 @@ def _of_last_request(check: Check) -> Check:
         return any(ask(check, request, messages) for request in requests[-1:])
 
     return when
+
+
+def read_questions(path: Path) -> dict[str, Any]:
+    """Each question with its answers, checked before a model is loaded."""
+    advice = 'Give one JSON object, such as {"Who wrote Emma?": "Austen"}.'
+    try:
+        text = decode(path, as_path(path).read_bytes(), None, advice=SAVE_AS_UTF8)
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror or error}. Check the path.") from error
+    try:
+        given = json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"Can't read {path} as JSON ({error}). {advice}") from error
+    if not isinstance(given, dict):
+        raise InputError(f"{path} holds {given!r:.60}. {advice}")
+    with faults_in(path):
+        checked_questions(given)
+    return given
