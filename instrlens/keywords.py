@@ -14,8 +14,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ENTRY = re.compile(r"^    \*{0,2}(\w+): .*(?:\n {8}.*)*", re.MULTILINE)
 
 
-def takes_keywords_of(*sources: Any, but: Collection[str] = ()) -> Callable[[F], F]:
-    """Put each keyword of the `sources`, with its default and its description, in the place of `**options`.
+def takes_keywords_of(source: Any, *, but: Collection[str] = ()) -> Callable[[F], F]:
+    """Put each keyword of the `source`, with its default and its description, in the place of `**options`.
 
     A source is a function, a class, or a `TypedDict`. In that, a key's default is None or as in `Annotated[int, 0]`.
     """
@@ -24,8 +24,8 @@ def takes_keywords_of(*sources: Any, but: Collection[str] = ()) -> Callable[[F],
         signature = inspect.signature(function)
         *own, options = signature.parameters.values()
         left_out = {*but, *signature.parameters}
-        added = [one for source in sources for one in _keywords(source) if one.name not in left_out]
-        described = {name: entry for source in sources for name, entry in _entries(source).items()}
+        added = [one for one in _keywords(source) if one.name not in left_out]
+        described = _entries(source)
         entries = "\n".join(described.get(one.name, "") for one in added)
         text = inspect.getdoc(function) or ""
         text = _ENTRY.sub(lambda entry: entries if entry[1] == options.name else entry[0], text)

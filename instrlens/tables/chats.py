@@ -99,10 +99,8 @@ class ChatColumns(Columns):
     def chat(self, record: Record) -> Chat:
         """A row's whole chat."""
         if record.is_typed:
-            cells = record.get().items()
-            record = record._replace(
-                fields={key: one.strip() if isinstance(one, str) else one for key, one in cells}
-            )
+            cells = {key: one.strip() if isinstance(one, str) else one for key, one in record.get().items()}
+            record = record._replace(fields=cells)
         record = self._unwrapped(record)
         for name in _MEDIA:
             if _value(record, name):
@@ -116,19 +114,17 @@ class ChatColumns(Columns):
         elif response and response[-1]["content"] != messages[-1]["content"]:
             raise record.fault(f"the chat's last turn and the column {record.heading('response')} differ")
         is_cut_off = any(reason in str(_value(record, "ending")) for reason in CUT_OFF)
-        if messages[-1]["role"] == "assistant" and (
-            is_cut_off or (response and "finish_reason" in response[-1])
-        ):
+        if response and "finish_reason" in response[-1]:
+            is_cut_off = True
+        if is_cut_off and messages[-1]["role"] == "assistant":
             messages[-1]["finish_reason"] = "length"
         tools = _value(record, "tools")
         return Chat(messages, tools=tools and as_tools(record.heading("tools"), tools))
 
     def is_bare(self, record: Record) -> bool:
         """Whether a row is a request's text, with no other part of a chat. Alpaca's rows and an API's never are."""
-        is_shaped = "request" not in self.renamed and plain(record.heading("request")) in (
-            "instruction",
-            "input",
-        )
+        heading = plain(record.heading("request"))
+        is_shaped = "request" not in self.renamed and heading in ("instruction", "input")
         has_more = any(_value(record, name) for name in _BESIDE if name not in ("response", "ending"))
         return self._is_text(record) and not is_shaped and not has_more
 

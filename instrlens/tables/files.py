@@ -118,11 +118,8 @@ def _text(file: Path, data: bytes, encoding: str | None, advice: str) -> str:
 def decode(file: Path, data: bytes, encoding: str | None, *, advice: str) -> str:
     """The text of `data`, with `\\n` for every line end.
 
-    Args:
-        file: Where the bytes came from, for messages.
-        data: The file's bytes.
-        encoding: The codec's name. None reads UTF-8, or the UTF-16 or UTF-32 that a byte-order mark announces.
-        advice: What to tell the user if the bytes are not such text.
+    With no `encoding` it is UTF-8, or the UTF-16 or UTF-32 that a byte-order mark announces. If it is not such text,
+    the error names the `file` and ends with the `advice`.
     """
     # Despite its home, this function knows nothing of JSON: it tells the forms of Unicode by their first bytes.
     codec = json.detect_encoding(data) if encoding is None else encoding

@@ -130,20 +130,18 @@ def collect(what: object, records: Iterable[Record]) -> list[Record]:
 def convert(what: object, records: Iterable[Record], make: Callable[[Record], T]) -> list[T]:
     """`make` of every row. Bad rows are reported together, and none is passed over."""
     made = []
-    faults = list[str]()
-    bad = 0
+    faults = []
     for record in collect(what, records):
         try:
             made.append(make(record))
         except InputError as error:
-            bad += 1
-            if bad <= _SHOWN:
-                faults.append(str(error) if isinstance(error, RowError) else f"{record.where}: {error}")
-    if bad == 1:
+            faults.append(str(error) if isinstance(error, RowError) else f"{record.where}: {error}")
+    if len(faults) == 1:
         raise InputError(f"{faults[0]} Mend the row or remove it.")
-    if bad:
-        more = [f"... and {bad - _SHOWN:,} more."] if bad > _SHOWN else []
-        raise InputError("\n  ".join([f"{bad:,} rows can't be used. Mend or remove them:", *faults, *more]))
+    if faults:
+        lines = [f"{len(faults):,} rows can't be used. Mend or remove them:", *faults[:_SHOWN]]
+        more = [f"... and {len(faults) - _SHOWN:,} more."] if len(faults) > _SHOWN else []
+        raise InputError("\n  ".join(lines + more))
     if not made:
         raise InputError(f"{what} has no rows. Give it at least one.")
     return made
