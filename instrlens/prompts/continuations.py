@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from instrlens.errors import InputError
 from instrlens.prompts.chat import THOUGHT
 from instrlens.prompts.encoded import Encoded, is_templated
+from instrlens.prompts.spans import exact_text
 from instrlens.prompts.turns import turn_marks
 from instrlens.prompts.words import needs_space
 
@@ -21,11 +22,9 @@ def decode_after(prompt: Encoded, new: Sequence[int]) -> str:
         ending[-size:] for size in range(1, 5) if prompt._tokenizer.decode(ending[-size:])[:1] != "\ufffd"
     )
     last = next(whole_characters, ending[-1:])
-    head, whole, alone = (
-        prompt._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        for ids in (last, [*last, *new], list(new))
-    )
-    return whole[len(head) :] if whole.startswith(head) else alone
+    head = exact_text(prompt._tokenizer, last)
+    whole = exact_text(prompt._tokenizer, [*last, *new])
+    return whole[len(head) :] if whole.startswith(head) else exact_text(prompt._tokenizer, list(new))
 
 
 def turn_controls(prompt: Encoded) -> frozenset[int]:
@@ -69,9 +68,8 @@ def encode_after(prompt: Encoded, text: str) -> list[int]:
     if not text:
         raise InputError("A continuation is empty. Give it at least one character.")
     for before in (prompt.text, *_STAND_INS):
-        head, whole = prompt._tokenizer([before, before + text], add_special_tokens=False, verbose=False)[
-            "input_ids"
-        ]
+        output = prompt._tokenizer([before, before + text], add_special_tokens=False, verbose=False)
+        head, whole = output["input_ids"]
         new = whole[len(head) :]
         apart = new and whole[: len(head)] == head
         if apart and (before == prompt.text or _indent(decode_after(prompt, new)) == _indent(text)):

@@ -281,15 +281,11 @@ def pad_batch(prompts: Sequence[Encoded], *, side: Literal["left", "right"] = "l
         raise InputError("pad_batch takes a list of prompts from il.encode.")
     lengths = torch.tensor([len(prompt.tokens) for prompt in prompts])
     width = int(lengths.max())
-    pad = prompts[0]._pad_id
-    padded = [
-        insert_tokens(p, 0 if side == "left" else len(p.tokens), [pad] * (width - len(p.tokens)))
-        for p in prompts
-    ]
-    padded = [
-        replace(p, _padded=p._padded or length < width)
-        for p, length in zip(padded, lengths.tolist(), strict=True)
-    ]
+    padded = []
+    for prompt in prompts:
+        padding = [prompts[0]._pad_id] * (width - len(prompt.tokens))
+        longer = insert_tokens(prompt, 0 if side == "left" else len(prompt.tokens), padding)
+        padded.append(replace(longer, _padded=prompt._padded or bool(padding)))
     real = (torch.arange(width) < lengths[:, None]).long()
     tokens = torch.stack([prompt.tokens for prompt in padded])
     return Batch(tokens, (real.flip(1) if side == "left" else real).to(tokens.device), padded)

@@ -110,12 +110,8 @@ class Encoder:
             pieces = self._defuse(whole.text, pieces, self._spelled_controls(turns, tools, whole.text))
         bos = self.tokenizer.bos_token_id
         bos = self.tokenizer.eos_token_id if bos is None else bos  # As TransformerLens has it.
-        if (
-            self.prepend_bos
-            and not self.templated
-            and bos is not None
-            and (not pieces or pieces[0][0] != bos)
-        ):
+        wants_bos = self.prepend_bos and not self.templated and bos is not None
+        if wants_bos and (not pieces or pieces[0][0] != bos):
             pieces.insert(0, (bos, 0, 0))
         tokens = torch.tensor([piece[0] for piece in pieces], dtype=torch.long, device=self.device)
         header = max(whole.text.find(turns[0].text.strip()), 0)

@@ -12,7 +12,7 @@ from typing import Any
 
 from instrlens.errors import InputError
 from instrlens.prompts.roles import RenderedChat
-from instrlens.prompts.spans import SpanMask
+from instrlens.prompts.spans import SpanMask, exact_text
 from instrlens.prompts.wordings import Copy, Passage, Wording, all_copies, in_turn, is_worded, text_of
 
 LONGEST_CHARACTER = 4  # In byte tokens.
@@ -29,7 +29,7 @@ def locate(
 
     The ids are a chat in `template`, or else in the tokenizer's own. A span that can't be told is an error.
     """
-    chat = RenderedChat(tokenizer, _decode(tokenizer, ids), template)
+    chat = RenderedChat(tokenizer, exact_text(tokenizer, ids), template)
     held = {}
     for wording in sorted(wordings, key=_preference):
         copies = [_candidates(chat, passage, occurrence) for passage in wording]
@@ -118,7 +118,7 @@ def _tokens(chat: RenderedChat, ids: Sequence[int], marked: str, copy: Copy) -> 
     """The tokens that overlap a copy, with the white space at the ends of the `marked` text if the chat has it too."""
 
     def decode(start: int, end: int) -> str:
-        return _decode(chat.tokenizer, ids[start:end])
+        return exact_text(chat.tokenizer, ids[start:end])
 
     before, _, after = marked.partition(marked.strip())
     start = copy.start - (len(before) if chat.text.endswith(before, 0, copy.start) else 0)
@@ -130,10 +130,6 @@ def _tokens(chat: RenderedChat, ids: Sequence[int], marked: str, copy: Copy) -> 
     while start < copy.start and len(decode(0, first)) > start:
         first -= 1
     return range(first, end)
-
-
-def _decode(tokenizer: Any, ids: Sequence[int]) -> str:
-    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
 def _fewest(most: int, enough: Callable[[int], bool]) -> int:

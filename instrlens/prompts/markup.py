@@ -232,12 +232,9 @@ def _check_marked_once(instruction: str, turns: Sequence[Turn]) -> None:
             f"{instruction!r} is in the system turn {count} times. Keep one, or quote more of it."
         )
     if not count:
-        others = [turn.role for turn in turns if instruction in turn.text]
-        advice = (
-            f"It is in a turn of the {others[0]}: move it"
-            if others
-            else "Copy it from there exactly, or add it"
-        )
+        advice = "Copy it from there exactly, or add it"
+        if others := [turn.role for turn in turns if instruction in turn.text]:
+            advice = f"It is in a turn of the {others[0]}: move it"
         raise InputError(f"{instruction!r} is not in the system turn. {advice}.")
 
 
@@ -252,8 +249,8 @@ def _text(content: str | Sequence[Any] | None, templated: bool) -> str:
     """A message's content. Its parts go end to end, as templates join them; otherwise words are kept apart."""
     if content is None or isinstance(content, str):
         return content or ""
-    parts: Sequence[Any] = content
-    for part in parts:
+    text = ""
+    for part in content:
         if not (
             isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
         ):
@@ -261,8 +258,6 @@ def _text(content: str | Sequence[Any] | None, templated: bool) -> str:
                 f"Each part of a message must be text, as in {{'type': 'text', 'text': '…'}}; "
                 f"got {reprlib.repr(part):.80}."
             )
-    text = ""
-    for part in parts:
         text += " " if not templated and needs_space(text, part["text"]) else ""
         text += part["text"]
     return text

@@ -45,9 +45,8 @@ def shown_turns(turns: Sequence[Turn], render: Render) -> Sequence[Turn]:
 
 def _left_out(turns: Sequence[Turn], render: Render) -> list[Turn]:
     words = {at: f"zq{at}qz" for at, turn in enumerate(turns) if turn.text.strip()}
-    text = render(
-        [replace(turn, text=turn.text + words.get(at, "")) for at, turn in enumerate(turns)]
-    ).lower()
+    marked = [replace(turn, text=turn.text + words.get(at, "")) for at, turn in enumerate(turns)]
+    text = render(marked).lower()
     return [turns[at] for at, word in words.items() if word not in text]
 
 

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from itertools import dropwhile
 from typing import Any, Literal, NamedTuple
 
-from instrlens.prompts.spans import SpanMask, prompt_tokens
+from instrlens.prompts.spans import SpanMask, exact_text, prompt_tokens
 from instrlens.prompts.turns import DATE, Role, TurnMarks, turn_marks
 
 Kind = Role | Literal["default system", "first paragraph", "middle paragraph", "text"]
@@ -126,9 +126,6 @@ def _loosely(mark: str) -> str:
 def is_in_system_turn(tokenizer: Any, span: SpanMask) -> bool:
     """Whether a span of a prompt starts where the chat template puts the opening system message."""
     ids = prompt_tokens(span) or ()
-    whole, through_first = (
-        tokenizer.decode(some, clean_up_tokenization_spaces=False)
-        for some in (ids, ids[: span.indices[0] + 1])
-    )
-    end = len(through_first)
-    return RenderedChat(tokenizer, whole).kind_of(end - 1, end) in (*SYSTEM, *SHARED)
+    chat = RenderedChat(tokenizer, exact_text(tokenizer, ids))
+    end = len(exact_text(tokenizer, ids[: span.indices[0] + 1]))
+    return chat.kind_of(end - 1, end) in (*SYSTEM, *SHARED)

@@ -166,9 +166,8 @@ def _joined(before: str, after: str) -> str:
     """The texts on both sides of a rule as one, parted by the stronger of the two breaks around it."""
     opening = before.rpartition("\n")[2]
     if not any(map(str.isalpha, opening)) and not after.partition("\n")[0].strip():
-        before = before.removesuffix(
-            opening
-        )  # A line that held only the rule takes its bullet or number along.
+        # A line that held only the rule takes its bullet or number along.
+        before = before.removesuffix(opening)
     head = before.rstrip()
     tail = after.lstrip()
     if not head or not tail:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -179,4 +179,9 @@ def marked_text(span: SpanMask, tokenizer: Any) -> str | None:
     if span._source is None:
         return None
     ids = [span._source[at] for at in span.indices if at < len(span._source)]
-    return tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
+    return exact_text(tokenizer, ids).strip()
+
+
+def exact_text(tokenizer: Any, ids: Sequence[int]) -> str:
+    """The text of some tokens, with none of their spaces tidied away."""
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)

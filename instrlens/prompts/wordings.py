@@ -13,7 +13,7 @@ from instrlens.errors import InputError, check_choice
 from instrlens.prompts.encoded import Encoded, is_templated
 from instrlens.prompts.markup import SYSTEM_ROLES
 from instrlens.prompts.roles import SHARED, SYSTEM, Kind, RenderedChat
-from instrlens.prompts.spans import SpanMask, marked_text
+from instrlens.prompts.spans import SpanMask, exact_text, marked_text
 from instrlens.prompts.turns import Role
 from instrlens.prompts.words import is_whole
 
@@ -238,4 +238,4 @@ def _normalised(tokenizer: Any, text: str) -> str:
         encoding = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
         is_cut = max((end for _, end in encoding.offsets), default=0) < len(text)
         ids = [] if is_cut else list(compress(encoding.ids, encoding.attention_mask))
-    return tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
+    return exact_text(tokenizer, ids).strip()

@@ -3,5 +3,3 @@
 from instrlens.studies.config import read_config
 from instrlens.studies.result import Study
 from instrlens.studies.run import run_study
-
-__all__ = ["Study", "read_config", "run_study"]

@@ -31,14 +31,10 @@ _COLUMNS = {
 def claim(
     out: str | os.PathLike[str], *, has_sites: bool = False, models: Iterable[str] = ()
 ) -> Iterator[Path]:
-    """The folder, for this study alone until the block ends.
+    """The folder `out`, made if it is missing, for this study alone until the block ends.
 
     The operating system holds the lock, and frees it when its process dies. The file itself means nothing.
-
-    Args:
-        out: The folder, which is made if it is missing.
-        has_sites: Whether the study will write sites.csv.
-        models: The hub ids and folders that it will load.
+    `has_sites` says that the study will write sites.csv, and `models` are the hub ids and folders that it will load.
     """
     if not isinstance(out, str | os.PathLike) or out == "":
         raise InputError(f"out must name a folder, not {out!r}.")

@@ -3,11 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from plotly.graph_objects import Figure
-
 from instrlens.analyses import OnsetResult, RuleOnset, SiteEffects, own_count
 from instrlens.evaluation import Comparison
-from instrlens.results import add_title
 from instrlens.stats import MIN_PAIRS, Onset
 
 FOUND = "onset"
@@ -54,6 +51,7 @@ class OnsetCell:
 
         low, high = get("interval") or (None, None)
         first, last = get("gradual") or (None, None)
+        steps = self.result.steps if isinstance(self.result, RuleOnset) else []
         return (
             {"model": self.model, "dataset": self.dataset, "status": self.status}
             | {"layer": get("layer"), "low": low, "high": high}
@@ -63,12 +61,8 @@ class OnsetCell:
             | {"note": self.error or get("reason") or ""}
             | {"gradual_first": first, "gradual_last": last}
             | {"n_own": self.result and own_count(self.result)}
-            | {"steps": self._steps()}
+            | {"steps": "; ".join(map(_step_in_words, steps))}
         )
-
-    def _steps(self) -> str:
-        steps = self.result.steps if isinstance(self.result, RuleOnset) else []
-        return "; ".join(map(_step_in_words, steps))
 
     def _in_words(self) -> dict[str, str]:
         row = self._row()
@@ -105,10 +99,6 @@ class ComparisonCell:
     @property
     def _name(self) -> str:
         return f"{self.model} on the task {self.task}"
-
-    def _plot(self) -> Figure:
-        assert self.result is not None
-        return add_title(self.result.plot(), None, self._name)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from instrlens.evaluation import Comparison
 from instrlens.results import (
     ImageFormat,
     Result,
+    add_title,
     check_images,
     figure_html,
     page_head,
@@ -237,7 +238,7 @@ class Study(Result):
                 found[f"heatmap-{quote(span, safe='')}"] = _grid(self._compared(), [span]).heatmap()
         for number, cell in enumerate(self.comparisons, 1):
             if cell.result:
-                found[f"comparison-{number}"] = cell._plot()
+                found[f"comparison-{number}"] = add_title(cell.result.plot(), None, cell._name)
         for number, patched in enumerate(self.sites, 1):
             if patched.result and len(patched.result.pair_indices):
                 found[f"sites-{number}"] = patched.result.plot()
