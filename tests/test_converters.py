@@ -199,3 +199,8 @@ def test_a_misspelt_keyword_is_refused_before_the_table_is_read():
             make("absent.csv", column={})
     with pytest.raises(TypeError, match="unexpected keyword argument 'column'"):
         il.datasets.from_template("{word}", "absent.csv", column={})
+
+
+def test_a_name_of_none_is_the_default_one():
+    frame = pd.DataFrame([{"base": PAIR.base, "source": PAIR.source, **ANSWERS}])
+    assert from_frame(frame, name=None).name == "custom"

@@ -61,7 +61,7 @@ def build(
     `parsed` says that another library read the table, and may have turned text into numbers.
     `prompt(row, side)` gives a row's prompts.
     """
-    name = options.get("name", "custom")
+    name = "custom" if options.get("name") is None else options["name"]
     match_case = options.get("match_case", False)
     token_ids = options.get("token_ids")
     if not isinstance(name, str) or not name.strip():

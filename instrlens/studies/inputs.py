@@ -190,9 +190,8 @@ def _dataset(item: Any, seed: int) -> Dataset:
             f"A dataset is a built-in's name, a file or a sequence of pairs, not a {type(item).__name__}. "
             "Make one with il.datasets, as in key_value(n=8) or from_frame(frame)."
         )
-    return Dataset(
-        tuple(item), name=getattr(item, "name", None) or "custom", seed=getattr(item, "seed", None)
-    )
+    name = getattr(item, "name", None) or "custom"
+    return Dataset(tuple(item), name=name, seed=getattr(item, "seed", None), rule=getattr(item, "rule", None))
 
 
 def _check_pairs(label: str, dataset: Dataset) -> None:

@@ -45,6 +45,13 @@ def shards(monkeypatch):
     return seen
 
 
+def test_pairs_from_an_il_rule_are_judged_by_its_check(late, check, tmp_path, no_report):
+    pairs = il.datasets.from_rule(il.Rule(RULE, check), REQUESTS[:6], "say red")
+    study = il.run_study([late], {"rule": pairs}, out=tmp_path, max_new_tokens=NEW)
+    expected = il.find_onset(late, list(pairs), check=check, max_new_tokens=NEW)
+    assert expected.n_pairs and study.onsets[0].result.replies().equals(expected.replies())
+
+
 def test_a_rule_beside_pairs_with_answers_gives_what_find_onset_does(late, rule, check, data, tmp_path):
     options = {"max_new_tokens": NEW, "max_pairs": 6}
     datasets = {"rule": rule, "answers": data["for late"]}
