@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from typing_extensions import Unpack
 
-from instrlens.auditing.log import Log, System, edit_of, log_of
+from instrlens.auditing.log import Log
+from instrlens.auditing.preparing import System, edit_of, log_of
 from instrlens.auditing.records import NO_REPLY, TOO_LONG, failures_of
 from instrlens.auditing.result import Audit
 from instrlens.auditing.retrying import retry, sample_failures

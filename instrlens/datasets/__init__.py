@@ -14,7 +14,8 @@ from instrlens.datasets.paper import (
     quote_letter,
 )
 from instrlens.datasets.readers import from_frame, from_huggingface, read
-from instrlens.datasets.rules import as_request, from_rule, read_requests
+from instrlens.datasets.requests import read_requests
+from instrlens.datasets.rules import as_request, from_rule
 from instrlens.datasets.templates import from_template
 
 _PAPER = (key_value, quote_attribution, letter_selection, kv_letter, quote_kv, quote_letter)

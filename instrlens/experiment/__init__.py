@@ -37,8 +37,8 @@ from instrlens.experiment.metrics import (
     WhichAnswer,
 )
 from instrlens.experiment.options import Options, with_check_of
+from instrlens.experiment.replies import NEITHER
 from instrlens.experiment.run import run
-from instrlens.experiment.scoring import NEITHER
 from instrlens.experiment.screening import SCORINGS, Scoring, describe_wrong
 from instrlens.experiment.spans import LAST, Span, check_span, find_span, name_of
 from instrlens.experiment.two_models import check_match, encoder_for

@@ -16,7 +16,8 @@ from instrlens.experiment.batch import Branch, CleanBatch, Logits, Metric
 from instrlens.experiment.examples import Prepared
 from instrlens.experiment.interventions import BASE, SOURCE
 from instrlens.experiment.labels import margin
-from instrlens.experiment.scoring import NEITHER, score_branches
+from instrlens.experiment.replies import NEITHER
+from instrlens.experiment.scoring import score_branches
 from instrlens.steering import token_log_probs
 
 PairFunction = Callable[[Float[Tensor, " vocab"], ContrastPair], Float[Tensor, ""] | float]

@@ -12,7 +12,8 @@ from instrlens.errors import InputError
 from instrlens.experiment.batch import CleanBatch
 from instrlens.experiment.examples import Drop, Prepared
 from instrlens.experiment.labels import Label, best_logit
-from instrlens.experiment.scoring import Asked, chosen_token, find_answer_tokens, most_tokens
+from instrlens.experiment.replies import most_tokens
+from instrlens.experiment.scoring import Asked, chosen_token, find_answer_tokens
 from instrlens.prompts import accepted, check_fits
 
 Logits = Float[Tensor, " vocab"]

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import torch
 
 from instrlens.engine import Engine, adapter_of, running
-from instrlens.errors import FitError, InputError, warn
+from instrlens.errors import FitError, InputError, faults_in, warn
 from instrlens.fitting.gathering import Gathered, first_replies
 from instrlens.fitting.learning import Learning
 from instrlens.fitting.measuring import Measuring
@@ -71,10 +71,8 @@ class Fit:
             self.encoded = encode_all(model, self.prompts, on_span, options.chat)
             self.given = {} if replies is None else self._given_rows(replies)
             others = [] if isinstance(options.preserve, bool) else options.preserve
-            try:
+            with faults_in("In preserve"):
                 self.preserved = encode_all(model, marked_prompts(others, options), on_span, options.chat)
-            except InputError as error:
-                raise InputError(f"In preserve: {error}") from error
         self._warn_of_failing_replies()
         self.held_out = held_out_places(self.encoded, options)
         self.learnt = [at for at in range(len(self.prompts)) if at not in self.held_out]

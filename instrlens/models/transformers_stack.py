@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import einops
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
@@ -223,5 +222,5 @@ class _Fused(nn.Module):
         self.heads = heads
 
     def forward(self, resid: Float[Tensor, "1 token d_model"]) -> Float[Tensor, "1 token qkv"]:
-        split = [einops.rearrange(part(resid), "... (h d) -> ... h d", h=self.heads) for part in self.parts]
+        split = [part(resid).unflatten(-1, (self.heads, -1)) for part in self.parts]
         return torch.cat(split, dim=-1).flatten(-2)

@@ -8,8 +8,9 @@ from typing import Any
 from instrlens.engine import Model, Steering, running
 from instrlens.prompts import Encoded
 from instrlens.scoring.examples import Example
-from instrlens.scoring.scorer import FAILS, NOT_APPLICABLE, PASSES, Reply, Score, Scorer
+from instrlens.scoring.scorer import Reply, Score, Scorer
 from instrlens.scoring.trials import ScoredReply, Trial
+from instrlens.scoring.verdicts import FAILS, NOT_APPLICABLE, PASSES
 from instrlens.steering import generate
 
 Remember = Callable[[Callable[[], Any]], Any]

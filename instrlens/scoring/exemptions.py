@@ -15,8 +15,9 @@ import numpy as np
 from jaxtyping import Bool
 
 from instrlens.prompts import Encoded
-from instrlens.scoring.scorer import FAILS, NOT_APPLICABLE, PASSES, Reply, Scorer
+from instrlens.scoring.scorer import Reply, Scorer
 from instrlens.scoring.trials import ScoredReply
+from instrlens.scoring.verdicts import FAILS, NOT_APPLICABLE, PASSES
 
 PROBES = 8  # Replies by which a rule is tested.
 EDGE = 80  # Characters of a reply's start, and of its end, that may be the rule's own.

@@ -13,8 +13,9 @@ from instrlens.prompts import Encoded
 from instrlens.scoring.examples import Example
 from instrlens.scoring.exemptions import Pair, exemptions
 from instrlens.scoring.questions import ENGLISH, find_answer
-from instrlens.scoring.scorer import CUT_OFF, NOT_APPLICABLE, PASSES, Scorer
+from instrlens.scoring.scorer import Scorer
 from instrlens.scoring.trials import ScoredReply, Trial
+from instrlens.scoring.verdicts import CUT_OFF, NOT_APPLICABLE, PASSES
 from instrlens.stats import difference_interval, estimate, estimate_mean, wilson
 from instrlens.steering import FEWEST_BEFORE, RIGHT_ANSWERS, Loss, instruction_in, is_broken
 

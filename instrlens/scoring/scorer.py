@@ -27,18 +27,8 @@ from instrlens.prompts import (
 from instrlens.scoring.constraints import Constraint
 from instrlens.scoring.examples import Example
 from instrlens.scoring.rules import Check, Messages, Rule, ask, name_of, takes_messages, yes_or_no
+from instrlens.scoring.verdicts import BROKEN, CUT_OFF, FAILS, NOT_APPLICABLE, PASSES
 from instrlens.steering import Generation, flags_of, instruction_in, is_broken
-
-# The verdicts.
-PASSES = "passes"
-FAILS = "fails"
-LOOPS = "loops"
-RECITES = "recites"
-BROKEN = "broken"
-CUT_OFF = "cut_off"
-NOT_APPLICABLE = "not_applicable"
-UNSOUND = (LOOPS, RECITES, BROKEN)
-"""No reader would accept such a reply, whatever a check says of it."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +71,7 @@ class Score(NamedTuple):
     """What is said of one reply.
 
     Attributes:
-        verdict: One of those above. None if a judge's answer was garbled.
+        verdict: One of those in `verdicts`. None if a judge's answer was garbled.
         raw: The scorer's own value from 0 to 1. None if it wasn't asked, or couldn't parse something.
         flags: Which of "loops" and "recites" the reply does.
     """
@@ -198,11 +188,6 @@ class Scorer:
         if reply.is_cut_off and reply.text.strip():
             return Score(CUT_OFF, None, flags)
         return Score(BROKEN if is_broken(answer.text, rule) else None, None, flags)
-
-
-def describe_limit(max_new_tokens: int | None) -> str:
-    """How much of each reply was judged, for a result's summary."""
-    return "whole replies" if max_new_tokens is None else f"the first {max_new_tokens} tokens of each reply"
 
 
 def _under_rule(messages: Messages, rule: str) -> Messages:

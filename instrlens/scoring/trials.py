@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from instrlens.scoring.constraints import Constraint
-from instrlens.scoring.scorer import CUT_OFF
+from instrlens.scoring.verdicts import CUT_OFF
 from instrlens.stats import difference_interval, estimate_mean, rate_interval
 
 MEASURES = ("success", "fluency", "relevance")

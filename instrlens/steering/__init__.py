@@ -10,20 +10,15 @@ from instrlens.steering.attention_method import (
     bias_table,
     steered_heads,
 )
-from instrlens.steering.decoding import Decoding, Gated, Guidance, PatchedFrom, ungated
+from instrlens.steering.decoding import Decoding, PatchedFrom
 from instrlens.steering.degenerate import flags_of, instruction_in, is_broken
 from instrlens.steering.drift import drift
-from instrlens.steering.fit_report import (
-    FEWEST_BEFORE,
-    FEWEST_FAILURES,
-    RIGHT_ANSWERS,
-    FitReport,
-    Loss,
-    ScaleResult,
-    harm_of,
-)
-from instrlens.steering.fitted import FittedMethod, Trainable, blank_method
-from instrlens.steering.generation import Draft, Generation, continue_prompts, generate, write
+from instrlens.steering.fit_report import FEWEST_FAILURES, FitReport, ScaleResult
+from instrlens.steering.fitted import FittedMethod
+from instrlens.steering.gate import Gated, ungated
+from instrlens.steering.generated import Generation
+from instrlens.steering.generation import Draft, continue_prompts, generate, write
+from instrlens.steering.guidance import Guidance
 from instrlens.steering.head_boost import HeadBoost
 from instrlens.steering.kv_boost import KVBoost, change_table, token_places
 from instrlens.steering.latent import (
@@ -35,8 +30,8 @@ from instrlens.steering.latent import (
     PCDiff,
     Projection,
     Random,
-    TaskVector,
 )
+from instrlens.steering.losses import FEWEST_BEFORE, RIGHT_ANSWERS, Loss, harm_of
 from instrlens.steering.mass import AttentionMass, attention_mass, plot_attention, read_attention
 from instrlens.steering.method import Method, parts_of
 from instrlens.steering.opening import from_recipe, load_method, transferable
@@ -58,4 +53,6 @@ from instrlens.steering.reading import (
     turn_tokens,
 )
 from instrlens.steering.saving import METHOD, Recipe, to_recipe
+from instrlens.steering.task_vector import TaskVector
+from instrlens.steering.trainable import Trainable, blank_method
 from instrlens.steering.vsteer import VSteer

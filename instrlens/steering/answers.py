@@ -12,7 +12,8 @@ from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import PromptLike, as_prompt_list, describe
 from instrlens.results import as_text, text_table, visible
 from instrlens.steering.decoding import Decoding
-from instrlens.steering.generation import Generation, generate
+from instrlens.steering.generated import Generation
+from instrlens.steering.generation import generate
 from instrlens.steering.method import Method
 from instrlens.steering.reading import encode_all
 

@@ -1,120 +1,18 @@
-"""`Guidance` and `Gated`, which choose tokens by a second pass, and the `Decoder` that runs each token's passes."""
+"""The passes behind each generated token: the steered one, and those that guidance and a gate add."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from itertools import repeat
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from instrlens.engine import Edits, Engine, Logits, Prefix, Splice, Steering, bind
-from instrlens.errors import InputError, check_finite
 from instrlens.models import Adapter, Tokens
-from instrlens.prompts import INSTRUCTION, Encoded, SpanMask
-from instrlens.steering.method import Method, SpansByRow, check_fraction
-
-
-@dataclass(frozen=True)
-class Guidance(Method):
-    """Classifier-free guidance on a span (arXiv 2306.17806).
-
-    `generate` also runs the prompt without the span's tokens, and chooses from without + scale × (with − without).
-
-    Attributes:
-        scale: 1 changes nothing, and more follows the span more.
-        span: The name of the span.
-
-    Raises:
-        InputError: `scale` is not a finite number, or `span` is not a name.
-
-    Examples:
-        >>> il.generate(model, prompt, steer=il.Guidance(1.5))
-    """
-
-    scale: float
-    _: KW_ONLY
-    span: str = INSTRUCTION
-
-    _acts_on_decoding = True
-
-    def __post_init__(self) -> None:
-        check_finite("scale", self.scale)
-        if not isinstance(self.span, str):
-            raise InputError(f"span is a span's name, such as 'instruction', not {self.span!r}.")
-
-    def _check(self, spans: Mapping[str, SpanMask]) -> None:
-        if not spans[self.span] or not ~spans[self.span]:
-            raise InputError(
-                f"Guidance needs a span {self.span!r} that marks some of the prompt, and not all."
-            )
-
-    def _mix(self, whole: Logits, without: Logits) -> Logits:
-        """The guided logits. A token that the model rules out stays out."""
-        return torch.where(whole.isneginf(), whole.float(), without.float().lerp(whole.float(), self.scale))
-
-    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
-        raise InputError(
-            "Guidance mixes the logits of two prompts, so it works only where instrlens generates, as in "
-            "il.generate."
-        )
-
-    def __repr__(self) -> str:
-        return f"Guidance({self.scale}{'' if self.span == INSTRUCTION else f', span={self.span!r}'})"
-
-
-@dataclass(frozen=True)
-class Gated(Method):
-    """Any method, behind the plausibility gate of DIRECTER (arXiv 2603.06745).
-
-    `generate` runs the unsteered model beside the steered one. Where it refuses a steered token, the
-    unsteered model's own choice takes its place.
-
-    Attributes:
-        method: The method, or a sum of methods.
-        beta: A steered token needs this share of the best token's unsteered probability. Lower lets more by.
-
-    Raises:
-        InputError: `method` is not a method or has a gate already, or `beta` is not above 0 and at most 1.
-
-    Examples:
-        >>> il.generate(model, prompt, steer=il.Gated(il.InstABoost(3.0)))
-    """
-
-    method: Method
-    _: KW_ONLY
-    beta: float = 0.5
-
-    _acts_on_decoding = True
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.method, Method) or isinstance(self.method, Gated):
-            raise InputError(f"Gated takes a method that has no gate yet, not {self.method!r}.")
-        check_fraction("beta", self.beta)
-
-    def _recipe_parts(self) -> Sequence[Method]:
-        return [*self.method._recipe_parts(), self]
-
-    def _accepts(self, tokens: Sequence[int], unsteered: Float[Tensor, "row vocab"]) -> list[bool]:
-        """Whether each row's token is plausible under these logits."""
-        chosen = unsteered.gather(1, torch.tensor(tokens, device=unsteered.device)[:, None])[:, 0]
-        return (chosen.float() - unsteered.amax(dim=1).float() >= math.log(self.beta)).tolist()
-
-    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
-        raise InputError(
-            "A gate chooses between two models' tokens, so it works only where instrlens generates, as in "
-            "il.generate. Here, pass its .method to steer without the gate."
-        )
-
-    def __repr__(self) -> str:
-        return f"Gated({self.method!r}, beta={self.beta})"
-
-
-def ungated(method: Method) -> Method:
-    """The method that acts on the model."""
-    return method.method if isinstance(method, Gated) else method
+from instrlens.prompts import Encoded, SpanMask
+from instrlens.steering.gate import Gated
+from instrlens.steering.guidance import Guidance
+from instrlens.steering.method import SpansByRow
 
 
 @dataclass(frozen=True)

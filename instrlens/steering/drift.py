@@ -7,7 +7,7 @@ import torch
 
 from instrlens.engine import Model, Prefix, running
 from instrlens.steering.decoding import Decoder, Decoding
-from instrlens.steering.generation import Generation
+from instrlens.steering.generated import Generation
 from instrlens.steering.method import Method
 from instrlens.steering.reading import divergence, in_batches
 

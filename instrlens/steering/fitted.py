@@ -7,7 +7,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 import numpy as np
 import torch
@@ -272,36 +272,3 @@ class FittedMethod(HeadMethod):
     def _repr_html_(self) -> str:
         report = "" if self.report is None else self.report._repr_html_()
         return as_text(preformatted(html.escape(repr(self)))) + report
-
-
-M = TypeVar("M", bound=FittedMethod)
-
-
-def blank_method(kind: type[M], model: Adapter, rows: SpansByRow, span: str) -> M:
-    """A method that changes nothing, from which a fit on prompts with these spans can start."""
-    return kind._blank(model, rows, span)
-
-
-@dataclass(frozen=True)
-class Trainable(Generic[M]):
-    """A method, seen as the one tensor that a fit trains. It has what a fit needs, and users don't."""
-
-    method: M
-
-    @property
-    def values(self) -> Values:
-        """That tensor."""
-        return self.method._values
-
-    @property
-    def learning_rate(self) -> float:
-        """The default for its kind."""
-        return self.method._learning_rate
-
-    def with_values(self, values: Values) -> M:
-        """A copy of the method with another tensor."""
-        return self.method._with(values)
-
-    def edits(self, values: Values, model: Adapter, rows: SpansByRow) -> Edits:
-        """The edits of that copy, through which gradients flow to `values`."""
-        return self.method._edits_with(values, model, rows)

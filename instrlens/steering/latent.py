@@ -1,9 +1,9 @@
-"""Methods that move the residual stream along a vector: at every layer and token, or as a `TaskVector`."""
+"""Methods that move the residual stream along a direction fitted from examples."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
@@ -13,10 +13,10 @@ from jaxtyping import Float
 from torch import Tensor
 from typing_extensions import Self
 
-from instrlens.engine import Constant, Edits, Model, Place, SpanRows, adapter_of
+from instrlens.engine import Constant, Edits, Model, Place, adapter_of
 from instrlens.errors import InputError, check_count, check_finite
 from instrlens.models import Adapter
-from instrlens.prompts import PromptLike, SpanMask, Spans
+from instrlens.prompts import PromptLike
 from instrlens.steering.method import Method, SpansByRow
 from instrlens.steering.reading import Resid, last_residuals
 
@@ -285,41 +285,3 @@ class Projection(LatentMethod):
 
 
 LATENT_METHODS = (Random, DiffMean, Linear, PCAct, PCDiff, Projection)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class TaskVector(LatentMethod):
-    """Add `strength * vector` to the residual that enters `layer`, at the prompt's last token alone.
-
-    The prompt needs no instruction and no span. `il.task_vectors(...).method(layer)` gives one.
-
-    Raises:
-        InputError: `layer` is missing, or `vector` or `strength` is malformed.
-
-    Examples:
-        >>> il.generate(model, "Peru:", steer=il.TaskVector(vector, layer=22))
-    """
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("layer", self.layer, minimum=0)
-
-    def _edits(self, model: Adapter, rows: SpansByRow) -> Edits:
-        assert self.layer is not None
-        vector = self._vector_for(model)
-        ends = SpanRows([_last_token(row) for row in rows])
-
-        def edit(resid: Resid, place: Place) -> Resid:
-            is_last = ends.at(place.rows, place.queries)[..., None]
-            return torch.where(is_last, self._move(resid, vector.on(resid.device)), resid)
-
-        return Edits.at("resid_pre", model.checked_layers([self.layer]), edit, ends)
-
-
-def _last_token(row: Mapping[str, SpanMask]) -> SpanMask:
-    if not isinstance(row, Spans) or row.last_token is None:
-        raise InputError(
-            "A task vector must know where the prompt ends. Pass it as steer=, or use "
-            "method.apply(model, il.encode(model, prompt))."
-        )
-    return row.last_token

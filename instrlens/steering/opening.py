@@ -12,14 +12,16 @@ from torch import Tensor
 from instrlens.errors import InputError
 from instrlens.results import from_saved
 from instrlens.steering.attention import PASTA, InstABoost, SpotLight
-from instrlens.steering.decoding import Gated, Guidance
 from instrlens.steering.fit_report import FitReport
 from instrlens.steering.fitted import FittedMethod
+from instrlens.steering.gate import Gated
+from instrlens.steering.guidance import Guidance
 from instrlens.steering.head_boost import HeadBoost
 from instrlens.steering.kv_boost import KVBoost
-from instrlens.steering.latent import LATENT_METHODS, LatentMethod, TaskVector
+from instrlens.steering.latent import LATENT_METHODS, LatentMethod
 from instrlens.steering.method import Method, parts_of
 from instrlens.steering.saving import LATENT, Recipe, read_file
+from instrlens.steering.task_vector import TaskVector
 from instrlens.steering.vsteer import VSteer
 
 _ON_ATTENTION = (InstABoost, SpotLight, PASTA, VSteer, HeadBoost, KVBoost)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from instrlens.errors import InputError, warn
-from instrlens.tables.names import plain, split_name, value_within
+from instrlens.tables import nested
+from instrlens.tables.names import plain
 from instrlens.tables.records import Record, select
 
 
@@ -86,9 +87,9 @@ class Columns:
         for name, theirs in self.renamed.items():
             if record.problem or "." not in theirs:
                 continue
-            start, rest = split_name(theirs, {plain(record.heading(name))}) or (theirs, "")
+            start, rest = nested.head(theirs, {plain(record.heading(name))}) or (theirs, "")
             try:
-                value = value_within(record.fields[name], start, rest)
+                value = nested.follow(record.fields[name], start, rest)
             except InputError as error:
                 return Record(record.where, None, str(error))
             record = record._replace(
@@ -114,7 +115,7 @@ class Columns:
         free = set(present)
         for name in self.names:
             if name in self.renamed:
-                start = split_name(self.renamed[name], present)
+                start = nested.head(self.renamed[name], present)
                 found[name] = {plain(start[0])} if start else set()
             else:
                 groups = (free.intersection(map(plain, some)) for some in self._choices(name, present, found))
