@@ -13,7 +13,7 @@ from test_head_boost import TABLE, logits_under
 
 import instrlens as il
 from instrlens.engine import adapter_of, bind, running
-from instrlens.fitting import Fit, FitOptions, targets
+from instrlens.fitting import Fit, FitOptions, learning, targets
 from instrlens.fitting.rows import TrainingRow
 from instrlens.fitting.splicing import Splice, find_splices
 from instrlens.fitting.training import EARLY_WEIGHT, Trainer
@@ -21,6 +21,7 @@ from instrlens.steering import Generation
 
 REQUESTS = tiny.WORDS[4:10]
 QUESTIONS = dict.fromkeys(tiny.WORDS[10:16], "x")
+WORDS = ["Hi", " there", "Ahoy", " Hi", " Over"]
 
 pytestmark = pytest.mark.usefixtures("few_requests")
 
@@ -32,8 +33,7 @@ def chat(request, *history):
 
 def saying(*chains):
     """A model whose every reply is "Hi there."."""
-    words = ["Hi", " there", "Ahoy", " Hi", " Over"]
-    return scripted.model(["\n", "Hi", " there", ".", "<|end|>"], *chains, added=words)
+    return scripted.model(["\n", "Hi", " there", ".", "<|end|>"], *chains, added=WORDS)
 
 
 def rows_of(model, reply, splices, prompts=None, **options):
@@ -172,6 +172,42 @@ def test_the_loss_counts_each_chance_of_closing_before_the_models_own_end(llama,
     logits = logits_under(eager, torch.cat([prompt.tokens, own.tokens[:-1]]), span, TABLE)[-len(own.tokens) :]
     never_closes = (1 - logits.softmax(-1)[:, owl]).prod()
     assert added == pytest.approx(-EARLY_WEIGHT * float(never_closes.log()), rel=1e-2) and added > 0
+
+
+def test_a_splice_is_unlearnt_if_the_method_misses_it_or_closes_too_soon():
+    def share(*chains):
+        model = saying()
+        _, rows = rows_of(model, "Hi Over", {Splice("", " Over"): 5}, check=lambda text: text[-4:] == "Over")
+        # Under a table of zeros, the top tokens are those that a model is scripted to say.
+        with running(scripted.model(*chains, added=WORDS)) as engine:
+            return learning.share_unlearnt(engine, il.HeadBoost(torch.zeros(2, 1)), [row for _, row in rows])
+
+    assert share(["\n", "Hi", " there", ".", " Over", "<|end|>"]) == 0
+    assert share(["\n", "Ahoy"], [".", " Over", "<|end|>"]) == 0, (
+        "the rest of a reply is no part of the splice"
+    )
+    assert share(["\n", "Hi", " there", ".", "<|end|>"], [" Over", "<|end|>"]) == 1
+    assert share(["\n", "Hi", " Over", "<|end|>"], [".", " Over"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("unlearnt", "steps", "taken"), [(0.3, None, [32]), (0.4, None, [32, 64]), (0.4, 32, [32])]
+)
+def test_a_rule_that_is_slow_to_learn_gets_a_second_round(llama, monkeypatch, unlearnt, steps, taken):
+    rounds = []
+    starts = []
+
+    def take_steps(trainer, _rows, rates, _rng):
+        rounds.append(len(rates))
+        starts.append(float(trainer.parameters[0].mean()))
+        trainer.parameters[0].data += 1
+        yield 0.0
+
+    monkeypatch.setattr(Trainer, "steps", take_steps)
+    monkeypatch.setattr(learning, "share_unlearnt", lambda *_: unlearnt)
+    options = FitOptions(model=llama, questions=QUESTIONS, max_new_tokens=2, steps=steps)
+    fitted = Fit(list(map(chat, REQUESTS)), "red", options).train(il.HeadBoost)
+    assert rounds == taken and starts == [0, 1][: len(taken)] and (fitted.bias == len(taken)).all()
 
 
 def test_open_requests_are_reported_apart():

@@ -6,16 +6,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from instrlens.engine import Edits, Engine
+from instrlens.engine import Edits, Engine, Prefix, bind
 from instrlens.errors import Interrupted
 from instrlens.fitting.options import FitOptions
 from instrlens.fitting.rows import TrainingRow
 from instrlens.fitting.training import Trainer
 from instrlens.results import progress_bar
-from instrlens.steering import FittedMethod, Trainable
+from instrlens.steering import FittedMethod, Trainable, in_batches, reply_logits
 
 M = TypeVar("M", bound=FittedMethod)
 STEPS = 32
+MORE_STEPS = 64  # For a rule that those leave unlearnt in too many of the spliced replies.
+MOST_UNLEARNT = 1 / 3
 MOST_STEPS_ALONE = 40  # On the user's replies alone, where training may stop early.
 CHECK_EVERY = 8  # Steps between checks of the validation loss.
 PATIENCE = 2  # Checks without a gain that end the training.
@@ -35,9 +37,18 @@ class Learning(Generic[M]):
         return bool(Trainable(self.best).values.any())
 
     def run(self, rows: Sequence[TrainingRow], validation: Sequence[TrainingRow], rng: random.Random) -> None:
-        """Take Adam steps on `rows`, at a learning rate that falls toward zero in the second half."""
+        """Train on `rows`. Unless the user has set the steps, a rule that is slow to learn gets a second round."""
         options = self.options
         steps = options.steps or (MOST_STEPS_ALONE if options.max_harm is None else STEPS)
+        self._take_steps(steps, rows, validation, rng)
+        if options.steps is None and share_unlearnt(self.engine, self.best, rows) > MOST_UNLEARNT:
+            self._take_steps(MORE_STEPS, rows, validation, rng)
+
+    def _take_steps(
+        self, steps: int, rows: Sequence[TrainingRow], validation: Sequence[TrainingRow], rng: random.Random
+    ) -> None:
+        """Take Adam steps from `best` on, at a learning rate that falls toward zero in the second half."""
+        options = self.options
         method = Trainable(self.best)
         values = method.values.clone().requires_grad_()
 
@@ -87,3 +98,18 @@ class Learning(Generic[M]):
         except Exception as error:
             vars(error)["result"] = self.best if self.has_learnt else None
             raise
+
+
+def share_unlearnt(engine: Engine, method: FittedMethod, rows: Sequence[TrainingRow]) -> float:
+    """The share of the spliced replies in which the method's top token strays from the splice. 0 if there are none."""
+    spliced = [row for row in rows if row.is_spliced]
+
+    def run(some: Sequence[int], prefix: Prefix | None) -> list[bool]:
+        part = [spliced[at] for at in some]
+        edits = bind(method, engine.model, [row.prompt.spans for row in part])
+        found = reply_logits(engine, [(row.prompt, row.reply) for row in part], edits, prefix)
+        return [row.strays(logits.argmax(dim=-1).cpu()) for row, logits in zip(part, found, strict=True)]
+
+    costs = [engine.cost(cached=row.n_tokens, logits=len(row.reply)) for row in spliced]
+    strays = in_batches(engine, [row.prompt.tokens for row in spliced], costs, run)
+    return sum(strays) / max(len(strays), 1)

@@ -55,6 +55,18 @@ class TrainingRow(NamedTuple):
         """How many tokens the model reads."""
         return len(self.prompt.tokens) + len(self.reply) - 1
 
+    @property
+    def is_spliced(self) -> bool:
+        """Whether it is the model's own reply, with some tokens put in."""
+        return self.own is not None and bool(self.weights.any())
+
+    def strays(self, top: Int[Tensor, " new"]) -> bool:
+        """Whether the top tokens along the reply miss one that is taught, or close too soon or too late."""
+        counts = self.weights > 0
+        if self.closing is not None:
+            counts |= (top == self.closing) | (self.reply == self.closing)
+        return bool((top != self.reply)[counts].any())
+
     def text(self, model: Adapter) -> str:
         """The reply, without the end of its turn."""
         tokens = self.reply.tolist()
