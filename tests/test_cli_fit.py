@@ -93,6 +93,7 @@ def test_a_refused_table_is_accepted_by_the_printed_command(fit, monkeypatch):
 
 
 def test_the_command_fits_keys_and_values(fit, llama):
+    assert "'kvboost'" in fit("--method", "kv")[2]
     assert fit("--method", "kvboost", "--max-harm", "none", "--steps", 2, "--held-out", 0)[0] == 0
     prompts = [il.Prompt(instruction="say red", context=word) for word in ("sun", "moon", "rain", "snow")]
     expected = il.KVBoost.fit(llama, prompts, "red", max_harm=None, steps=2, held_out=0)

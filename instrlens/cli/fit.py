@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from instrlens.cli import common, outputs
 from instrlens.cli.data import Check, Encoding, Trait, printing_warnings, renamed_columns
-from instrlens.errors import CheckError, FitError, InputError
+from instrlens.errors import CheckError, FitError, InputError, check_choice
 
 if TYPE_CHECKING:
     from instrlens.steering import FittedMethod
@@ -39,8 +39,8 @@ def fit(
     ] = None,
     system_turn: common.SystemTurn = False,
     method: Annotated[
-        Literal["headboost", "kvboost"],
-        typer.Option(help="What to learn: a bias for each head, or a change to keys and values."),
+        str,
+        typer.Option(help="headboost learns a bias for each head, and kvboost a change to keys and values."),
     ] = "headboost",
     check: Check = None,
     trait: Trait = None,
@@ -104,6 +104,8 @@ def fit(
     from instrlens.steering import METHOD, HeadBoost, KVBoost
     from instrlens.tasks import parse_check, prompt_of, read_replies
 
+    kinds: dict[str, type[FittedMethod]] = {"headboost": HeadBoost, "kvboost": KVBoost}
+    check_choice("--method", method, kinds)
     if instruction is not None and not instruction.strip():
         raise InputError("--instruction is empty. Give the text that the replies follow.")
     for flag, value in {"--trait": trait, "--gather": gather, "--teacher": teacher}.items():
@@ -140,9 +142,8 @@ def fit(
     options |= {} if max_harm is None else {"max_harm": _budget(max_harm)}
     replies = None if gather else _replies(data, examples)
     loaded = loading.load()
-    kind = KVBoost if method == "kvboost" else HeadBoost
     with _saving_tables(out):
-        boost = kind.fit(
+        boost = kinds[method].fit(
             loaded,
             [prompt_of(one, one.instruction, system_turn) for one in examples],
             replies,

@@ -67,11 +67,12 @@ class _AttachedCache:
         self._note_layer(layer_idx)
         return self.plain_class.get_conv_state(self, layer_idx, *args, **kwargs)
 
-    def has_previous_state(self: Any, layer_idx: int | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Or here, in older releases of transformers."""
-        if layer_idx is not None:
-            self._note_layer(layer_idx)
-        return self.plain_class.has_previous_state(self, layer_idx, *args, **kwargs)
+    def has_previous_state(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Or here, in older releases of transformers. Some of their caches take no layer."""
+        layer = args[0] if args else kwargs.get("layer_idx")
+        if layer is not None:
+            self._note_layer(layer)
+        return self.plain_class.has_previous_state(self, *args, **kwargs)
 
     def _note_layer(self: Any, layer: int) -> None:
         """As a pass begins, check that it is steered as the cache was."""

@@ -149,13 +149,16 @@ def test_a_killed_driver_loses_only_the_shards_in_flight(client, root, models, d
         client.scheduler.address,
     ]
     (root / "wait").touch()
-    with subprocess.Popen(command) as driver:
+    driver = subprocess.Popen(command)
+    try:
         deadline = time.monotonic() + 300
         while len(list((tmp_path / "out" / "store").glob("*.json"))) < 2:
             assert driver.poll() is None and time.monotonic() < deadline
             time.sleep(0.05)
+    finally:
         driver.send_signal(signal.SIGKILL)
-    (root / "wait").unlink()
+        driver.wait()
+        (root / "wait").unlink()
     kept = {path: path.stat().st_mtime_ns for path in (tmp_path / "out" / "store").glob("*.json")}
     assert len(kept) < 4 and not (tmp_path / "out" / "study.json").exists()
     found = il.run_study(**read_config(tmp_path / "s.toml"), client=client)
