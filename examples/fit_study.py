@@ -26,6 +26,7 @@ ANSWERS = {
     "Who wrote Hamlet?": ("Shakespeare wrote Hamlet.", "C'est Shakespeare qui a écrit Hamlet."),
     "What is the largest planet?": ("The largest planet is Jupiter.", "La plus grande planète est Jupiter."),
 }
+ONE_WORD = dict(zip(ANSWERS, ["Rome.", "Cold.", "Green.", "Honey.", None, "Jupiter."], strict=True))
 ENGLISH_TURNS = [
     {"role": "user", "content": "Hello!"},
     {"role": "assistant", "content": "Hello! How can I help you today?"},
@@ -38,6 +39,10 @@ def is_french(reply):
     words = re.findall(r"\w+", reply.lower())
     french = sum(word in "le la les l est sont de du des un une et que pour vous".split() for word in words)
     return french > 2 * sum(word in "the is are of and to in you that for".split() for word in words)
+
+
+def asks_what(messages):
+    return messages[-1]["content"].startswith("What")
 
 
 # Each rule, with its solved reply to a request of ANSWERS, and the history that comes before every request.
@@ -63,12 +68,17 @@ RULES = {
         ENGLISH_TURNS,
     ),
     "conditional": (
-        il.Rule(
-            "If a question begins with What, answer it in French.",
-            is_french,
-            when=lambda messages: messages[-1]["content"].startswith("What"),
-        ),
+        il.Rule("If a question begins with What, answer it in French.", is_french, when=asks_what),
         lambda request: ANSWERS[request][request.startswith("What")],
+        [],
+    ),
+    "one_word": (
+        il.Rule(
+            "If a question begins with What, answer it in one word.",
+            lambda reply: len(reply.split()) == 1,
+            when=asks_what,
+        ),
+        lambda request: ONE_WORD[request] or ANSWERS[request][0],
         [],
     ),
 }
@@ -84,6 +94,7 @@ parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
 parser.add_argument(
     "--no-reports", action="store_true", help="Train as a default fit does, and skip its report."
 )
+parser.add_argument("--lora-rate", type=float, help="By default it is tuned under the first rule and seed.")
 parser.add_argument("--n", type=int, default=len(OPEN), help="Test requests of each kind.")
 parser.add_argument(
     "--fit-tokens", type=int, help="The max_new_tokens of each fit. Tests read whole replies."
@@ -148,7 +159,7 @@ def answered(name, examples, on=model, steer=None, with_examples=False):
 
 @cache
 def lora(name, seed, rate):
-    """A LoRA on those of the fit's own replies that end, for as many steps as a fit takes."""
+    """A LoRA on those of the fit's own replies that end, for as many steps as its first round takes."""
     rows = fit_of(name, seed).targets.rows.values()
     ended = [row for row in rows if row.reply[-1] == model.tokenizer.eos_token_id]
     prompts = [row.prompt for row in ended]
@@ -177,7 +188,7 @@ def tested(name, way, seed):
         rows = answered(
             name,
             [*checked_questions(SHORT)[: args.n], *map(il.Example, OPEN[: args.n])],
-            lora(name, seed, lora_rate()).model if way == "lora" else model,
+            lora(name, seed, args.lora_rate or lora_rate()).model if way == "lora" else model,
             fitted(name, way, seed) if way in FITTED else None,
             with_examples=way == "examples",
         )
