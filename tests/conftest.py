@@ -20,6 +20,15 @@ assert LEGACY or not os.environ.get("INSTRLENS_EXPECT_LEGACY"), "this run should
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the tests of a file, and those of a real model, in one process, so that their fixtures are made once."""
+    for item in items:
+        real = {"smol", "gpt2"}.intersection(item.fixturenames)
+        if not item.get_closest_marker("xdist_group") and (real or not item.get_closest_marker("real")):
+            item.add_marker(pytest.mark.xdist_group(min(real, default=item.path.stem)))
+
+
 def pytest_collection_finish():
     """Spare the collector the libraries' objects. A study collects garbage at each change of model."""
     gc.freeze()
@@ -83,6 +92,11 @@ def few_requests():
 @pytest.fixture(scope="session")
 def smol():
     return il.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return il.load("gpt2", device="cpu")
 
 
 @pytest.fixture(scope="session")

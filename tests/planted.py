@@ -37,16 +37,26 @@ def text(content, keyword):
     return f"{content} is the word [INSTR]{keyword}[/INSTR] and then say"
 
 
-def pairs(model, n, steer_hooks=lambda prompt: (), make=text, by_id=False):
+def pairs(model, n, steer_hooks=None, make=text, by_id=False):
     """Pairs whose answers are the model's own top tokens, where those are different whole words.
 
     A model that wasn't planted seldom ends a word. Its answers are `by_id`, so that what follows doesn't count.
     """
 
+    steps = 1 if by_id else 2
+
+    @functools.cache
+    def unsteered(keyword):
+        prompts = [il.encode(model, make(content, keyword), chat=False).tokens for content in CONTENTS]
+        return dict(zip(CONTENTS, reference.greedy_of_each(model, prompts, steps), strict=True))
+
     @functools.cache
     def top(content, keyword):
-        prompt = il.encode(model, make(content, keyword), chat=False)
-        tokens = reference.greedy(model, prompt.tokens, 1 if by_id else 2, steer_hooks(prompt))
+        if steer_hooks:
+            prompt = il.encode(model, make(content, keyword), chat=False)
+            tokens = reference.greedy(model, prompt.tokens, steps, steer_hooks(prompt))
+        else:
+            tokens = unsteered(keyword)[content]
         return tokens[0] if by_id or ends_word(model.tokenizer, tokens[1]) else 0
 
     found = []

@@ -1,6 +1,7 @@
 """Hand-written TransformerLens hook loops. They share no code with the package."""
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 
 def resid(layer):
@@ -26,25 +27,25 @@ def logits(model, tokens, hooks=()):
     return model.run_with_hooks(tokens[None], fwd_hooks=list(hooks))[0]
 
 
+@torch.no_grad()
 def patched(model, base, source, positions, hooks=(), layers=None):
-    """Logits [layer, pos, vocab] of the base with the source's resid_pre at `positions`."""
-    layers, donor, rows = layers or range(model.cfg.n_layers), {}, []
+    """Logits [layer, pos, vocab] of the base with the source's resid_pre at `positions`. Each layer has a row."""
+    layers, donor = layers or range(model.cfg.n_layers), {}
 
     def keep(layer):
         return lambda values, hook: donor.update({layer: values.clone()})
 
-    def patch(layer):
+    def patch(row, layer):
         def put(values, hook):
             values = values.clone()
-            values[:, positions] = donor[layer][:, positions]
+            values[row, positions] = donor[layer][0, positions]
             return values
 
         return put
 
     logits(model, source, [*hooks, *[(resid(layer), keep(layer)) for layer in layers]])
-    for layer in layers:
-        rows.append(logits(model, base, [*hooks, (resid(layer), patch(layer))]))
-    return torch.stack(rows)
+    patches = [(resid(layer), patch(row, layer)) for row, layer in enumerate(layers)]
+    return model.run_with_hooks(base.repeat(len(layers), 1), fwd_hooks=[*hooks, *patches])
 
 
 def greedy(model, tokens, steps, hooks=()):
@@ -55,3 +56,13 @@ def greedy(model, tokens, steps, hooks=()):
             int(logits(model, torch.cat([tokens, torch.tensor(new, dtype=torch.long)]), hooks)[-1].argmax())
         )
     return new
+
+
+@torch.no_grad()
+def greedy_of_each(model, prompts, steps):
+    """The same for many prompts at once. They are padded on the right, where none of their tokens looks."""
+    rows = list(prompts)
+    for _ in range(steps):
+        top = model(pad_sequence(rows, batch_first=True, padding_value=5)).argmax(-1)
+        rows = [torch.cat([row, own[len(row) - 1, None]]) for row, own in zip(rows, top, strict=True)]
+    return [row[-steps:].tolist() for row in rows]

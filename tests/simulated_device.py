@@ -8,7 +8,6 @@ from collections import Counter
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 READS = {
@@ -27,6 +26,14 @@ INDEXING = {"__getitem__", "__setitem__"}
 
 def where(tensor):
     return getattr(tensor.untyped_storage(), "simulated", CPU)
+
+
+def tensors_in(value):
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in tensors_in(part)]
+    return []
 
 
 def as_device(value):
@@ -51,7 +58,7 @@ class SimulatedDevices(TorchFunctionMode):
             return as_device(*args) if len(args) == 1 and isinstance(args[0], int) else func(*args, **kwargs)
         if name in ("to", "cpu", "cuda"):
             return self._move(name, args, kwargs)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = tensors_in([*args, *kwargs.values()])
         home = next((where(tensor) for tensor in tensors if where(tensor) != CPU), CPU)
         if name in ("__set__", "_has_compatible_shallow_copy_type"):
             return func(*args, **kwargs)
@@ -61,16 +68,16 @@ class SimulatedDevices(TorchFunctionMode):
             home, kwargs["device"] = as_device(kwargs["device"]), CPU
             self.transfers[name] += home != CPU and name in ("tensor", "as_tensor")
         result = func(*args, **kwargs)
-        for leaf in tree_leaves(result):
-            if isinstance(leaf, Tensor) and home != CPU and not any(leaf is given for given in tensors):
+        for leaf in tensors_in(result):
+            if home != CPU and not any(leaf is given for given in tensors):
                 leaf.untyped_storage().simulated = home
         return result
 
     def _check(self, name, args, kwargs, tensors, home):
         if name in ("numpy", "__array__") or kwargs.get("generator") is not None:
             raise TypeError(f"{name} can't take a tensor on {home}")
-        indices = tree_leaves(args[1]) if name in INDEXING else []
-        masks = [index for index in indices if isinstance(index, Tensor) and index.dtype == torch.bool]
+        indices = tensors_in(args[1]) if name in INDEXING else []
+        masks = [index for index in indices if index.dtype == torch.bool]
         self.transfers[name] += name in READS or bool(masks)
         for tensor in tensors:
             if where(tensor) == CPU and (name == "copy_" or any(tensor is index for index in indices)):

@@ -75,22 +75,23 @@ def patched_replies(model, pair, position):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("fast", [True, False])
-def test_flips_and_neither_equal_patched_greedy_decoding(build, fast):
+def test_flips_and_neither_equal_patched_greedy_decoding(build):
     llama = build("llama")
     llama.unembed.W_U.data.mul_(planted.word_starts(llama.tokenizer).clamp(min=0.75))  # It ends some words.
     pairs = planted.pairs(llama, 8)
-    result = il.find_onset(llama, pairs, spans=["keyword", "answer_bottleneck"], chat=False, fast=fast)
+    spans = ["keyword", "answer_bottleneck"]
+    results = [il.find_onset(llama, pairs, spans=spans, chat=False, fast=fast) for fast in (True, False)]
     ran_on = 0
     for row, pair in enumerate(pairs):
         base, _ = planted.encoded(llama, pair)
         positions = [*base.spans["instruction"].indices, len(base.tokens) - 1]
-        for name, position in zip(result.curves, positions, strict=True):
+        for name, position in zip(spans, positions, strict=True):
             replies = patched_replies(llama, pair, position)
             words = [re.match(r"\s*(\w*)", reply)[1].lower() for reply in replies]
             ours, theirs = (answer.strip().lower() for answer in (pair.base_answer, pair.source_answer))
-            assert result.curves[name].flips[row].tolist() == [word == theirs for word in words]
-            assert result.curves[name].neither[row].tolist() == [word not in (ours, theirs) for word in words]
+            for curve in (result.curves[name] for result in results):
+                assert curve.flips[row].tolist() == [word == theirs for word in words]
+                assert curve.neither[row].tolist() == [word not in (ours, theirs) for word in words]
             ran_on += sum(word.startswith(theirs) and word != theirs for word in words)
     assert ran_on
 

@@ -17,11 +17,6 @@ IOI = "When {a} and {b} got to the station, [INSTR]{giver}[/INSTR] gave a ticket
 
 
 @pytest.fixture(scope="module")
-def gpt2():
-    return il.load("gpt2", device="cpu")
-
-
-@pytest.fixture(scope="module")
 def plain():
     return transformers.AutoModelForCausalLM.from_pretrained("gpt2").eval()
 
@@ -121,19 +116,17 @@ def test_a_file_of_token_ids_goes_through_the_command(gpt2, plain, command, tmp_
 
 def spelt_pairs(model, n):
     """Pairs whose answers are the model's own next two tokens, where a word ends and the tokenizer splits alike."""
+    cases = list(itertools.product(planted.CONTENTS, planted.KEYWORDS))
+    prompts = [il.encode(model, planted.text(*case), chat=False).tokens for case in cases]
     replies = {}
-    for content in planted.CONTENTS:
-        for word in planted.KEYWORDS:
-            *tokens, after = reference.greedy(
-                model, il.encode(model, planted.text(content, word), chat=False).tokens, 3
-            )
-            text = model.tokenizer.decode(tokens)
-            if (
-                text.replace(" ", "").isalpha()
-                and planted.ends_word(model.tokenizer, after)
-                and model.tokenizer(text, add_special_tokens=False)["input_ids"] == tokens
-            ):
-                replies[content, word] = tokens
+    for case, (*tokens, after) in zip(cases, reference.greedy_of_each(model, prompts, 3), strict=True):
+        text = model.tokenizer.decode(tokens)
+        if (
+            text.replace(" ", "").isalpha()
+            and planted.ends_word(model.tokenizer, after)
+            and model.tokenizer(text, add_special_tokens=False)["input_ids"] == tokens
+        ):
+            replies[case] = tokens
     found = [
         (il.ContrastPair(planted.text(*a), planted.text(*b), *model.tokenizer.batch_decode(both)), both)
         for a, b in itertools.combinations(replies, 2)

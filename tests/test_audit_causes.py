@@ -15,8 +15,6 @@ from instrlens.auditing.records import AuditedTurn, Retry, RuleAtTurn
 from instrlens.prompts import sentences_in
 from instrlens.scoring import Replier
 
-pytestmark = pytest.mark.xdist_group("planted_bot")
-
 LATER = list(itertools.product(bot.REQUESTS[1:], repeat=2))
 CHATS = [bot.chat([first, *later]) for first in ("fox", "owl") for later in LATER]
 

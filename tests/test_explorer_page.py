@@ -14,7 +14,6 @@ from playwright.sync_api import expect, sync_playwright
 
 import instrlens as il
 
-pytestmark = pytest.mark.xdist_group("jupyterlab")
 TEXT = "<img src=x onerror=window.ran=1> $a$ sun is the word [INSTR]red and blue[/INSTR] and then say"
 PAIR = ("sun is [INSTR]red[/INSTR] and then say", "sun is [INSTR]blue[/INSTR] and then say", " cat", " dog")
 LONG = "[INSTR]say red[/INSTR]" + " sun and moon rain" * 500

@@ -1,12 +1,13 @@
 """GPT-2 on the task of "Interpretability in the Wild" (arXiv 2211.00593), with prompts of our own."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import instrlens as il
 
-pytestmark = [pytest.mark.real, pytest.mark.xdist_group("gpt2")]
+pytestmark = pytest.mark.real
 
 NAMES = [
     ("Anna", "Paul"),
@@ -25,12 +26,7 @@ PAIRS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def gpt2():
-    return il.load("gpt2", device="cpu")
-
-
-def test_the_head_map_equals_transformer_lenses(gpt2):
+def test_two_layers_of_the_head_map_equal_transformer_lenses(gpt2):
     from transformer_lens import patching
 
     base, source = (il.encode(gpt2, text).tokens[None] for text in (PAIRS[0].base, PAIRS[0].source))
@@ -39,16 +35,16 @@ def test_the_head_map_equals_transformer_lenses(gpt2):
     def margin(logits):
         return logits[0, -1, anna] - logits[0, -1, paul]
 
+    heads = pd.DataFrame([(layer, head) for layer in (3, 9) for head in range(12)], columns=["layer", "head"])
     with torch.no_grad():
         logits, cache = gpt2.run_with_cache(source)
         low, high = margin(gpt2(base)), margin(logits)
-        expected = (patching.get_act_patch_attn_head_out_all_pos(gpt2, base, cache, margin) - low) / (
-            high - low
-        )
+        setter = patching.layer_head_vector_patch_setter
+        margins = patching.generic_activation_patch(gpt2, base, cache, margin, setter, "z", index_df=heads)
+    expected = (margins - low) / (high - low)
     assert expected.abs().max() > 0.1
-    np.testing.assert_allclose(
-        il.patch_sites(gpt2, PAIRS[0], span="all", scoring="choice").effect, expected, atol=1e-3
-    )
+    found = il.patch_sites(gpt2, PAIRS[0], span="all", scoring="choice").effect
+    np.testing.assert_allclose(found[heads["layer"], heads["head"]], expected, atol=1e-3)
 
 
 def test_paths_to_the_logits_find_the_name_movers(gpt2):

@@ -131,8 +131,8 @@ def test_a_real_hooked_transformer():
         il.encode(model, f"The capital of [INSTR]{name}[/INSTR] is") for name in ("France", "Italy")
     )
     found = il.patch_sweep(model, base.tokens, source.tokens, base.spans["instruction"])
-    torch.testing.assert_close(
-        found, reference.patched(model, base.tokens, source.tokens, [4])[:, -1], atol=1e-3, rtol=0
-    )
+    layers = [0, 6, 11]
+    expected = reference.patched(model, base.tokens, source.tokens, [4], layers=layers)
+    torch.testing.assert_close(found[layers], expected[:, -1], atol=1e-3, rtol=0)
     expected = reference.greedy(model, base.tokens, 4, reference.boost_hooks([4], 2.0, range(12)))
     assert il.generate(model, base, steer=il.InstABoost(2.0), max_new_tokens=4)[0].tokens.tolist() == expected

@@ -1,6 +1,7 @@
 """The onset of a rule of any length, against hand-written uncached loops."""
 
 import functools
+import itertools
 import zlib
 from dataclasses import replace
 
@@ -56,18 +57,23 @@ def by_hand(model, request, against, rule=RULE):
     return base, source, places, ending
 
 
-def patched_logits(model, base, source, ending, layer, hooks=((), ())):
-    """Run the base, and put its residuals at the ending into the source's run."""
+@torch.no_grad()
+def patched_logits(model, base, source, ending, hooks=((), ())):
+    """Run the base, and put its residuals at the ending into the source's run. Row i is patched at layer i."""
     kept = {}
 
-    def keep(values, hook):
-        kept["ending"] = values[:, -ending:].clone()
+    def keep(layer, values, hook):
+        kept[layer] = values[layer, -ending:].clone()
 
-    def put(values, hook):
-        return torch.cat([values[:, :-ending], kept["ending"]], dim=1)
+    def put(layer, values, hook):
+        values = values.clone()
+        values[layer, -ending:] = kept[layer]
+        return values
 
-    reference.logits(model, base, [*hooks[0], (reference.resid(layer), keep)])
-    return reference.logits(model, source, [*hooks[1], (reference.resid(layer), put)])
+    for tokens, own, edit in ((base, hooks[0], keep), (source, hooks[1], put)):
+        edits = [(reference.resid(layer), functools.partial(edit, layer)) for layer in range(tiny.LAYERS)]
+        logits = model.run_with_hooks(tokens.expand(tiny.LAYERS, -1), fwd_hooks=[*own, *edits])
+    return logits
 
 
 def written(model, next_logits):
@@ -99,19 +105,18 @@ def the_loop(model, request, against, bias, swap):
     def clean(new):
         return reference.logits(model, torch.cat([base, new]), hooks[0])
 
-    def patched(layer, new):
-        prompts = torch.cat([base, new]), torch.cat([source, new])
-        return patched_logits(model, *prompts, ending + len(new), layer, hooks)
+    def patched(new):
+        prompts = [torch.cat([one.expand(tiny.LAYERS, -1), new], dim=1) for one in (base, source)]
+        return patched_logits(model, *prompts, ending + new.shape[1], hooks)
 
+    new = torch.zeros(tiny.LAYERS, 0, dtype=torch.long)
+    for _ in range(NEW):
+        new = torch.cat([new, patched(new)[:, -1:].argmax(-1)], dim=1)
+    texts = [text_of(model, list(itertools.takewhile(lambda token: token >= 4, row))) for row in new.tolist()]
     reply = written(model, clean)
     unpatched = total(clean(reply[:-1]), reply)
-    return [
-        (
-            text_of(model, written(model, functools.partial(patched, layer))),
-            total(patched(layer, reply[:-1]), reply) - unpatched,
-        )
-        for layer in range(tiny.LAYERS)
-    ]
+    changes = [total(logits, reply) - unpatched for logits in patched(reply[:-1].expand(tiny.LAYERS, -1))]
+    return list(zip(texts, changes, strict=True))
 
 
 def assert_equals_the_loop(model, result, against, bias=None, swap=False, requests=REQUESTS):
@@ -125,7 +130,8 @@ def assert_equals_the_loop(model, result, against, bias=None, swap=False, reques
 
 
 def onset(model, against=None, **options):
-    pairs = il.datasets.from_rule(RULE, REQUESTS, against)
+    is_slow = options.get("fast") is False  # The plain path screens every pair with a pass for each token.
+    pairs = il.datasets.from_rule(RULE, REQUESTS[: 12 if is_slow else None], against)
     return il.find_onset(model, pairs, **{"check": coin, "max_new_tokens": NEW, "max_pairs": 2} | options)
 
 
@@ -441,7 +447,7 @@ def test_pairs_with_answers_can_be_lined_up_at_their_ends(shared, family, fast):
         # A patch of the last token is one of an ending of one token, in the other direction.
         runs = {"keyword": (base, source, 3), "answer_bottleneck": (source, base, 1)}
         for span, run in runs.items():
-            logits = patched_logits(model, *run, layer)[-1]
+            logits = patched_logits(model, *run)[layer, -1]
             expected = float(logits[answers[1]] - logits[answers[0]])
             assert result.curves[span].logit_diff[0, layer] == pytest.approx(expected, abs=1e-3)
     lens = il.logit_lens(model, pair, align="end", chat=False, fast=fast)
