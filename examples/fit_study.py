@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 from new_requests import OPEN, SHORT
+from scipy.stats import fisher_exact
 
 import instrlens as il
 from instrlens.fitting import Fit, FitOptions
@@ -198,7 +199,10 @@ def tested(name, way, seed):
 
 
 def summary(replies, unsteered, report):
-    """The counts of one way. The length is of the replies that end soundly both under it and unsteered."""
+    """The counts of one way. The length is of the replies that end soundly both under it and unsteered.
+
+    p is from Fisher's exact test of whether the test's rate differs from the report's.
+    """
     parts = []
     for is_open, measure in ((False, "on the questions"), (True, "on open requests")):
         verdicts = replies["verdict"][
@@ -212,6 +216,9 @@ def summary(replies, unsteered, report):
             ):
                 is_within = row.low <= passes.mean() <= row.high
                 parts[-1] += f" {'within' if is_within else 'OUTSIDE'} [{row.low:.0%}, {row.high:.0%}]"
+            reported = report.tried[0].kept_on_open if is_open else report.tried[0].kept_on_questions
+            counts = [[sum(kept), len(kept) - sum(kept)] for kept in (passes, reported)]
+            parts[-1] += f" p = {fisher_exact(counts).pvalue:.2f}"
     ended = ["passes", "fails", "not_applicable"]
     both = replies["verdict"].isin(ended) & unsteered["verdict"].isin(ended)
     parts.append(f"right {replies['right'].sum()}/{args.n}")

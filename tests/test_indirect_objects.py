@@ -35,7 +35,7 @@ def test_two_layers_of_the_head_map_equal_transformer_lenses(gpt2):
     def margin(logits):
         return logits[0, -1, anna] - logits[0, -1, paul]
 
-    heads = pd.DataFrame([(layer, head) for layer in (3, 9) for head in range(12)], columns=["layer", "head"])
+    heads = pd.DataFrame([(layer, head) for layer in (3, 8) for head in range(12)], columns=["layer", "head"])
     with torch.no_grad():
         logits, cache = gpt2.run_with_cache(source)
         low, high = margin(gpt2(base)), margin(logits)

@@ -130,7 +130,8 @@ class FittedMethod(HeadMethod):
             preserve: Other prompts with the instruction, whose answers should stay as they are unsteered. True
                 takes the built-in requests, for a rule that leaves them alone.
             preserve_weight: What divergence from the model's own replies costs, against the loss on the rule's tokens.
-            steps: The most Adam steps, each on eight replies. None is 32, or 40 with `max_harm=None`.
+            steps: The most Adam steps, each on eight replies. None is 32, and 64 more for a rule that is slow to
+                learn. With `max_harm=None` it is 40.
             learning_rate: Adam's first step size. None is 0.5 for a `HeadBoost`, and 0.015 for a `KVBoost`.
             held_out: The share of prompts kept out for the report or, with `max_harm=None`, to tell when to stop. A
                 list gives their places.
