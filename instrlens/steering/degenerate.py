@@ -41,7 +41,7 @@ _ONLY_MARKS = regex.compile(r"[\s.,;:!?…\ufffd]*|\s*([-–—*_\"'])(?:\s*\1)*
 _BLANK_LINES = regex.compile(r"(?:\n[ \t\r]*){16}")
 
 LOOP_TIMES = 3
-LOOP_PIECES = 12
+LOOP_PIECES = 12  # Words and marks. A sentence that is repeated up to the reply's end may have fewer.
 LONGEST_UNIT = 64
 ENDLESS_TIMES = 8  # So many are a loop however little of the reply they are.
 LISTED_TIMES = 16  # For the entries of a list.
@@ -135,10 +135,11 @@ def _repeats(text: str) -> list[tuple[int, int, int, bool]]:
         for repeated, run in groupby(a == b for a, b in zip(pieces, pieces[period:], strict=False)):
             size = len(list(run))
             end = at + size + period
-            if repeated and end - at >= max(LOOP_TIMES * period, LOOP_PIECES):
-                # The limit may have cut the last word short.
-                is_last = end >= len(pieces) - 1
-                repeats.append((found[at].start(), found[end - 1].end(), (end - at) // period, is_last))
+            if repeated and end - at >= LOOP_TIMES * period:
+                start, stop = found[at].start(), found[end - 1].end()
+                is_last = end >= len(pieces) - 1  # The limit may have cut the last word short.
+                if end - at >= LOOP_PIECES or (is_last and _SENTENCE.search(text, start, stop)):
+                    repeats.append((start, stop, (end - at) // period, is_last))
             at += size
     return repeats
 
