@@ -93,7 +93,7 @@ def test_it_names_the_rule_that_is_dropped_and_the_turn(planted_model, tmp_path)
     found = diagnose(planted_model, {RULES[0]: always, RULES[1]: lambda reply: reply != second})
     assert found.dropped == {RULES[1]: 2}
     assert "Not known. At best, with no history, it is kept in 1 of 1 failure" in found.next_step
-    assert found.next_step.endswith("\nil.fix(model, chats, rules)")
+    assert found.next_step.endswith(f"\nil.fix(model, chats, rules, rule={RULES[1]!r})")
     [alone] = il.generate(planted_model, [CHAT[0], CHAT[3]], max_new_tokens=NEW)
     assert [turn.alone for turn in found.turns] == [None, alone.text, None]
     assert found.to_frame().kept.tolist() == [True, True, True, True, False, True]

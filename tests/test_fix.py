@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pupil
@@ -123,6 +124,30 @@ def test_there_is_no_best_if_none_works(llama, script, reply, reason):
     script(when_reminded(reply))
     found = il.fix(llama, log(), [RED, BRIEF], **PROMPTS_ONLY)
     assert found.best is None and reason in found.reason and found.reason in found.summary()
+
+
+def test_too_short_a_log_is_named_as_the_cause(llama, script):
+    script(when_reminded("red the owl is the answer"))
+    found = il.fix(llama, log(), replace(RED, when=OWL.when), **PROMPTS_ONLY)
+    assert found.to_frame()["rate"].tolist()[:2] == [0, 1] and "Give more chats" in found.reason
+
+
+def test_the_command_fails_if_no_repair_works_and_names_the_nearest(folder, script, command, tmp_path):
+    script(when_reminded("red gold"))
+    (tmp_path / "log.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in log()))
+    (tmp_path / "rules.toml").write_text('[[rules]]\ntext = "say red"\ncheck = "regex:^red"')
+    files = "--chats", tmp_path / "log.jsonl", "--rules", tmp_path / "rules.toml"
+    arguments = "fix", "--model", folder("llama"), *files, "--candidate", "repeated", "--n-questions", 0
+    status, shown, _ = command(*arguments)
+    assert status == 1 and "nearest miss is repairs['repeated']" in shown
+    assert command(*arguments, "--max-harm", 1)[0] == 0
+
+
+def test_chats_and_turns_are_numbered_as_in_an_audit(llama, script):
+    script(when_reminded("red"))
+    repaired = il.fix(llama, log(), RED, **PROMPTS_ONLY).generations()
+    both = repaired.merge(il.audit(log(), RED).failures(), on=["chat", "turn"])
+    assert len(both) == len(repaired) / 2 and both["request_x"].equals(both["request_y"])
 
 
 def test_lost_answers_are_harm(llama, script):

@@ -173,7 +173,7 @@ def _plan(log: Log, max_failures: int, weighed: Sequence[int], n_sentences: int)
     n_retries = sum(min(count, max_failures) for count in failures) * (len(log.scorers) + 4)
     n_replies = sum(len(log.conversations[index].exchanges[log.n_examples :]) for index in weighed)
     tasks = {
-        f"write {counted(log.n_unanswered, 'reply', 'replies')} for the turns that have none": log.n_unanswered,
+        f"write {counted(log.n_unanswered, 'reply', 'replies')} to judge": log.n_unanswered,
         f"write at most {n_retries:,} replies to explain up to {max_failures} failures of each rule": n_retries,
         f"read {counted(n_replies, 'reply', 'replies')} of {counted(len(weighed), 'chat')} without each of "
         f"{counted(n_sentences, 'sentence')}": n_replies,

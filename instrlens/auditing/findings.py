@@ -49,8 +49,7 @@ class Step(NamedTuple):
     code: str
 
 
-_FIX = Step("Compare the repairs on your chats.", "il.fix(model, chats, rules)")
-_ADD_MODEL = Step("Ask a model why.", "il.audit(chats, rules, model=model)")
+_ADD_MODEL = Step("Ask a model why. The command takes it as --model.", "il.audit(chats, rules, model=model)")
 _REGENERATE = Step(
     "Use the model that wrote the log, or audit this one's own replies.",
     "il.audit(chats, rules, model=model, regenerate=True)",
@@ -132,7 +131,11 @@ class Finding:
         )
         if not self.best.is_cause:
             is_usual = self.rate.rate > max(self.best.low, 0.5)
-            anyway = f", since it is kept in {self.rate.rate:.0%} of turns anyway" if is_usual else ""
+            anyway = (
+                f", since the audited replies keep it in {self.rate.rate:.0%} of turns anyway"
+                if is_usual
+                else ""
+            )
             return f"Not known. At best, {evidence}. That could be chance{anyway}.{apart}"
         _, meaning = _MEANINGS.get(self.best.change, ("", "Another rule gets in its way"))
         return f"{meaning}: {evidence}.{apart}"
@@ -148,7 +151,8 @@ class Finding:
             other = self.best.change.removeprefix(WITHOUT)
             code = f"il.audit(chats, rules, model=model, without={other!r})"
             return Step("Reword the other rule or drop it, and audit the edited prompt.", code)
-        return _FIX
+        code = f"il.fix(model, chats, rules, rule={self.rule!r})"
+        return Step("Compare the repairs on your chats. The command for that is instrlens fix.", code)
 
 
 def rate_row(turns: Sequence[AuditedTurn], rule: str) -> Rate:

@@ -148,6 +148,7 @@ def _read_baseline(path: Path, out: Path | None, max_new_tokens: int | None) -> 
         )
     if baseline.max_new_tokens != max_new_tokens:
         raise InputError(
-            f"The baseline's --max-new-tokens is {baseline.max_new_tokens or 'not set'}. Use the same."
+            f"The baseline's --max-new-tokens is {baseline.max_new_tokens or 'not set'}. Use the same, or make "
+            "a new baseline with this one."
         )
     return baseline

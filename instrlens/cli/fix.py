@@ -85,10 +85,11 @@ def fix(
             seed=seed,
         )
     outputs.report(result, out, html)
-    if save_method is None:
-        return
-    if result.best is None or result.best.method is None:
-        print(f"No method was chosen, so {save_method} is not written.")
-    else:
-        result.best.save(save_method)
+    best = result.best
+    if save_method and best and best.method:
+        best.save(save_method)
         print(f"Wrote {save_method}")
+    elif save_method:
+        print(f"No method was chosen, so {save_method} is not written.")
+    if best is None and result.needs_repair:
+        raise typer.Exit(1)

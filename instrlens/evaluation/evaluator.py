@@ -151,7 +151,7 @@ class Evaluator:
 
     def trial(self, method: str, setting: Setting, split: str, part: slice = slice(None)) -> Trial:
         """Greedy replies to a split or a `part` of it, scored. Profiling needs only their success."""
-        self.bar.set_description(f"{self.record.label}, {method}, {split}", refresh=False)
+        self.bar.set_description_str(f"{self.record.label}, {method}, {split}", refresh=False)
         examples = self.examples[split][part]
         trial = self.evaluate(setting, examples, self.scorer, self.task.max_new_tokens)
         replies = trial.replies if split == "profile" else self._with_quality(examples, trial.replies)

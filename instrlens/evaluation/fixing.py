@@ -164,7 +164,7 @@ def fix(
                     skipped[name] = f"The {max_minutes:g} minutes were up."
                 else:
                     try:
-                        evaluator.bar.set_description(name)
+                        evaluator.bar.set_description_str(name)
                         setting = make()
                         repairs.append(test.repair(name, setting, time.perf_counter() - begun))
                     except CheckError:

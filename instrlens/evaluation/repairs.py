@@ -69,12 +69,21 @@ class Repairs(Result):
         return None
 
     @property
+    def needs_repair(self) -> bool:
+        """Whether the unchanged prompt falls short of `good_enough`."""
+        return self._good_enough() is not self.repairs[0]
+
+    @property
     def reason(self) -> str:
         """Why `best` is what it is."""
         if best := self.best:
             return f"{best.name} is the cheapest repair that works and isn't shown to be worse than another."
-        if self._good_enough() is self.repairs[0]:
+        if not self.needs_repair:
             return f"The rule needs no repair: it is kept at a rate of {self._rate(self.repairs[0], self.rule)[0]:.2f}."
+        unchanged = self._counts(self.repairs[0], self.rule)
+        perfect = unchanged[:, [1, 1]]
+        if not change_over_chats(unchanged, perfect, paired=True)[1] > 0:
+            return "No repair can be shown to help, since too few test chats break the rule. Give more chats."
         faults = [f"{one.name} {self._fault(one)}" for one in self.repairs[1:]]
         return f"No repair works: {'; '.join(faults) or 'none was measured'}."
 
@@ -112,6 +121,10 @@ class Repairs(Result):
             return f"does too much harm, to {_harmed(repair)}"
         return ""
 
+    def _shortfall(self, repair: Repair) -> tuple[bool, float]:
+        """It is least for the candidate that helps with the least harm."""
+        return not self._gain(repair, self.rule)[0] > 0, harm_of(repair.losses)
+
     def _good_enough(self) -> Repair | None:
         """The first that needs no bettering, which may be the unchanged prompt."""
         working = [self.repairs[0], *(one for one in self.repairs[1:] if not self._fault(one))]
@@ -148,11 +161,14 @@ class Repairs(Result):
         return pd.DataFrame(rows, columns=columns)
 
     def generations(self) -> pd.DataFrame:
-        """Each candidate's reply to each test turn, with its verdict under the repaired rule."""
+        """Each candidate's reply to each test turn, with its verdict under the repaired rule.
+
+        As in an audit, chats count from 0 and turns from 1.
+        """
         rows = [
-            (repair.name, *place, request, reply, verdict)
+            (repair.name, chat, turn + 1, request, reply, verdict)
             for repair in self.repairs
-            for place, request, reply, verdict in zip(
+            for (chat, turn), request, reply, verdict in zip(
                 self.places, self.requests, repair.replies, repair.verdicts[self.rule], strict=True
             )
         ]
@@ -178,14 +194,20 @@ class Repairs(Result):
         # With no best, the reason names each fault.
         faulty = [one for one in self.repairs[1:] if self._fault(one)] if self.best else []
         notes = [f"{one.name} {self._fault(one)}." for one in faulty]
+        if not self.best and self.repairs[1:]:
+            nearest = min(self.repairs[1:], key=self._shortfall)
+            notes.append(
+                f"The budget of harm is {self.max_harm:g}. The nearest miss is repairs[{nearest.name!r}], which you "
+                "can use all the same. Read its replies first, in generations()."
+            )
         notes += [f"{name} was not measured: {cause}" for name, cause in self.skipped.items()]
         n_right = [
             sum(loss.n for loss in one.losses if loss.measure == RIGHT_ANSWERS) for one in self.repairs[1:]
         ]
         if n_right and min(n_right) < FEWEST_BEFORE:
             notes.append(
-                f"Only {min(n_right)} right answers could be compared, so the harm to those is not known. Pass "
-                "questions= that the model can answer in these chats."
+                f"Only {min(n_right)} right answers could be compared, so the harm to those is not known. Raise "
+                "n_questions, or pass questions= that the model can answer in these chats."
             )
         if self.left_out:
             notes.append(
