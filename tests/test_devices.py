@@ -85,7 +85,7 @@ def on_cpu(shared):
 
 @pytest.mark.parametrize(
     ("kind", "devices", "fast"),
-    [("plain", 1, True), ("plain", 2, False), ("bridge", 2, True)],
+    [("plain", 1, True), ("plain", 2, True), ("plain", 2, False), ("bridge", 1, True), ("bridge", 2, True)],
 )
 def test_every_analysis_gives_the_cpus_result(on_cpu, folder, kind, devices, fast):
     (pairs, expected), plain = on_cpu, families.plain(folder("llama"))

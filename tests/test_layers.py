@@ -64,7 +64,7 @@ def test_the_search_finds_the_best_step_of_any_curve_that_never_rises(seed):
 
 
 def test_the_search_finds_no_onset_in_noise():
-    noise = np.random.default_rng(0).random((150, 8, 40)) < 0.5
+    noise = np.random.default_rng(0).random((300, 8, 40)) < 0.5
     assert np.mean([locate(searched(flips)).layer is not None for flips in noise]) <= 0.06
 
 

@@ -108,13 +108,15 @@ def test_the_users_hooks_see_whole_passes_and_stay(fresh):
     shapes = []
 
     def halve(values, hook):
-        shapes.append(tuple(values.shape[1:]))
+        shapes.append(tuple(values.shape))
         return values / 2
 
     fresh.add_hook(reference.resid(2), halve, is_permanent=True)
     with pytest.warns(UserWarning, match="hooks attached"):
         check(fresh)
-    assert set(shapes) == {(LENGTH, 32)}
+        shapes.clear()  # The reference runs all layers in one batch.
+        il.patch_sweep(fresh, *pair([7, 8]), il.SpanMask.from_indices([7, 8], LENGTH))
+    assert set(shapes) == {(1, LENGTH, 32)}
 
 
 def test_dropout_is_off_and_modes_come_back(tmp_path):
