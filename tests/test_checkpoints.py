@@ -279,7 +279,7 @@ def test_an_adapter_that_can_not_be_merged_is_refused(config, added, message, sa
 def test_an_adapter_needs_peft_its_weights_and_its_base(adapter, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "peft", None)
-        with pytest.raises(il.ModelError, match=r"clone of instrlens, run: pip install '\.\[adapters\]'"):
+        with pytest.raises(il.ModelError, match=r"Run: pip install 'peft"):
             il.load(adapter)
     (adapter / "adapter_model.safetensors").unlink()
     with pytest.raises(il.ModelError, match="no adapter_model"):

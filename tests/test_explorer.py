@@ -297,7 +297,7 @@ def test_bad_arguments_are_refused_at_once(llama, prompt, options, message):
 
 def test_without_the_extra_the_message_says_what_to_install(llama, monkeypatch):
     monkeypatch.setattr("instrlens.explorer.opening.find_spec", lambda name: None)
-    with pytest.raises(il.InputError, match=r"clone of instrlens, run: pip install '\.\[widget\]'"):
+    with pytest.raises(il.InputError, match=r"Run: pip install 'anywidget"):
         il.explore(llama, TEXT)
 
 

@@ -214,7 +214,7 @@ def test_a_model_whose_copy_would_differ_is_refused_before_any_work(build, folde
     )  # The bridge's own copy of a fused matrix.
     refused(model, "other logits")
     monkeypatch.setitem(sys.modules, "peft", None)
-    refused(model, r"\[adapters\]")
+    refused(model, "pip install 'peft")
 
 
 @pytest.mark.model

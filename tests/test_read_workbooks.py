@@ -160,7 +160,7 @@ def test_limits(monkeypatch):
 def test_without_the_library(monkeypatch):
     with_answer("x").save("p.xlsx")
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(il.InputError, match=r"clone of instrlens, run: pip install '\.\[excel\]'"):
+    with pytest.raises(il.InputError, match=r"Run: pip install 'openpyxl"):
         il.datasets.read("p.xlsx")
 
 

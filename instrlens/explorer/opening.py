@@ -65,9 +65,7 @@ def explore(
         >>> view = il.explore(model, "[INSTR]Answer in French.[/INSTR] What is a cat?")
     """
     if find_spec("anywidget") is None:
-        raise InputError(
-            "il.explore needs anywidget. In your clone of instrlens, run: pip install '.[widget]'"
-        )
+        raise InputError("il.explore needs anywidget. Run: pip install 'anywidget>=0.9.18'")
     shown = SHOWN_TOKENS if max_new_tokens is None else max_new_tokens
     check_count("max_new_tokens", shown)
     if not isinstance(steer, Method | str | os.PathLike | None):

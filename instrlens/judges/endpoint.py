@@ -77,7 +77,7 @@ class Endpoint(ChatJudge):
             import openai
         except ImportError:
             raise InputError(
-                "This judge needs the openai client. In your clone of instrlens, run: pip install '.[openai]'"
+                "This judge needs the openai client. Run: pip install 'openai>=1.55.3'"
             ) from None
         key = (self._api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
         if not key and not self._options["base_url"]:

@@ -156,7 +156,7 @@ def _check_gguf(given: Location) -> None:
     if find_spec("gguf") is None:
         raise refusal(
             given.name,
-            "it needs the package gguf. In your clone of instrlens, run: pip install '.[gguf]'",
+            "it needs the package gguf. Run: pip install 'gguf>=0.17'",
         )
 
 

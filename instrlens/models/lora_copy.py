@@ -26,7 +26,7 @@ LoraWeights = Mapping[str, Float[Tensor, "out in"]]
 def check_takes_lora(model: Adapter) -> None:
     """Refuse a model whose copy would not compute what it does."""
     if find_spec("peft") is None:
-        raise InputError("A LoRA needs peft. In your clone of instrlens, run: pip install '.[adapters]'")
+        raise InputError("A LoRA needs peft. Run: pip install 'peft>=0.18'")
     if not isinstance(model, TransformersAdapter):
         raise ModelError("peft can't put a LoRA on a HookedTransformer. Load the model with il.load(name).")
     if adapter_state(model.modules):

@@ -31,7 +31,7 @@ def read_adapter_config(adapter: Location) -> "PeftConfig":
     if find_spec("peft") is None:
         raise refusal(
             adapter.name,
-            "it holds an adapter, which needs peft. In your clone of instrlens, run: pip install '.[adapters]'",
+            "it holds an adapter, which needs peft. Run: pip install 'peft>=0.18'",
         )
     from peft import PeftConfig
 

@@ -59,9 +59,7 @@ def check_images(format: str) -> None:
     """Refuse a format that can't be written here. Call it before a long run."""
     check_choice("The figures' format", format, get_args(ImageFormat))
     if find_spec("kaleido") is None:
-        raise InputError(
-            "Saving figures needs kaleido. In your clone of instrlens, run: pip install '.[figures]'"
-        )
+        raise InputError("Saving figures needs kaleido. Run: pip install 'kaleido>=1.3'")
 
 
 def write_images(figures: Mapping[Path, Figure], format: str, *, scale: int = 2) -> None:

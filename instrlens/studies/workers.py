@@ -50,9 +50,7 @@ def connect(client: Any) -> Iterator[Workers]:
     try:
         from distributed import Client
     except ImportError as error:
-        raise InputError(
-            "A cluster needs Dask. In your clone of instrlens, run: pip install '.[cluster]'"
-        ) from error
+        raise InputError("A cluster needs Dask. Run: pip install 'dask[distributed]>=2024.9.1'") from error
     if not isinstance(client, Client | str) or not client:
         raise InputError(
             f"client must be a dask.distributed.Client or a scheduler's address, not {client!r}."

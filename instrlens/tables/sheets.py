@@ -145,8 +145,7 @@ def _check_archive(file: Path, parts: list[zipfile.ZipInfo]) -> None:
     limits.check_bytes(f"{file}, once unpacked,", sum(part.file_size for part in parts))
     if find_spec("openpyxl") is None:
         raise InputError(
-            f"{file} is a workbook, and reading it needs openpyxl. "
-            "In your clone of instrlens, run: pip install '.[excel]'"
+            f"{file} is a workbook, and reading it needs openpyxl. Run: pip install 'openpyxl>=3.1,<3.2'"
         )
 
 

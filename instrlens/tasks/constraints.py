@@ -30,7 +30,7 @@ def lm_eval_utils() -> Any:
             from lm_eval.tasks.ifeval import utils
     except ImportError as error:
         raise InputError(
-            f"IFEval needs lm-eval ({error}). In your clone of instrlens, run: pip install '.[ifeval]'"
+            f"IFEval needs lm-eval ({error}). Run: pip install 'lm-eval[ifeval]>=0.4.13,<0.5'"
         ) from error
     return utils
 

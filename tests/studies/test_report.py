@@ -108,5 +108,5 @@ def test_figures_for_papers(study, chromium, tmp_path):
 
 def test_figures_without_kaleido_name_the_extra(study, tmp_path, monkeypatch):
     monkeypatch.setattr("instrlens.results.images.find_spec", lambda name: None)
-    with pytest.raises(il.InputError, match=r"clone of instrlens, run: pip install '\.\[figures\]'"):
+    with pytest.raises(il.InputError, match=r"Run: pip install 'kaleido"):
         study.save_figures(tmp_path)
