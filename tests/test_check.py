@@ -42,6 +42,12 @@ def check(run, folder, monkeypatch):
     return lambda *arguments: run("check", "--model", "model", *arguments)
 
 
+def test_a_warning_gives_the_commands_own_flags(check):
+    Path("ids.csv").write_text("base,source,base_answer,source_answer\nsay cat,say dog,5335,1757\n")
+    _, _, error = check("--dataset", "ids.csv")
+    assert "token_ids=True is --token-ids; token_ids=False is --no-token-ids." in error
+
+
 def test_each_problem_is_named_by_its_line(check):
     code, out, _ = check(*FILE, "--no-chat")
     assert code == 1 and out.endswith("1 of 6 pairs align under model.\n")

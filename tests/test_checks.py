@@ -234,12 +234,18 @@ def test_a_modules_function_and_a_pattern():
     assert check("The ANSWER: 4") and not check("answer: four")
 
 
+def test_a_limit_of_words():
+    check = copied(parse_check("max-words:3"))
+    assert [check(reply) for reply in ("It's well-known,\n\nAnn. ", "It is well known.")] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("spec", "trait", "message"),
     [
         ("json.py", None, "A check is written"),
         ("regex:", None, "A check is written"),
         ("regx:cat", None, "No module named 'regx'.*A check is written"),
+        ("max-words:ten", None, "needs a whole number"),
         ("regex:(", None, "not a regular expression"),
         ("absent.py:has_cat", None, "absent.py doesn't exist"),
         ("broken.py:has_cat", None, "raised SyntaxError.*line 1"),

@@ -87,7 +87,7 @@ def test_a_refused_table_is_accepted_by_the_printed_command(fit, monkeypatch):
     status, _, errors = fit()
     assert status == 1 and ".result" not in errors and torch.equal(il.load_method(OUT).bias, -TABLE)
     assert tables() == ["my rule.refused.safetensors", str(OUT)]
-    subprocess.run(shlex.split(errors.rpartition("run: ")[2]), check=True)
+    subprocess.run(shlex.split(errors.rpartition("run: ")[2].splitlines()[0]), check=True)
     accepted = il.load_method(OUT)
     assert torch.equal(accepted.bias, TABLE) and accepted.report.tried == report.tried
 

@@ -67,7 +67,7 @@ class TestEveryForm:
         with pytest.warns(UserWarning) as caught:
             assert answers(load(form, [row(5335, 1757)])) == [("5335", "1757")]
         assert "base_answer is 5335, and its column looks like token ids" in str(caught[-1].message)
-        assert "--token-ids" in str(caught[-1].message)
+        assert "token_ids=True" in str(caught[-1].message)
 
     def test_lists(self, load, form):
         rows = [row(["Peru", "Perú"], [" Côte d'Ivoire", "a, b"]), row(["007"], ['say "x"'])]
@@ -106,7 +106,7 @@ def test_small_ids_and_tuples_of_ids_get_the_warning(load, cell):
 
 @pytest.mark.parametrize("value", ["Mary", "007", "", "5,335", "5.000", -1, 1.5, True, None, ["Mary"], [[1]]])
 def test_what_is_not_an_id_is_a_bad_row(load, value):
-    with pytest.raises(il.InputError, match=r"line 1: .*source_answer must be a token id.*--no-token-ids"):
+    with pytest.raises(il.InputError, match=r"line 1: .*source_answer must be a token id.*token_ids=False"):
         load("jsonl", [row(1, value)], token_ids=True)
 
 
@@ -194,7 +194,7 @@ def test_the_option_in_a_command_and_a_study(tmp_path, capsys):
     pd.DataFrame([row(5335, 1757)]).to_csv(file)
     assert answers(DatasetOptions(token_ids=True).read(str(file))) == [(5335, 1757)]
     DatasetOptions().read(str(file))
-    assert "--token-ids" in capsys.readouterr().err
+    assert "token_ids=True" in capsys.readouterr().err
     with pytest.raises(il.InputError, match="--no-token-ids applies to files"):
         DatasetOptions(token_ids=False).read("key_value")
 

@@ -47,7 +47,7 @@ def last_base(folder, data, **options):
 @pytest.mark.parametrize(("encoding", "text"), CODE_PAGES)
 def test_a_code_page_is_refused_until_it_is_named(tmp_path, encoding, text, english_rows):
     data = table(text, english_rows).encode(encoding)
-    message = f"line {english_rows + 2}: this is not UTF-8.*encoding=.*--encoding.*{encoding}"
+    message = f"line {english_rows + 2}: this is not UTF-8.*encoding=.*{encoding}"
     with pytest.raises(il.InputError, match=message):
         last_base(tmp_path, data)
     assert last_base(tmp_path, data, encoding=encoding) == text

@@ -4,7 +4,7 @@ import io
 import signal
 import sys
 from contextlib import nullcontext
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,7 @@ from instrlens.cli.check import check
 from instrlens.cli.compare import compare
 from instrlens.cli.fit import fit
 from instrlens.cli.fix import fix
+from instrlens.cli.flags import OFFERED, with_flags
 from instrlens.cli.generate import generate
 from instrlens.cli.study import study
 from instrlens.cli.theory import theory
@@ -38,6 +39,9 @@ def shared_options(
     ] = None,
 ) -> None:
     """Take the options that come before any command."""
+    group: Any = context.command
+    options = group.commands[context.invoked_subcommand].params
+    OFFERED.set(frozenset(flag for option in options for flag in (*option.opts, *option.secondary_opts)))
     if template_date is not None:
         from instrlens.prompts import set_template_date
 
@@ -54,7 +58,7 @@ def main() -> None:
     try:
         app()
     except InstrlensError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(with_flags(f"Error: {error}"), file=sys.stderr)
         sys.exit(1)
     finally:
         if signal.signal(signal.SIGTERM, before) is signal.SIG_IGN:

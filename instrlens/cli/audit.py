@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from instrlens.cli import common, outputs
+from instrlens.cli.flags import with_flags
 from instrlens.errors import InputError, InstrlensError
 
 RULE_FAILS = 1
@@ -31,7 +32,7 @@ def errors_apart() -> Iterator[None]:
     try:
         yield
     except InstrlensError as error:
-        typer.echo(f"Error: {error}", err=True)
+        typer.echo(with_flags(f"Error: {error}"), err=True)
         raise typer.Exit(ERROR) from error
     except (Exception, SystemExit) as error:  # A file of rules may call sys.exit.
         traceback.print_exc()

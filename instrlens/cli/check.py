@@ -41,11 +41,11 @@ def check(
     revision: common.Revision = None,
 ) -> None:
     """Show which pairs don't align under a model's tokenizer. No weights are loaded."""
+    pairs = reading.read(dataset)  # A bad file is refused before the slow imports.
     from instrlens.experiment import Drop, check_alignment
     from instrlens.models import load_encoder
 
     check_alignment(align)
-    pairs = reading.read(dataset)
     found = verdicts(load_encoder(model, chat=chat, revision=revision), pairs, align)
     drops = [verdict for verdict in found if isinstance(verdict, Drop)]
     if sample := next((verdict for verdict in found if not isinstance(verdict, Drop)), None):

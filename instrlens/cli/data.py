@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from instrlens.cli import common
+from instrlens.cli.flags import with_flags
 from instrlens.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ Check = Annotated[
     str | None,
     typer.Option(
         help="Whether a reply keeps the rule: FILE.py:FUNCTION, MODULE:FUNCTION, regex:PATTERN, "
-        "ifeval:KIND{JSON arguments}, or a judge such as zero-shot or chat:MODEL, with --trait."
+        "max-words:N, ifeval:KIND{JSON arguments}, or a judge such as zero-shot or chat:MODEL, with --trait."
     ),
 ]
 Trait = Annotated[
@@ -184,7 +185,7 @@ def printing_warnings() -> Iterator[None]:
             yield
         finally:
             for warning in caught:
-                print(f"Warning: {warning.message}", file=sys.stderr)
+                print(with_flags(f"Warning: {warning.message}"), file=sys.stderr)
 
 
 def renamed_columns(flags: list[str] | None) -> dict[str, str]:

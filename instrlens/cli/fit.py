@@ -13,7 +13,7 @@ import typer
 
 from instrlens.cli import common, outputs
 from instrlens.cli.data import Check, Encoding, Trait, printing_warnings, renamed_columns
-from instrlens.errors import CheckError, FitError, InputError, check_choice
+from instrlens.errors import FitError, InputError, check_choice
 
 if TYPE_CHECKING:
     from instrlens.steering import FittedMethod
@@ -171,16 +171,11 @@ def _saving_tables(out: Path) -> Iterator[None]:
         _save(table, outputs.labelled(out, UNFINISHED))
         print("The fit stopped early. That is its best method until then, and its harm is not measured.")
 
-    try:
-        with outputs.saving_work(save_unfinished):
-            try:
-                yield
-            except FitError as error:
-                raise InputError(_refusal(error, out)) from error
-    except CheckError:
-        raise  # It quotes a reply, which must stay as it is.
-    except InputError as error:
-        raise InputError(_with_flags(str(error))) from error
+    with outputs.saving_work(save_unfinished):
+        try:
+            yield
+        except FitError as error:
+            raise InputError(_refusal(error, out)) from error
 
 
 def _refusal(error: FitError, out: Path) -> str:
@@ -229,22 +224,6 @@ def _budget(text: str) -> float | None:
     if not re.fullmatch(r"0?\.\d+|[01](\.0*)?", text):
         raise InputError(f"--max-harm is a share from 0 to 1, such as 0.2, or none; not {text!r}.")
     return float(text)
-
-
-def _with_flags(advice: str) -> str:
-    """A fit's advice, with the command's flags in place of Python's keywords."""
-    flags = {
-        "max_harm=": "--max-harm ",
-        "preserve=True": "--preserve-questions",
-        "questions=": "--questions",
-        "check=": "--check",
-        "keep=": "--keep",
-        "teacher=": "--teacher",
-        "set max_new_tokens": "set --max-new-tokens",
-    }
-    for keyword, flag in flags.items():
-        advice = advice.replace(keyword, flag)
-    return advice
 
 
 def _save(boost: "FittedMethod", out: Path) -> None:

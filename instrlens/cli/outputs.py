@@ -14,6 +14,7 @@ from itertools import permutations, product
 from pathlib import Path
 from typing import Any
 
+from instrlens.cli.flags import with_flags
 from instrlens.errors import InputError
 
 PARTIAL = "partial"
@@ -90,7 +91,7 @@ def report(result: Any, out: Path | None, html: Path | None) -> None:
         for path, save in savers.items():
             save(path)
     finally:
-        print(result.summary())
+        print(with_flags(result.summary()))
     for path in savers:
         print(f"Wrote {path}")
 

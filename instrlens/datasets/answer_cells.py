@@ -55,7 +55,7 @@ def _unflatten(name: str, text: str, are_ids: bool) -> str | list[str]:
         raise InputError(
             f"{name} is {text!r:.60}, which looks like a list turned into text. Write several answers in quotes, "
             """as in ["Peru", "Perú"], and one answer that has brackets as in ["[1, 2]"]. """
-            "For token ids, pass token_ids=True (in a command, --token-ids)."
+            "For token ids, pass token_ids=True."
         )
     return text
 
@@ -73,7 +73,7 @@ def _token_id(name: str, value: Any) -> int:
     if not isinstance(value, str | numbers.Real) or not _WHOLE.fullmatch(written):
         raise InputError(
             f"{name} must be a token id, a whole number such as 5335, not {value!r:.60}. "
-            "If the answers are text, pass token_ids=False (in a command, --no-token-ids)."
+            "If the answers are text, pass token_ids=False."
         )
     return int(written)
 
@@ -89,8 +89,8 @@ def warn_of_ids(pairs: Sequence[ContrastPair]) -> None:
             if _looks_like_id(number, pair):
                 warn(
                     f"{pair.origin}: {column} is {number}, and its column looks like token ids, but was read as "
-                    "text, so the digits are what is scored. For ids, pass token_ids=True (in a command, "
-                    "--token-ids). If they are text, pass token_ids=False (--no-token-ids)."
+                    "text, so the digits are what is scored. For ids, pass token_ids=True. If they are text, pass "
+                    "token_ids=False."
                 )
                 return
 

@@ -51,7 +51,7 @@ def check_spans(wordings: Sequence[Wording], tokenizer: Any, spans: Sequence[Spa
         if is_for_system and prompt_tokens(span) and not is_in_system_turn(tokenizer, span):
             warnings.warn(
                 "This table was fitted with its instruction in the system turn, and you have marked it elsewhere. "
-                "Put it there (system=True, or --system-turn), or say that you mean it: boost.in_turn('user').",
+                "Put it there (system=True), or say that you mean it: boost.in_turn('user').",
                 stacklevel=1,  # One place, so that Python shows it once and not for each prompt.
             )
 

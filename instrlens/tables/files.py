@@ -22,7 +22,7 @@ Location = str | os.PathLike[str]
 
 SAVE_AS_UTF8 = "Save it as UTF-8."
 _NAME_THE_ENCODING = (
-    "Save it as UTF-8, or name its encoding with encoding= (in a command, --encoding). Likely values are "
+    "Save it as UTF-8, or name its encoding with encoding=. Likely values are "
     "cp1252 (Western Europe and the Americas), cp1250 (Central Europe), cp1251 (Cyrillic), cp1253 (Greek), "
     "cp1254 (Turkish), cp1255 (Hebrew), cp1256 (Arabic), cp1257 (Baltic), cp932 (Japanese), "
     "gb18030 or cp950 (Chinese), cp949 (Korean) and mac_roman (older Macs)."

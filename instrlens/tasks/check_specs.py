@@ -18,8 +18,8 @@ from instrlens.tasks.constraints import ifeval_check
 
 _JUDGES = ("classifier", "zero-shot", "chat", "openai")
 _FORMS = (
-    "A check is written 'FILE.py:FUNCTION', 'MODULE:FUNCTION', 'regex:PATTERN', 'ifeval:KIND', or as a judge, "
-    "such as 'zero-shot' or 'chat:MODEL', with a trait."
+    "A check is written 'FILE.py:FUNCTION', 'MODULE:FUNCTION', 'regex:PATTERN', 'max-words:N', 'ifeval:KIND', "
+    "or as a judge, such as 'zero-shot' or 'chat:MODEL', with a trait."
 )
 
 
@@ -51,8 +51,8 @@ def parse_check(spec: str, *, trait: str | None = None, folder: tables.Location 
     """The check that a string names. A Python file is run now, and no judge's weights are loaded yet.
 
     Args:
-        spec: "FILE.py:FUNCTION", "MODULE:FUNCTION", "regex:PATTERN", "ifeval:KIND" with any arguments after it
-            as a JSON object, or a judge's string.
+        spec: "FILE.py:FUNCTION", "MODULE:FUNCTION", "regex:PATTERN", "max-words:N", "ifeval:KIND" with any
+            arguments after it as a JSON object, or a judge's string.
         trait: For a judge, the label or the yes-or-no question that it is asked.
         folder: Where a relative FILE is found from.
 
@@ -82,6 +82,10 @@ def parse_check(spec: str, *, trait: str | None = None, folder: tables.Location 
             return judges.named_check(spec, re.compile(rest).search)
         except re.error as error:
             raise InputError(f"{rest!r} is not a regular expression: {error}.") from error
+    if kind == "max-words":
+        if not rest.strip().isdecimal():
+            raise InputError(f"{spec!r} needs a whole number, as in 'max-words:60'.")
+        return judges.named_check(spec, _has_at_most, int(rest))
     if kind == "ifeval" and rest:
         return judges.named_check(spec, _ifeval(rest))
     imported = _Imported(spec, tables.as_path(folder).absolute())
@@ -92,6 +96,10 @@ def parse_check(spec: str, *, trait: str | None = None, folder: tables.Location 
 def is_code(check: Callable[..., Any]) -> bool:
     """Whether a check from `parse_check` is the user's own function."""
     return isinstance(check, _Imported)
+
+
+def _has_at_most(n_words: int, reply: str) -> bool:
+    return len(reply.split()) <= n_words
 
 
 def _ifeval(text: str) -> Callable[[str], bool]:

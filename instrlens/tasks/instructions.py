@@ -150,7 +150,7 @@ def _task(
     if needy and not without_nltk and not constraints.has_sentence_data():
         raise InputError(
             f"{needy} prompts of {name} need NLTK's sentence data. {constraints.GET_SENTENCES}\n"
-            "To score only the others, pass without_nltk=True (in a command, --without-nltk)."
+            "To score only the others, pass without_nltk=True."
         )
     splits: Mapping[str, Any] = part if without_nltk else usable
     left_out = {f"{split}_left_out": len(drawn[split]) - len(splits[split]) for split in drawn}
