@@ -14,6 +14,7 @@ import tiny
 import torch
 from scipy.stats import binomtest
 from test_head_boost import logits_under
+from tqdm import tqdm
 
 import instrlens as il
 from instrlens.engine import adapter_of
@@ -109,6 +110,18 @@ def test_the_report_is_printed_shown_and_saved(boost, student, capsys, tmp_path)
     assert opened.report.to_frame().equals(boost.report.to_frame()) and str(opened.report) == str(
         boost.report
     )
+
+
+def test_each_progress_bar_says_which_step_it_is_of(student, monkeypatch):
+    labels = []
+
+    def bar(items, desc, **options):
+        labels.extend([] if options["disable"] else [desc])
+        return tqdm(items, disable=True)
+
+    monkeypatch.setattr("instrlens.results.progress.tqdm", bar)
+    fit(student, "red", whole_replies("red"), check=opens_with("red"), held_out=[0, 1], progress=True)
+    assert [label[:3] for label in dict.fromkeys(labels)] == ["1/4", "2/4", "3/4", "4/4"]
 
 
 def test_a_changed_table_has_no_report(boost):
@@ -426,7 +439,7 @@ def test_the_command_writes_no_table_over_its_budget(fit_command, tmp_path):
         for word in ASKED
     ]
     status, _, errors = fit_command(rows, "--check", "regex:^blue")
-    assert status == 1 and "--max-harm " in errors and not (tmp_path / "table").exists()
+    assert status == 1 and "max_harm= is --max-harm" in errors and not (tmp_path / "table").exists()
     assert fit_command(rows, "--max-harm", "none", "--steps", 2, "--held-out", 0)[0] == 0
     assert il.load_method(tmp_path / "table").report is None
 

@@ -30,7 +30,7 @@ from instrlens.fitting.splicing import MOST_EXAMPLES
 from instrlens.fitting.targets import own_rows, preserved_rows
 from instrlens.models import fingerprint
 from instrlens.prompts import PromptLike, text_of, using_date, wordings_of
-from instrlens.results import show
+from instrlens.results import show, stage
 from instrlens.scoring import NOT_APPLICABLE, PASSES, describe_limit
 from instrlens.steering import (
     FEWEST_FAILURES,
@@ -84,10 +84,13 @@ class Fit:
             return self.train(kind)
         # A model that it can't steer, and a lack of examples, are refused before the long work.
         self._blank(kind)
-        _ = self.examples
+        with stage("Finding examples"):
+            _ = self.examples
         with self._running() as engine:
+            with stage("1/4 Measuring unsteered"):
+                unsteered = self._measuring.unsteered
             report = FitReport(
-                self._measuring.unsteered,
+                unsteered,
                 tried=[],
                 chosen=None,
                 max_harm=float(options.max_harm),
@@ -100,11 +103,13 @@ class Fit:
             )
             if report.unsteered.keeping == 1 and report.unsteered.n_judged >= FEWEST_FAILURES:
                 raise FitError(report, None)
-            report = replace(report, sources=dict(self.targets.sources))
-            with self._learning(engine, kind) as learning:
+            with stage("2/4 Writing replies to learn"):
+                report = replace(report, sources=dict(self.targets.sources))
+            with self._learning(engine, kind, "3/4 Training") as learning:
                 if not learning.has_learnt:
                     raise FitError(report, None)
-                report = replace(report, tried=[self._measuring.of(learning.best)])
+                with stage("4/4 Measuring steered"):
+                    report = replace(report, tried=[self._measuring.of(learning.best)])
         helps = report.helps(report.tried[0])
         method = replace(learning.best, report=replace(report, chosen=0 if helps else None))
         if not (helps and report.is_within_budget):
@@ -117,7 +122,10 @@ class Fit:
 
     def train(self, kind: type[M]) -> M:
         """A method of this kind, which is not measured."""
-        with self._running() as engine, self._learning(engine, kind) as learning:
+        self._blank(kind)  # A model that it can't steer is refused before the long work.
+        with stage("1/2 Writing replies to learn"):
+            _ = self.targets
+        with self._running() as engine, self._learning(engine, kind, "2/2 Training") as learning:
             if not learning.has_learnt:
                 raise FitError(None, None)
             return learning.best
@@ -182,15 +190,16 @@ class Fit:
             yield engine
 
     @contextmanager
-    def _learning(self, engine: Engine, kind: type[M]) -> Iterator[Learning[M]]:
-        """Train. Whatever stops that, or the block, gets the best method so far."""
+    def _learning(self, engine: Engine, kind: type[M], label: str) -> Iterator[Learning[M]]:
+        """Train, under that label. Whatever stops that, or the block, gets the best method so far."""
         learning = Learning(engine, self.options, self._blank(kind))
         rows = list(self.targets.rows.values())
         # The held-out prompts of a report must not choose the method too.
         solved = self._solved.rows if self.options.max_harm is None else {}
         validation = [solved[at] for at in self.held_out if at in solved]
         with learning.keeping_best():
-            learning.run(rows, validation, random.Random(int(self.options.seed)))
+            with stage(label):
+                learning.run(rows, validation, random.Random(int(self.options.seed)))
             yield learning
 
     def _blank(self, kind: type[M]) -> M:

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from instrlens.engine import Edits, Engine, Prefix, bind
+from instrlens.engine import Edits, Engine
 from instrlens.errors import Interrupted
 from instrlens.fitting.options import FitOptions
 from instrlens.fitting.rows import TrainingRow
 from instrlens.fitting.training import Trainer
-from instrlens.results import progress_bar
-from instrlens.steering import FittedMethod, Trainable, in_batches, reply_logits
+from instrlens.results import progress_bar, stage
+from instrlens.steering import FittedMethod, Trainable, read_replies
 
 M = TypeVar("M", bound=FittedMethod)
 STEPS = 32
@@ -42,7 +42,8 @@ class Learning(Generic[M]):
         steps = options.steps or (MOST_STEPS_ALONE if options.max_harm is None else STEPS)
         self._take_steps(steps, rows, validation, rng)
         if options.steps is None and share_unlearnt(self.engine, self.best, rows) > MOST_UNLEARNT:
-            self._take_steps(MORE_STEPS, rows, validation, rng)
+            with stage("second round"):
+                self._take_steps(MORE_STEPS, rows, validation, rng)
 
     def _take_steps(
         self, steps: int, rows: Sequence[TrainingRow], validation: Sequence[TrainingRow], rng: random.Random
@@ -103,13 +104,8 @@ class Learning(Generic[M]):
 def share_unlearnt(engine: Engine, method: FittedMethod, rows: Sequence[TrainingRow]) -> float:
     """The share of the spliced replies in which the method's top token strays from the splice. 0 if there are none."""
     spliced = [row for row in rows if row.is_spliced]
-
-    def run(some: Sequence[int], prefix: Prefix | None) -> list[bool]:
-        part = [spliced[at] for at in some]
-        edits = bind(method, engine.model, [row.prompt.spans for row in part])
-        found = reply_logits(engine, [(row.prompt, row.reply) for row in part], edits, prefix)
-        return [row.strays(logits.argmax(dim=-1).cpu()) for row, logits in zip(part, found, strict=True)]
-
-    costs = [engine.cost(cached=row.n_tokens, logits=len(row.reply)) for row in spliced]
-    strays = in_batches(engine, [row.prompt.tokens for row in spliced], costs, run)
+    pairs = [(row.prompt, row.reply) for row in spliced]
+    strays = read_replies(
+        engine, pairs, method, lambda at, logits: spliced[at].strays(logits.argmax(-1).cpu())
+    )
     return sum(strays) / max(len(strays), 1)

@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from instrlens.engine import Edits, Engine, Prefix
+from instrlens.engine import Engine
 from instrlens.fitting.gathering import Gathered, Source, gather, other_sources, writer
 from instrlens.fitting.options import FitOptions
 from instrlens.fitting.rows import OwnTokens, TrainingRow
@@ -30,7 +30,7 @@ from instrlens.fitting.splicing import (
 )
 from instrlens.prompts import Encoded, PromptLike, decode_after, encode_after
 from instrlens.scoring import LOOPS, NOT_APPLICABLE, PASSES
-from instrlens.steering import Generation, continue_prompts, in_batches, instruction_in, reply_logits
+from instrlens.steering import Generation, continue_prompts, instruction_in, read_replies
 
 LONGEST_OWN = 320  # Tokens of a reply that is to show where the model ends.
 START_TOKENS = 64  # Of a reply that gets no closing, only so many are learnt.
@@ -175,17 +175,11 @@ def _spliced_rows(engine: Engine, spliced: Sequence[tuple[Generation, Splice]]) 
         own.with_end if _closes(own, splice) else own.with_end[:START_TOKENS] for own, splice in spliced
     ]
 
-    def run(some: Sequence[int], prefix: Prefix | None) -> list[TrainingRow]:
-        found = reply_logits(engine, [(spliced[at][0].prompt, bodies[at]) for at in some], Edits(), prefix)
-        return [
-            _row(*spliced[at], bodies[at].tolist(), logits) for at, logits in zip(some, found, strict=True)
-        ]
+    def row(at: int, logits: Float[Tensor, "new vocab"]) -> TrainingRow:
+        return _row(*spliced[at], bodies[at].tolist(), logits)
 
-    costs = [
-        engine.cost(cached=len(own.prompt.tokens) + len(body), logits=2 * len(body))
-        for (own, _), body in zip(spliced, bodies, strict=True)
-    ]
-    return in_batches(engine, [own.prompt.tokens for own, _ in spliced], costs, run)
+    pairs = [(own.prompt, body) for (own, _), body in zip(spliced, bodies, strict=True)]
+    return read_replies(engine, pairs, None, row, copies=2)
 
 
 def _closes(own: Generation, splice: Splice) -> bool:

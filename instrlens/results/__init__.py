@@ -26,7 +26,7 @@ from instrlens.results.images import ImageFormat, check_images, save_figure, wri
 from instrlens.results.layer_kinds import LayerKind, attending, mark_kinds, stateful
 from instrlens.results.maps import add_rings, attention_figure, map_figure, token_labels
 from instrlens.results.page import figure_html, page_head
-from instrlens.results.progress import in_notebook, progress_bar, show
+from instrlens.results.progress import in_notebook, progress_bar, show, stage
 from instrlens.results.provenance import Provenance, library_versions
 from instrlens.results.store import Store, digest
 from instrlens.results.style import (

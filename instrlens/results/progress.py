@@ -4,13 +4,26 @@ tqdm's own bar for notebooks is a widget, which shows as an error once its kerne
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from html import escape
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 T = TypeVar("T")
+_STAGES = ContextVar[tuple[str, ...]]("stages", default=())
+
+
+@contextmanager
+def stage(label: str) -> Iterator[None]:
+    """Within a `with` block, each new progress bar has this label, after those of any outer blocks."""
+    token = _STAGES.set((*_STAGES.get(), label))
+    try:
+        yield
+    finally:
+        _STAGES.reset(token)
 
 
 def progress_bar(
@@ -18,7 +31,8 @@ def progress_bar(
 ) -> "tqdm[T]":
     """A bar that appears once a run has taken `delay` seconds, and is gone when it ends."""
     kind = _NotebookBar if in_notebook() else tqdm
-    return kind(items, total=total, unit=unit, delay=delay, leave=False, disable=not shown)
+    label = ", ".join(_STAGES.get())
+    return kind(items, desc=label, total=total, unit=unit, delay=delay, leave=False, disable=not shown)
 
 
 def show(value: object) -> None:

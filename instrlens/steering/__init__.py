@@ -48,6 +48,7 @@ from instrlens.steering.reading import (
     last_residuals,
     log_prob,
     pair_up,
+    read_replies,
     reply_logits,
     token_log_probs,
     turn_tokens,

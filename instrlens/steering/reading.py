@@ -180,6 +180,27 @@ def reply_logits(
     return engine.session(edits, len(rows), max(map(len, rows))).start(rows, keep, prefix).split(keep)
 
 
+def read_replies(
+    engine: Engine,
+    pairs: Sequence[tuple[Encoded, Tokens]],
+    steer: Steering | None,
+    measure: Callable[[int, Float[Tensor, "new vocab"]], U],
+    *,
+    copies: int = 1,
+) -> list[U]:
+    """`measure` of each pair's place and the logits that predict its reply. It may hold so many `copies` of those."""
+
+    def run(some: Sequence[int], prefix: Prefix | None) -> list[U]:
+        edits = bind(steer, engine.model, [pairs[at][0].spans for at in some])
+        return list(map(measure, some, reply_logits(engine, [pairs[at] for at in some], edits, prefix)))
+
+    costs = [
+        engine.cost(cached=len(prompt.tokens) + len(reply) - 1, logits=copies * len(reply))
+        for prompt, reply in pairs
+    ]
+    return in_batches(engine, [prompt.tokens for prompt, _ in pairs], costs, run)
+
+
 def token_log_probs(
     logits: Float[Tensor, "*run new vocab"], tokens: Int[Tensor, " new"]
 ) -> Float[Tensor, "*run new"]:
@@ -236,17 +257,10 @@ def log_prob(
             adapter.encoder(chat), prompts, continuations, lambda one: bind(steer, adapter, [one.spans])
         )
 
-        def run(some: Sequence[int], prefix: Prefix | None) -> list[LogProb]:
-            edits = bind(steer, adapter, [encoded[at].spans for at in some])
-            parts = reply_logits(engine, [(encoded[at], targets[at]) for at in some], edits, prefix)
-            return [
-                LogProb(targets[at], token_log_probs(part, targets[at]))
-                for at, part in zip(some, parts, strict=True)
-            ]
+        def measure(at: int, logits: Float[Tensor, "new vocab"]) -> LogProb:
+            return LogProb(targets[at], token_log_probs(logits, targets[at]))
 
-        sizes = zip((len(prompt.tokens) for prompt in encoded), map(len, targets), strict=True)
-        costs = [engine.cost(cached=old + new - 1, logits=new) for old, new in sizes]
-        return in_batches(engine, [prompt.tokens for prompt in encoded], costs, run)
+        return read_replies(engine, list(zip(encoded, targets, strict=True)), steer, measure)
 
 
 def last_residuals(
