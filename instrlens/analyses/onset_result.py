@@ -150,7 +150,7 @@ class OnsetResult(OnsetCurve):
             lines.append(f"Measured layers: {', '.join(map(str, self.measured_layers))}")
         lines += self._describe_pairs(MIN_PAIRS)
         lines += [
-            f"{name} precedes the instruction, so it is zero by causality alone."
+            f"{name} can't flip the answer, since its tokens come before the instruction."
             for name, curve in self.curves.items()
             if curve.zero_by_causality
         ]
