@@ -159,6 +159,36 @@ def test_lost_answers_are_harm(llama, script):
     )
 
 
+def test_the_harmed_replies_are_those_that_changed(llama, script):
+    def reply_to(messages):
+        request = messages[-1]["content"]
+        if not request.endswith("say red"):
+            return "the owl is the answer"
+        changed = {"name 3": "red the owl is the <b>one", "cat": "red gold"}
+        return next(
+            (changed[start] for start in changed if request.startswith(start)), "red the owl is the answer"
+        )
+
+    script(reply_to)
+    questions = {f"name {at}": "answer" for at in range(4)}
+    found = il.fix(
+        llama, log(), RED, candidates="repeated", questions=questions, max_harm=0.05, progress=False
+    )
+    cats = [request for request in found.requests if request.startswith("cat")]
+    harms = found.harms()
+    assert cats and harms.groupby("measure")["request"].agg(list).to_dict() == {
+        "right answers": ["name 3"],
+        "content": cats,
+        "length": cats,
+    }
+    assert set(harms["before"]) == {"the owl is the answer"} and harms["after"].iloc[-1] == "red gold"
+    assert "to 'name 3' was 'the owl is the answer', and is 'red the owl is the <b>one'" in found.summary()
+    assert (
+        "repeated harms right answers in 1 reply" in found._repr_html_()
+        and "<b>one" not in found._repr_html_()
+    )
+
+
 def test_half_of_the_questions_are_asked_with_no_history(llama, script):
     seen = script(lambda _: "no")
     questions = {f"name {at}": "answer" for at in range(6)}

@@ -121,9 +121,10 @@ def split_log(chats: Any, rules: Sequence[Rule], max_turns: int, seed: int, repl
     n_filled = max(bisect_left(n_turns, 2 * max_turns) + 1, FEWEST_CHATS)
     left_out[BEYOND] = sum(len(one.exchanges) for one in with_gaps[n_filled:])
     written = write_missing(with_gaps[:n_filled], replier, only_gaps=True)
-    if too_long := [conversation.index for conversation, _, reply in written if reply is None]:
+    if too_long := [conversation for conversation, _, reply in written if reply is None]:
+        place = too_long[0].chat.origin or f"Chat {too_long[0].index}"
         raise InputError(
-            f"Chat {too_long[0]}: the context has no room for a reply. Shorten it, or lower any max_new_tokens."
+            f"{place}: the context has no room for a reply. Shorten it, or lower any max_new_tokens."
         )
     by_chat = _usable_turns(whole + with_gaps[:n_filled], rules, left_out)
     if len(by_chat) < FEWEST_CHATS:

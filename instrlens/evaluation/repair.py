@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,16 @@ from instrlens.evaluation.settings import INSTRUCTED, Setting
 from instrlens.prompts import INSTRUCTION, Chat, without_history
 from instrlens.scoring import Example, Rule, Scorer, Trial, in_prompts, measure_harm
 from instrlens.steering import Loss, Method, Recipe, from_recipe, to_recipe
+
+
+@dataclass(frozen=True)
+class HarmedReply:
+    """A reply that loses what a `measure` of harm counts, as it was `before` a repair and is `after` it."""
+
+    measure: str
+    request: str
+    before: str
+    after: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +40,7 @@ class Repair:
         prompt_tokens: The mean length of a test turn's prompt.
         seconds: How long its replies took.
         setup_seconds: How long it took to tune or to fit.
+        harmed: The replies behind its losses, to test turns and to questions.
 
     Examples:
         >>> best = il.fix(model, chats, rules).best
@@ -46,6 +57,7 @@ class Repair:
     prompt_tokens: float
     seconds: float
     setup_seconds: float
+    harmed: list[HarmedReply] = field(default_factory=list)
 
     @property
     def rule(self) -> str:
@@ -138,23 +150,34 @@ class HeldOut:
     def repair(self, name: str, setting: Setting, setup_seconds: float) -> Repair:
         """All that is measured of a setting."""
         trials = self.unchanged if setting is INSTRUCTED else self.trials(setting)
-        prompts = [self.evaluator.prompt(turn) for turn in (*self.turns, *self.asked)]
+        asked = [*self.turns, *self.asked]
+        prompts = list(map(self.evaluator.prompt, asked))
         questions = [*(None for _ in self.turns), *self.questions]
         count = len(self.turns)
+        harm = (
+            {}
+            if setting is INSTRUCTED
+            else measure_harm(prompts, questions, self.scorers, self.unchanged, trials)
+        )
+        before = self.unchanged[0].replies
+        after = trials[0].replies
         return Repair(
             name=name,
             setting=setting.label,
             change=setting.change or PromptChange(self.rules[0].text),
             recipe=to_recipe(setting.steer) or [],
-            replies=[reply.text for reply in trials[0].replies[:count]],
+            replies=[reply.text for reply in after[:count]],
             verdicts={
                 rule.text: [str(reply.verdict) for reply in trial.replies[:count]]
                 for rule, trial in zip(self.rules, trials, strict=True)
             },
-            losses=[]
-            if setting is INSTRUCTED
-            else measure_harm(prompts, questions, self.scorers, self.unchanged, trials),
-            prompt_tokens=sum(reply.prompt_tokens or 0 for reply in trials[0].replies[:count]) / count,
+            losses=list(harm),
+            harmed=[
+                HarmedReply(loss.measure, asked[at].request, before[at].text, after[at].text)
+                for loss, places in harm.items()
+                for at in places
+            ],
+            prompt_tokens=sum(reply.prompt_tokens or 0 for reply in after[:count]) / count,
             seconds=trials[0].seconds or 0,
             setup_seconds=setup_seconds,
         )

@@ -9,12 +9,14 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from instrlens.results import MARK, colour, folded, plain, shortened, styled, text_table
+from instrlens.evaluation.repair import HarmedReply
+from instrlens.results import MARK, colour, counted, folded, plain, shortened, styled, text_table
 
 SHOWN_TURNS = 3
 LEGEND = (
     "Harm is the greatest share that is lost: of right answers, sound replies, length, content or another rule's "
-    "passes. Time is that of the replies, against the unchanged prompt's."
+    "passes. A reply loses its content if almost none of its wording is left. Time is that of the replies, against "
+    "the unchanged prompt's."
 )
 
 
@@ -103,6 +105,24 @@ def replies_html(generations: pd.DataFrame) -> str:
         request = escape(shortened(rows["request"].iloc[0]))
         parts.append(f"<p><b>{request}</b></p>{text_table(('candidate', 'verdict', 'reply'), cells)}")
     return folded("Some replies", "".join(parts))
+
+
+def harm_text(reply: HarmedReply) -> str:
+    """One harmed reply, in a sentence."""
+    request, before, after = map(shortened, (reply.request, reply.before, reply.after))
+    return f"For example, its reply to {request!r} was {before!r}, and is {after!r}."
+
+
+def harms_html(harmed: Mapping[str, Sequence[HarmedReply]]) -> str:
+    """For each candidate, the first few of the replies behind its greatest loss."""
+    parts = []
+    for name, replies in harmed.items():
+        rows = [[shortened(one.request), shortened(one.before), shortened(one.after)] for one in replies]
+        if rows:
+            heading = escape(f"{name} harms {replies[0].measure} in {counted(len(rows), 'reply', 'replies')}")
+            table = text_table(("request", "before", "after"), rows[:SHOWN_TURNS])
+            parts.append(f"<p><b>{heading}</b></p>{table}")
+    return folded("Some replies that are harmed", "".join(parts)) if parts else ""
 
 
 def figure(frame: pd.DataFrame, rule: str, max_harm: float) -> go.Figure:

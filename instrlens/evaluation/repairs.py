@@ -1,6 +1,6 @@
 """What `fix` returns: each repair as it was measured, and the choice among them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,7 +9,7 @@ from plotly.graph_objects import Figure
 
 from instrlens.errors import InputError
 from instrlens.evaluation import repair_views
-from instrlens.evaluation.repair import Repair
+from instrlens.evaluation.repair import HarmedReply, Repair
 from instrlens.results import Provenance, Result, model_notes
 from instrlens.scoring import CUT_OFF, NOT_APPLICABLE, PASSES, describe_limit
 from instrlens.stats import Counts, change_over_chats, rate_over_chats
@@ -41,6 +41,7 @@ class Repairs(Result):
     """
 
     format: ClassVar[str] = "instrlens.repairs"
+    format_version: ClassVar[int] = 2
 
     repairs: list[Repair]
     places: list[tuple[int, int]]
@@ -174,6 +175,11 @@ class Repairs(Result):
         ]
         return pd.DataFrame(rows, columns=["candidate", "chat", "turn", "request", "reply", "verdict"])
 
+    def harms(self) -> pd.DataFrame:
+        """Each reply to a test turn or a question that a candidate harms, by `measure`, `before` and `after`."""
+        rows = [(repair.name, *astuple(reply)) for repair in self.repairs for reply in repair.harmed]
+        return pd.DataFrame(rows, columns=["candidate", "measure", "request", "before", "after"])
+
     def plot(self) -> Figure:
         """Each candidate's rate on the rule, and its harm, with 95% intervals."""
         return repair_views.figure(self.to_frame(), self.rule, self.max_harm)
@@ -198,8 +204,9 @@ class Repairs(Result):
             nearest = min(self.repairs[1:], key=self._shortfall)
             notes.append(
                 f"The budget of harm is {self.max_harm:g}. The nearest miss is repairs[{nearest.name!r}], which you "
-                "can use all the same. Read its replies first, in generations()."
+                "can use all the same. Read its replies first, in generations() and harms()."
             )
+            notes += map(repair_views.harm_text, _worst_harmed(nearest)[:1])
         notes += [f"{name} was not measured: {cause}" for name, cause in self.skipped.items()]
         n_right = [
             sum(loss.n for loss in one.losses if loss.measure == RIGHT_ANSWERS) for one in self.repairs[1:]
@@ -245,7 +252,14 @@ class Repairs(Result):
         return self._view([*self._notes(), *model_notes(self)]).as_html()
 
     def _details_html(self) -> str:
-        return repair_views.replies_html(self.generations())
+        harmed = {repair.name: _worst_harmed(repair) for repair in self.repairs}
+        return repair_views.replies_html(self.generations()) + repair_views.harms_html(harmed)
+
+
+def _worst_harmed(repair: Repair) -> list[HarmedReply]:
+    """The replies behind its greatest loss."""
+    measure = _harmed(repair)
+    return [reply for reply in repair.harmed if reply.measure == measure]
 
 
 def _harmed(repair: Repair) -> str:

@@ -40,7 +40,7 @@ class Measuring:
         losses = measure_harm(
             prompts, questions, self.scorers, self.before, after, len(self.options.scorers) or 1
         )
-        return replace(self._result(1.0, after), losses=losses)
+        return replace(self._result(1.0, after), losses=list(losses))
 
     def _trials(self, steer: Steering | None) -> list[Trial]:
         """The greedy replies to the requests, under each scorer."""
