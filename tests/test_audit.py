@@ -144,6 +144,18 @@ def test_each_call_keeps_its_own_prompt_and_ending():
     assert len(il.audit(calls(lambda row: [row[:-1]]), NO_DIGITS).turns) == 5  # Rows of requests alone.
 
 
+def test_a_failure_is_named_by_its_line_and_not_by_the_folder(tmp_path):
+    lines = [json.dumps({"messages": row}) for row in calls(lambda row: [row])]
+    (tmp_path / "log.jsonl").write_text("\n\n".join(lines))
+    found = il.audit(il.read_chats(tmp_path / "log.jsonl"), NO_DIGITS)
+    saved = (tmp_path / "log.jsonl").read_text().splitlines()
+    assert len(found.failures()) == 5
+    for row in found.failures().itertuples():
+        line = saved[int(row.origin.removeprefix("log.jsonl, line ")) - 1]
+        assert [one["content"] for one in json.loads(line)["messages"][-2:]] == [row.request, row.reply]
+    assert "(log.jsonl, line 3): 'a'" in found.summary() and "line 15" in found._repr_html_()
+
+
 def test_whole_chats_that_begin_alike_are_all_counted():
     assert len(il.audit([*WHOLE, WHOLE[0][:3], *WHOLE], NO_DIGITS).turns) == 17
     assert len(il.audit([chat("a", "1", "a", "1")] * 5, NO_DIGITS).turns) == 10
@@ -287,6 +299,13 @@ def test_rules_in_toml_give_the_verdicts_of_rules_in_python(run, tmp_path, when)
     for rules in ("checks.py", "rules.toml"):
         assert run(LOG, "--out", "audit.json", rules=rules)[0] == 0
         assert il.load_result("audit.json").to_frame().equals(il.audit(LOG, RULES).to_frame())
+
+
+def test_a_command_gives_the_flags_for_the_keywords_that_it_prints(run):
+    _, shown, _ = run([chat("Hi", "1")] * 3)
+    assert shown.endswith("In this command, n_examples is --n-examples; model= is --model.\n")
+    _, _, errors = run([chat("Hi")])
+    assert errors.endswith("Pass model=, to write them.\nIn this command, model= is --model.\n")
 
 
 def test_the_command_fails_under_the_floor_or_when_worse(run, tmp_path):

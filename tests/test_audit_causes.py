@@ -1,6 +1,8 @@
 """Why rules fail: on a model with planted causes, and against plain transformers."""
 
+import copy
 import itertools
+import json
 import re
 
 import numpy as np
@@ -13,7 +15,7 @@ import instrlens as il
 from instrlens.auditing.causes import mendings
 from instrlens.auditing.records import AuditedTurn, Retry, RuleAtTurn
 from instrlens.prompts import sentences_in
-from instrlens.scoring import Replier
+from instrlens.scoring import Replier, Reply
 
 LATER = list(itertools.product(bot.REQUESTS[1:], repeat=2))
 CHATS = [bot.chat([first, *later]) for first in ("fox", "owl") for later in LATER]
@@ -117,7 +119,7 @@ def test_sentence_effects_equal_a_plain_loop_and_find_the_dead_one(found, plain)
         assert table.loc[line, ["effect", "size", "largest"]].tolist() == pytest.approx(expected, abs=1e-3)
     assert table.largest[bot.DEAD] < 0.1 and table.low[bot.RIVAL] > 3
     idle = found.summary().partition("about as likely without")[2]
-    assert bot.DEAD in idle and bot.RIVAL not in idle
+    assert f"{bot.DEAD!r}, in 9 replies" in idle and bot.RIVAL not in idle
 
 
 @pytest.mark.parametrize("memory_mb", [None, 0.1])
@@ -140,6 +142,55 @@ def test_a_failure_of_another_model_is_counted_apart(model):
     assert il.audit(chats, bot.RULES[0], model=model, regenerate=True, max_chats=0).rates().passes[0] == 3
 
 
+def test_what_is_kept_anyway_is_the_models_rate_and_not_the_logs(model):
+    """In a corrected log, the rule is kept in three of four later turns. The model keeps it in none."""
+    corrected = copy.deepcopy(CHATS)
+    for at, chat in enumerate(corrected):
+        for reply in chat[4 : 6 if at % 2 else None : 2]:
+            reply["content"] = reply["content"].replace("sun", "moon")
+    found = il.audit(corrected, bot.RULES[1], model=model, max_chats=0)
+    row = found.causes().set_index("change").loc["no history"]
+    assert found.rates().fails[0] == 9
+    assert row[["mended", "anyway", "is_cause"]].tolist() == [9, 0, True]
+
+
+def test_an_older_audit_keeps_the_logs_rate(found, tmp_path):
+    found.save(tmp_path / "audit.json")
+    saved = json.loads((tmp_path / "audit.json").read_text()) | {"format_version": 1}
+    for turn in saved["turns"]:
+        for record in turn["rules"].values():
+            del record["anyway"]
+    (tmp_path / "audit.json").write_text(json.dumps(saved))
+    old = il.load_result(tmp_path / "audit.json").causes()
+    assert old.is_cause.equals(found.causes().is_cause)
+    assert old.set_index(["rule", "change"]).anyway[bot.COPIED, "reminder"] == found.rates().rate[0]
+    for damage in ({"turns": None}, {"turns": [1]}):
+        (tmp_path / "audit.json").write_text(json.dumps(saved | damage))
+        with pytest.raises(il.InputError, match="is damaged"):
+            il.load_result(tmp_path / "audit.json")
+
+
+def test_logged_and_written_turns_have_their_true_shares_in_the_rate(llama, monkeypatch):
+    """The model keeps the rule at four of five turns. It writes the fifth, where it fails unless it is reminded."""
+
+    def write(_, prompts, *__):
+        texts = ["blue" if prompt.messages[-1]["content"] == "cat" else "red" for prompt in prompts]
+        return [Reply(text, prompt.messages) for text, prompt in zip(texts, prompts, strict=True)]
+
+    monkeypatch.setattr(Replier, "write", write)
+    logged = [{"role": "assistant", "content": "red"}]
+    chats = [
+        [
+            *CHATS[0][:1],
+            *[{"role": "user", "content": f"owl {at}"}, *logged] * 4,
+            {"role": "user", "content": "cat"},
+        ]
+        for at in range(40)
+    ]
+    causes = il.audit(chats, bot.RULES[0], model=llama, max_chats=0, progress=False).causes()
+    assert causes.set_index("change").anyway["reminder"] == pytest.approx(0.8, abs=0.15)
+
+
 def test_it_says_its_work_beforehand_and_keeps_to_the_budget(model, capsys, monkeypatch):
     written, write = [], Replier.write
     monkeypatch.setattr(
@@ -147,8 +198,8 @@ def test_it_says_its_work_beforehand_and_keeps_to_the_budget(model, capsys, monk
     )
     few = il.audit(CHATS, bot.RULES, model=model, max_failures=3, max_chats=1)
     said = capsys.readouterr().out
-    assert "at most 108 replies" in said and "3 replies of 1 chat without each of 6 sentences" in said
-    assert len(written) <= 108 and set(few.causes().sampled) == {3}
+    assert "at most 162 replies" in said and "3 replies of 1 chat without each of 6 sentences" in said
+    assert len(written) <= 162 and set(few.causes().sampled) == {3}
     sampled = [turn.chat for turn in few.turns if turn.rules[bot.CONFLICTING].retries]
     assert len(set(sampled)) == 3
 
@@ -168,6 +219,7 @@ def test_ctrl_c_keeps_the_verdicts_and_the_changes_that_were_tried(found, model,
     kept = il.load_result(tmp_path / "partial.json")
     assert kept.partial and "Partial result" in kept._repr_html_() and kept.rates().equals(found.rates()[:1])
     assert kept.causes()[["change", "mended"]].values.tolist() == [["control", 0], ["no broken replies", 18]]
+    assert kept.causes().p.isna().all() and "ended before that was tested against chance" in kept.summary()
 
 
 def test_a_steered_audit_gives_the_replies_of_generate(llama):
@@ -227,8 +279,9 @@ def test_a_prompt_is_cut_into_sentences_and_items(text, expected):
 
 
 @pytest.mark.parametrize("control_moves", [0.1, 1])
-@pytest.mark.parametrize("rate", [0.5, 0.7])
-def test_changes_that_only_throw_the_dice_again_are_seldom_named(rate, control_moves):
+@pytest.mark.parametrize(("rate", "is_logs_own"), [(0.5, True), (0.7, True), (0.5, False)])
+def test_changes_that_only_throw_the_dice_again_are_seldom_named(rate, is_logs_own, control_moves):
+    """A log that is not the model's own breaks the rule at every turn."""
     rng = np.random.default_rng(0)
     chances = {"control": rate * control_moves, "without: a": rate, "no history": rate, "reminder": rate}
 
@@ -238,7 +291,9 @@ def test_changes_that_only_throw_the_dice_again_are_seldom_named(rate, control_m
         )
         retries = {change: Retry("", other) for change, other in zip(chances, others, strict=True)}
         retries = {"unchanged": Retry("", "fails"), **retries} if verdict == "fails" else {}
-        rules = {"rule": RuleAtTurn(verdict=verdict, retries=retries), "a": RuleAtTurn(verdict="passes")}
+        anyway = dict.fromkeys(chances, verdict)
+        record = RuleAtTurn(verdict=verdict if is_logs_own else "fails", retries=retries, anyway=anyway)
+        rules = {"rule": record, "a": RuleAtTurn(verdict="passes")}
         place = {"chat": at // 2, "number": 1 + at % 2}
         return AuditedTurn(**place, request="", reply="", is_logged=True, is_cut_off=False, rules=rules)
 

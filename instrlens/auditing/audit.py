@@ -15,14 +15,14 @@ from instrlens.auditing.log import Log
 from instrlens.auditing.preparing import System, edit_of, log_of
 from instrlens.auditing.records import NO_REPLY, TOO_LONG, failures_of
 from instrlens.auditing.result import Audit
-from instrlens.auditing.retrying import retry, sample_failures
+from instrlens.auditing.retrying import DRAWN_PER_FAILURE, retry
 from instrlens.auditing.sentences import weigh, wordings_in
 from instrlens.engine import EngineOptions, Model, Steering, memory_limit, running
-from instrlens.errors import InputError, check_count, check_flag, check_options, keeping_work
+from instrlens.errors import InputError, check_count, check_flag, check_options, faults_in, keeping_work
 from instrlens.keywords import takes_keywords_of
 from instrlens.prompts import Chat
-from instrlens.results import counted, progress_bar
-from instrlens.scoring import Check, Replier, Rule, checked_rules, naming_chat, write_missing
+from instrlens.results import counted, progress_bar, stage
+from instrlens.scoring import Check, Replier, Rule, checked_rules, write_missing
 
 Chats = Chat | Sequence[Mapping[str, Any]] | Sequence[Chat | Sequence[Mapping[str, Any]]]
 Rules = Rule | Sequence[Rule] | Mapping[str, Check]
@@ -151,19 +151,23 @@ def _ask_model(log: Log, replier: Replier, max_failures: int, max_chats: int, se
     """Do all that needs the model, after saying how much that is."""
     chats = [index for index, one in log.conversations.items() if one.exchanges]
     for index in chats:  # A chat that the template or the method refuses is named before any work.
-        with naming_chat(index):
-            replier.encode(log.conversations[index].prompt(0))
+        first = log.conversations[index].prompt(0)
+        with faults_in(first.origin or f"Chat {index}"):
+            replier.encode(first)
     weighed = sorted(np.random.default_rng(seed).permutation(chats)[:max_chats].tolist())
     wordings = wordings_in(log.conversations[index].chat for index in weighed)
     if replier.progress:
         print(_plan(log, max_failures, weighed, len(wordings)), flush=True)
-    for conversation, turn, reply in write_missing(list(log.conversations.values()), replier):
-        if reply is None:
-            log.left_out[TOO_LONG] += 1
-        else:
-            log.judge(conversation, turn, reply, is_logged=False)
-    retry(log, replier, sample_failures(log, max_failures, seed))
-    weigh(log, replier, [turn for turn in log.in_order() if turn.chat in weighed], wordings)
+    with stage("Answering"):
+        for conversation, turn, reply in write_missing(list(log.conversations.values()), replier):
+            if reply is None:
+                log.left_out[TOO_LONG] += 1
+            else:
+                log.judge(conversation, turn, reply, is_logged=False)
+    with stage("Looking for causes"):
+        retry(log, replier, max_failures, seed)
+    with stage("Weighing sentences"):
+        weigh(log, replier, [turn for turn in log.in_order() if turn.chat in weighed], wordings)
 
 
 def _plan(log: Log, max_failures: int, weighed: Sequence[int], n_sentences: int) -> str:
@@ -171,6 +175,9 @@ def _plan(log: Log, max_failures: int, weighed: Sequence[int], n_sentences: int)
     failures = [len(failures_of(log.turns, rule)) + log.n_unanswered for rule in log.scorers]
     # Each is tried unchanged, under the control, under three more changes, and without each other rule.
     n_retries = sum(min(count, max_failures) for count in failures) * (len(log.scorers) + 4)
+    # For each of those changes but the control, some logged turns may be drawn. None is answered twice.
+    n_changes = sum(count > 0 for count in failures) * (len(log.scorers) + 2)
+    n_retries += min(len(log.turns), n_changes * DRAWN_PER_FAILURE * max_failures)
     n_replies = sum(len(log.conversations[index].exchanges[log.n_examples :]) for index in weighed)
     tasks = {
         f"write {counted(log.n_unanswered, 'reply', 'replies')} to judge": log.n_unanswered,

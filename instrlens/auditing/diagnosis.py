@@ -66,7 +66,7 @@ class Diagnosis(Audit):
     """
 
     format: ClassVar[str] = "instrlens.diagnosis"
-    format_version: ClassVar[int] = 3
+    format_version: ClassVar[int] = 4
 
     turns: Sequence[DiagnosedTurn]
     n_too_long: int = 0
@@ -74,7 +74,7 @@ class Diagnosis(Audit):
     @classmethod
     def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """Before version 3, the verdicts were always on the model's replies."""
-        turns = fields.get("turns", [])
+        turns = super()._migrated(fields).get("turns", [])
         numbered = [{"chat": 0, "number": at, "is_logged": False} | turn for at, turn in enumerate(turns, 1)]
         left_out = {TOO_LONG: fields["n_too_long"]} if fields.get("n_too_long") else {}
         return {"left_out": left_out} | fields | ({"turns": numbered} if turns else {})

@@ -1,5 +1,6 @@
 """What an audit says of one rule, in plain words: how often it is kept, why not, and what to do next."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -49,7 +50,7 @@ class Step(NamedTuple):
     code: str
 
 
-_ADD_MODEL = Step("Ask a model why. The command takes it as --model.", "il.audit(chats, rules, model=model)")
+_ADD_MODEL = Step("Ask a model why.", "il.audit(chats, rules, model=model)")
 _REGENERATE = Step(
     "Use the model that wrote the log, or audit this one's own replies.",
     "il.audit(chats, rules, model=model, regenerate=True)",
@@ -129,12 +130,14 @@ class Finding:
             f"with {describe_change(self.best.change)}, it is kept in {self.best.mended} of {failures} "
             f"({self.best.low:.0%} to {self.best.high:.0%}), and with a change that means nothing in {control.mended}"
         )
+        if math.isnan(self.best.p):
+            return (
+                f"Not known. At best, {evidence}. The run ended before that was tested against chance.{apart}"
+            )
         if not self.best.is_cause:
-            is_usual = self.rate.rate > max(self.best.low, 0.5)
+            is_usual = self.best.anyway > max(self.best.low, 0.5)
             anyway = (
-                f", since the audited replies keep it in {self.rate.rate:.0%} of turns anyway"
-                if is_usual
-                else ""
+                f", since the model keeps it in {self.best.anyway:.0%} of turns anyway" if is_usual else ""
             )
             return f"Not known. At best, {evidence}. That could be chance{anyway}.{apart}"
         _, meaning = _MEANINGS.get(self.best.change, ("", "Another rule gets in its way"))

@@ -43,6 +43,7 @@ class Log:
         judged = AuditedTurn(
             chat=conversation.index,
             number=turn + 1,
+            origin=conversation.origins.get(turn, conversation.chat.origin),
             request=requests[-1] if requests else "",
             reply=reply.text,
             is_logged=is_logged,

@@ -8,9 +8,9 @@ from typing import Any
 from instrlens.auditing.log import Log
 from instrlens.auditing.records import NO_TURN, REPEATED
 from instrlens.engine import Steering
-from instrlens.errors import InputError
+from instrlens.errors import InputError, faults_in
 from instrlens.prompts import SYSTEM_ROLES, Chat, rule_as_held, with_systems, without_text
-from instrlens.scoring import Rule, checked_chats, conversations_in, naming_chat
+from instrlens.scoring import Rule, checked_chats, conversations_in
 from instrlens.steering import Decoding, FittedMethod, Method, parts_of
 
 System = str | Callable[[str], str]
@@ -45,7 +45,7 @@ def log_of(
         )
     marked = []
     for index, chat in enumerate(given):
-        with naming_chat(index):
+        with faults_in(chat.origin or f"Chat {index}"):
             marked.append(_marked(chat, system, steer))
     conversations = conversations_in(marked)
     if system is not None and [chat.messages for chat in given] == [chat.messages for chat in marked]:

@@ -51,12 +51,14 @@ class RuleAtTurn:
         is_in_prompt: The system turn has the rule. If not, it doesn't apply.
         retries: If this failure was sampled, the model's reply under each change that alters the prompt.
         pull: The reply's log-probability, less that with the rule taken out, in nats.
+        anyway: For each change that drew this turn to compare with, the verdict on the model's unchanged reply.
     """
 
     verdict: str
     is_in_prompt: bool = True
     retries: dict[str, Retry] = field(default_factory=dict)
     pull: float | None = None
+    anyway: dict[str, str] = field(default_factory=dict)
 
     def is_mended_by(self, change: str) -> bool:
         """Whether the model keeps the rule under a change."""
@@ -76,6 +78,7 @@ class AuditedTurn:
         rules: How each rule fares, by its text.
         n_tokens: How many tokens it has, if the model has read it.
         effects: The reply's log-probability, less that with each sentence of the system prompt taken out.
+        origin: The file and line that hold it, if it was read from one.
     """
 
     chat: int
@@ -87,6 +90,7 @@ class AuditedTurn:
     rules: Mapping[str, RuleAtTurn]
     n_tokens: int | None = None
     effects: dict[str, float] = field(default_factory=dict)
+    origin: str = ""
 
 
 def by_chat(values: Iterable[tuple[int, float]]) -> Counts:

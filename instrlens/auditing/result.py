@@ -16,6 +16,7 @@ from instrlens.auditing import baselines, views
 from instrlens.auditing.causes import Mending
 from instrlens.auditing.findings import Finding, rate_row
 from instrlens.auditing.records import AuditedTurn, by_chat, describe_left_out, failures_of
+from instrlens.auditing.retrying import changes_for
 from instrlens.errors import InputError, check_choice, warn
 from instrlens.results import Provenance, Result, counted, model_notes
 from instrlens.scoring import describe_limit
@@ -46,6 +47,7 @@ class Audit(Result):
     """
 
     format: ClassVar[str] = "instrlens.audit"
+    format_version: ClassVar[int] = 2
 
     rules: list[str]
     checks: list[str] = field(default_factory=list)
@@ -60,6 +62,15 @@ class Audit(Result):
     provenance: Provenance | None
     partial: bool = False
 
+    @classmethod
+    def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """An older audit took the logged replies for the model's own."""
+        changes = changes_for(fields.get("rules", []))
+        for turn in fields.get("turns", []):
+            for found in turn.get("rules", {}).values():
+                found.setdefault("anyway", dict.fromkeys(changes, found.get("verdict")))
+        return fields
+
     def to_frame(self) -> pd.DataFrame:
         """A row for each turn and rule, with the verdict and the reply. Chats count from 0, and turns from 1."""
         rows = [
@@ -70,13 +81,13 @@ class Audit(Result):
         return pd.DataFrame(rows, columns=["chat", "turn", "rule", "verdict", "reply"])
 
     def failures(self) -> pd.DataFrame:
-        """The rows of `to_frame` in which a rule is broken, each with its `request`."""
+        """The rows of `to_frame` in which a rule is broken, each with its `request` and its `origin` in a file."""
         rows = [
-            (turn.chat, turn.number, rule, turn.rules[rule].verdict, turn.reply, turn.request)
+            (turn.chat, turn.number, rule, turn.rules[rule].verdict, turn.reply, turn.request, turn.origin)
             for rule in self.rules
             for turn in failures_of(self.turns, rule)
         ]
-        return pd.DataFrame(rows, columns=["chat", "turn", "rule", "verdict", "reply", "request"])
+        return pd.DataFrame(rows, columns=["chat", "turn", "rule", "verdict", "reply", "request", "origin"])
 
     def rates(self, by: Literal["rule", "turn"] = "rule") -> pd.DataFrame:
         """Count each rule's verdicts.
@@ -111,7 +122,9 @@ class Audit(Result):
 
         Of the failures that were `sampled`, some are `not_reproduced` by this model. Of the others, the change alters
         the prompts of `tried`, and the rule is then kept in `mended`. `share`, from `low` to `high`, is their share of
-        the reproduced failures. `p` is of the tests against chance, and `is_cause` says whether the data show it.
+        the reproduced failures. If it mends more than the control, `anyway` is the rate at which the model keeps the
+        rule unchanged, in turns that it would alter. `p` is of the tests against both, and `is_cause` says whether the
+        data show it.
         """
         self._check_model("causes")
         rows = [asdict(mending) for finding in self._findings for mending in finding.mendings]

@@ -37,8 +37,10 @@ NATS = (
 def summary_text(header: Sequence[str], findings: Sequence[Finding], sentences: Sequence[Any]) -> str:
     """Each rule's rate and, for a broken one, its cause, an example and the next step."""
     parts = ["\n".join(header), *map(finding_text, findings)]
-    if idle := [f"  {row.sentence!r}" for row in sentences if row.largest < IDLE]:
-        parts.append("\n".join(["Each reply is about as likely without any one of these:", *idle]))
+    if idle := [row for row in sentences if row.largest < IDLE]:
+        lines = [f"  {row.sentence!r}, in {counted(row.n_replies, 'reply', 'replies')}" for row in idle]
+        heading = "Each reply that was weighed is about as likely without any one of these:"
+        parts.append("\n".join([heading, *lines]))
     return "\n\n".join(parts)
 
 
@@ -60,7 +62,8 @@ def _example(finding: Finding, turn: AuditedTurn) -> list[tuple[str, str]]:
     rows = []
     if before := max(earlier, key=lambda one: one.number, default=None):
         rows.append((f"Turn {before.number} of chat {turn.chat} broke it", before.reply))
-    rows.append((f"Request at turn {turn.number} of chat {turn.chat}", turn.request))
+    origin = f" ({turn.origin})" if turn.origin else ""
+    rows.append((f"Request at turn {turn.number} of chat {turn.chat}{origin}", turn.request))
     rows.append((f"{'Logged reply' if turn.is_logged else 'Reply'} ({found.verdict})", turn.reply))
     if finding.best and found.is_mended_by(finding.best.change):
         label = f"With {describe_change(finding.best.change)} (passes)"
@@ -157,7 +160,10 @@ def failures_html(findings: Sequence[Finding], *, is_whole: bool) -> str:
     for finding in findings:
         failures = sorted(finding.failures, key=lambda turn: (turn.chat, turn.number))
         shown = failures if is_whole else failures[:SHOWN_FAILURES]
-        rows = [(turn.chat, turn.number, shortened(turn.request), visible(turn.reply)) for turn in shown]
+        rows = [
+            (turn.origin or turn.chat, turn.number, shortened(turn.request), visible(turn.reply))
+            for turn in shown
+        ]
         rest = f"{len(shown)} of {len(failures)}. .failures() has all." if len(shown) < len(failures) else ""
         table = text_table(["chat", "turn", "request", "reply"], rows) + _paragraph(rest, small=True)
         parts += [folded(f"The replies that break {finding.rule!r}", table)] if rows else []

@@ -66,6 +66,7 @@ class Chat:
             Use it only on text that you wrote.
         instruction: The span is only this part of the system turn, such as one rule of several. With "" there is
             no span.
+        origin: Where the chat was read, such as "log.jsonl, line 7". It plays no part in comparisons.
 
     Raises:
         InputError: A message or its markup is malformed, `tools` is not a list, the chat has no text, or
@@ -80,6 +81,7 @@ class Chat:
     tools: Sequence[Any] | None = None
     markup: bool = False
     instruction: str | None = None
+    origin: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.messages, list | tuple) or not isinstance(self.tools, list | tuple | None):

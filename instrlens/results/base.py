@@ -206,3 +206,5 @@ def from_saved(kind: type[R], saved: dict[str, Any], where: str) -> R:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise InputError(f"{where} is damaged at {place!r}: {first['msg']}. Save it again.") from error
+    except (TypeError, AttributeError) as error:  # A migration met a value of the wrong kind.
+        raise InputError(f"{where} is damaged: {error}. Save it again.") from error

@@ -29,7 +29,7 @@ from instrlens.scoring.replying import Replier, write_missing
 from instrlens.scoring.rules import Check, Rule, ask, name_of
 from instrlens.scoring.scorer import Reply, Score, Scorer
 from instrlens.scoring.trials import MEASURES, Answer, ScoredReply, Trial, reply_frame, without_nan
-from instrlens.scoring.turns import Conversation, checked_chats, checked_rules, naming_chat
+from instrlens.scoring.turns import Conversation, checked_chats, checked_rules
 from instrlens.scoring.verdicts import (
     BROKEN,
     CUT_OFF,

@@ -79,13 +79,15 @@ def _joined(calls: Sequence[_Call]) -> Conversation:
     first, *later = calls
     exchanges = list(first.row.exchanges)
     turns = {first.row.index: len(exchanges) - 1}
+    origins = dict.fromkeys(range(len(exchanges)), first.row.chat.origin)
     for call in later:
         assert call.before is not None
         earlier = turns[call.before.row.index]
-        reply = exchanges[earlier].reply or call.row.exchanges[-2].reply
-        exchanges[earlier] = exchanges[earlier]._replace(reply=reply)
+        if exchanges[earlier].reply is None:
+            exchanges[earlier] = exchanges[earlier]._replace(reply=call.row.exchanges[-2].reply)
+            origins[earlier] = call.row.chat.origin
         turns[call.row.index] = len(exchanges)
+        origins[len(exchanges)] = call.row.chat.origin
         exchanges.append(call.row.exchanges[-1])
-    return replace(
-        calls[-1].row, exchanges=exchanges, calls={turns[call.row.index]: call.row for call in later}
-    )
+    rows = {turns[call.row.index]: call.row for call in later}
+    return replace(calls[-1].row, exchanges=exchanges, calls=rows, origins=origins)

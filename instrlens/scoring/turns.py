@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from instrlens.errors import InputError, check_not_table
+from instrlens.errors import InputError, check_not_table, faults_in
 from instrlens.prompts import JOIN, SYSTEM_ROLES, Chat, as_prompt_list, check_roles, to_turns
 from instrlens.scoring.rules import Messages, Rule
 from instrlens.scoring.scorer import Reply
@@ -31,12 +30,14 @@ class Conversation:
         index: Its place in the user's list.
         chat: It gives each turn's prompt its tools and its instruction.
         calls: In a log with a row for each call, the row that ends with each turn. It has that turn's true prompt.
+        origins: In such a log, the origin of the row that holds each turn's reply, or else its request.
     """
 
     index: int
     chat: Chat
     exchanges: list[Exchange]
     calls: dict[int, Conversation] = field(default_factory=dict)
+    origins: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, index: int, chat: Chat) -> Conversation:
@@ -95,7 +96,7 @@ def checked_chats(chats: Any) -> list[Chat]:
     check_not_table("chats", chats)
     checked = []
     for index, given in enumerate(as_prompt_list(chats)):
-        with naming_chat(index):
+        with faults_in(f"Chat {index}"):
             messages = given.tolist() if isinstance(given, np.ndarray) else given  # As pandas holds a list.
             if not isinstance(messages, Chat | list | tuple):
                 raise InputError(
@@ -104,15 +105,6 @@ def checked_chats(chats: Any) -> list[Chat]:
             checked.append(messages if isinstance(messages, Chat) else Chat(messages))
             check_roles(checked[-1])
     return checked
-
-
-@contextmanager
-def naming_chat(index: int) -> Iterator[None]:
-    """Within a `with` block, an error in the input says which chat it is in."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Chat {index}: {error}") from error
 
 
 def _exchanges(chat: Chat) -> list[Exchange]:

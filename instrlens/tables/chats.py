@@ -62,7 +62,7 @@ def read_chats(
         encoding: The file's encoding, such as "cp1252". UTF-8, and UTF-16 with its byte-order mark, need none.
 
     Returns:
-        A chat for each row, in order. It ends with the reply, if the row has one.
+        A chat for each row, in order. It ends with the reply, if the row has one, and its `origin` is the row's line.
 
     Raises:
         InputError: The file can't be read, or has bad rows, which the message names. A row is bad if a part of it,
@@ -75,7 +75,12 @@ def read_chats(
     file = files.as_path(path)
     wanted = ChatColumns(renamed=columns)
     wanted.suspect = {"input", "context", "instruction"}
-    return convert(file, files.read(file, wanted, encoding=encoding), wanted.chat)
+
+    def chat(record: Record) -> Chat:
+        """An audit's page shows the origin, so that has no folder."""
+        return wanted.chat(record, origin=file.name + record.where.removeprefix(str(file)))
+
+    return convert(file, files.read(file, wanted, encoding=encoding), chat)
 
 
 class ChatColumns(Columns):
@@ -96,7 +101,7 @@ class ChatColumns(Columns):
         self.suspect = set[str]()  # Columns whose text would be missed, and of which nothing has warned yet.
         self.doubted.update(_BESIDE.keys() - {"system", "history", "tools"})
 
-    def chat(self, record: Record) -> Chat:
+    def chat(self, record: Record, origin: str = "") -> Chat:
         """A row's whole chat."""
         if record.is_typed:
             cells = {key: one.strip() if isinstance(one, str) else one for key, one in record.get().items()}
@@ -119,7 +124,7 @@ class ChatColumns(Columns):
         if is_cut_off and messages[-1]["role"] == "assistant":
             messages[-1]["finish_reason"] = "length"
         tools = _value(record, "tools")
-        return Chat(messages, tools=tools and as_tools(record.heading("tools"), tools))
+        return Chat(messages, tools=tools and as_tools(record.heading("tools"), tools), origin=origin)
 
     def is_bare(self, record: Record) -> bool:
         """Whether a row is a request's text, with no other part of a chat. Alpaca's rows and an API's never are."""
