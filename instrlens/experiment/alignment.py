@@ -13,6 +13,7 @@ from instrlens.prompts import (
     SpanMask,
     differ_only_in_instruction,
     insert_tokens,
+    instruction_places,
 )
 
 Align = Literal["pad", "end"]
@@ -41,8 +42,7 @@ def find_opening(pair: ContrastPair, base: Encoded, source: Encoded) -> int:
     The ending is all after the instruction. It leaves out what the template writes only around an instruction, and
     the start that both prompts share. A first token is never in it, since attention treats that one apart.
     """
-    marked = [base.spans[INSTRUCTION].indices]
-    marked += [source.spans[INSTRUCTION].indices if INSTRUCTION in source.spans else []]
+    marked = [instruction_places(base), instruction_places(source)]
     rows = [base.tokens.tolist(), source.tokens.tolist()]
     if rows[0] == rows[1]:
         raise MisalignedError("same_prompt", "both prompts have the same tokens")
@@ -105,8 +105,5 @@ def token_diff(base: Encoded, source: Encoded) -> str:
         for kind, a, b, c, d in matcher.get_opcodes()
         if kind != "equal"
     ]
-    marked = " and ".join(
-        str(prompt.spans[INSTRUCTION].indices) if INSTRUCTION in prompt.spans else "none"
-        for prompt in (base, source)
-    )
+    marked = " and ".join(str(instruction_places(prompt) or "none") for prompt in (base, source))
     return "; ".join([f"{len(left)} and {len(right)} tokens, marked at {marked}", *places])

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from instrlens.explorer.scene import Choices, Scene
-from instrlens.prompts import INSTRUCTION, Encoded
+from instrlens.prompts import Encoded, instruction_places
 from instrlens.results import as_text, colour, folded, preformatted, text_table, tinted
 
 # The two colours of widget.js.
@@ -44,7 +44,7 @@ def still_view(name: str, scene: Scene, choices: Choices, parts: Mapping[str, An
 
 def _prompt(prompt: Encoded) -> str:
     """The text, with the span shaded."""
-    span = prompt.spans[INSTRUCTION].indices if INSTRUCTION in prompt.spans else []
+    span = instruction_places(prompt)
     marked = {at for token in span for at in range(*prompt.offsets[token])}
     parts = []
     for is_marked, run in groupby(range(len(prompt.text)), key=marked.__contains__):

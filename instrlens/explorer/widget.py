@@ -20,7 +20,7 @@ from instrlens.explorer.code import code_for
 from instrlens.explorer.scene import Choices, Scene
 from instrlens.explorer.still import still_view
 from instrlens.explorer.work import Work
-from instrlens.prompts import INSTRUCTION, Encoded, MissingSpanError, SpanMask
+from instrlens.prompts import INSTRUCTION, Encoded, MissingSpanError, SpanMask, instruction_places
 from instrlens.steering import Decoding, InstABoost, Method, load_method, steered_heads
 
 DEFAULT_BIAS = 2.0
@@ -232,7 +232,7 @@ class Explorer(anywidget.AnyWidget):
 
 
 def _first_choices(scene: Scene, steer: Method | str | os.PathLike[str] | None) -> Choices:
-    marked = scene.prompt.spans[INSTRUCTION].indices if INSTRUCTION in scene.prompt.spans else []
+    marked = instruction_places(scene.prompt)
     if isinstance(steer, str | os.PathLike):
         return Choices(marked, DEFAULT_BIAS, [], file=os.fspath(steer))
     if type(steer) is InstABoost and steer.span == INSTRUCTION:

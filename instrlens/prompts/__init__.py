@@ -25,6 +25,7 @@ from instrlens.prompts.encoded import (
     MissingSpanError,
     Spans,
     insert_tokens,
+    instruction_places,
     is_templated,
     own_start,
     pad_batch,
@@ -33,7 +34,6 @@ from instrlens.prompts.encoded import (
 from instrlens.prompts.encoder import Encoder, check_fits
 from instrlens.prompts.locating import locate
 from instrlens.prompts.markup import (
-    INSTRUCTION,
     JOIN,
     SYSTEM_ROLES,
     Chat,
@@ -63,7 +63,7 @@ from instrlens.prompts.rules import (
     without_text,
 )
 from instrlens.prompts.sentences import Places, sentence_starts, sentences_in, split_at
-from instrlens.prompts.spans import SpanMask, marked_text, prompt_tokens, span_tokens
+from instrlens.prompts.spans import INSTRUCTION, SpanMask, marked_text, prompt_tokens, span_tokens
 from instrlens.prompts.tool_calls import decoded_arguments
 from instrlens.prompts.turns import next_turn, turn_marks
 from instrlens.prompts.wordings import (

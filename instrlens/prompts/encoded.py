@@ -16,7 +16,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from instrlens.errors import InputError, check_choice, check_count
-from instrlens.prompts.spans import SpanMask
+from instrlens.prompts.spans import INSTRUCTION, SpanMask
 from instrlens.results import colour
 
 
@@ -215,6 +215,11 @@ class Encoded:
             '<div class="tex2jax_ignore mathjax_ignore" style="font-family:monospace;white-space:pre-wrap;'
             f'line-height:1.7">{"".join(chips)}<br><small>{len(chips)} tokens {legend}</small></div>'
         )
+
+
+def instruction_places(prompt: Encoded) -> list[int]:
+    """The positions of a prompt's instruction. There are none if it has no instruction."""
+    return prompt.spans[INSTRUCTION].indices if INSTRUCTION in prompt.spans else []
 
 
 def is_templated(prompt: Encoded) -> bool:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from instrlens.errors import InputError, check_not_table
 from instrlens.prompts.encoded import Encoded
+from instrlens.prompts.spans import INSTRUCTION
 from instrlens.prompts.words import needs_space
 
-INSTRUCTION = "instruction"
 CONTEXT = "context"
 SYSTEM_ROLES = ("system", "developer")
 JOIN = "\n\n"

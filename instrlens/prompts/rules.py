@@ -8,9 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from instrlens.errors import check_choice
-from instrlens.prompts.encoded import Encoded
+from instrlens.prompts.encoded import Encoded, instruction_places
 from instrlens.prompts.markup import (
-    INSTRUCTION,
     JOIN,
     SYSTEM_ROLES,
     Chat,
@@ -22,6 +21,7 @@ from instrlens.prompts.markup import (
     reads_markup,
     to_turns,
 )
+from instrlens.prompts.spans import INSTRUCTION
 
 
 def check_roles(chat: Chat) -> None:
@@ -148,7 +148,7 @@ def differ_only_in_instruction(base: PromptLike, source: PromptLike) -> bool:
 
 def _beside_instruction(prompt: PromptLike) -> list[Any]:
     if isinstance(prompt, Encoded):
-        marked = prompt.spans[INSTRUCTION].indices if INSTRUCTION in prompt.spans else []
+        marked = instruction_places(prompt)
         turns = [Turn("", prompt.text, tuple(Mark(INSTRUCTION, *prompt.offsets[at]) for at in marked))]
     else:
         turns = to_turns(prompt)

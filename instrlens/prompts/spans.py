@@ -13,6 +13,8 @@ from torch import Tensor
 
 from instrlens.errors import InputError, check_count
 
+INSTRUCTION = "instruction"
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class SpanMask:

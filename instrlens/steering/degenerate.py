@@ -12,7 +12,7 @@ from typing import Any
 
 import regex
 
-from instrlens.prompts import INSTRUCTION, Encoded
+from instrlens.prompts import Encoded, instruction_places
 
 # A word, or one character of a script that is written without spaces.
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|\w+")
@@ -54,7 +54,7 @@ RECITED_SHARE = 0.5
 
 def instruction_in(prompt: Encoded) -> str:
     """The text of a prompt's instruction, or "" if it has none."""
-    marked = prompt.spans[INSTRUCTION].indices if INSTRUCTION in prompt.spans else ()
+    marked = instruction_places(prompt)
     places = sorted({at for token in marked for at in range(*prompt.offsets[token])})
     parts = [
         prompt.text[at] if at == before + 1 else "\n" + prompt.text[at]

@@ -23,7 +23,7 @@ from instrlens.engine import (
     running,
 )
 from instrlens.errors import InputError, check_choice
-from instrlens.prompts import INSTRUCTION, Encoded, PromptLike, SpanMask, reply_pieces
+from instrlens.prompts import INSTRUCTION, Encoded, PromptLike, SpanMask, instruction_places, reply_pieces
 from instrlens.results import Provenance, Result, attention_figure, map_figure, token_labels
 from instrlens.steering.answers import UNSTEERED, Methods, name_methods
 from instrlens.steering.generation import generate
@@ -214,6 +214,6 @@ def plot_attention(
     named = name_methods(steer)
     base = pattern(None)
     changes = {label: pattern(method) - base for label, method in named.items()}
-    marked = encoded.spans[INSTRUCTION].indices if INSTRUCTION in encoded.spans else []
+    marked = instruction_places(encoded)
     figure = attention_figure(base, changes, shown, token_labels(encoded.pieces), marked)
     return figure.update_xaxes(type="category", title="attention layer") if adapter.hybrid_kinds else figure
