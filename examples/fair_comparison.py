@@ -10,7 +10,7 @@ from instrlens.stats.intervals import difference_interval
 
 TASKS = ["privacy", "boundary", "tool_rules", "format"]
 METHODS = (
-    "none instruction repeated examples guidance instaboost gate spotlight pasta headboost "
+    "none instruction repeated examples guidance instaboost gate spotlight pasta headboost kvboost "
     "random diffmean linear pcact pcdiff projection"
 ).split()
 
@@ -29,12 +29,10 @@ args = parser.parse_args()
 tasks = [
     il.tasks.get(name, n_train=64, n_validation=args.n_validation, n_test=args.n_test) for name in args.tasks
 ]
-# The published figures are raw rates.
 result = il.compare(
     il.load(args.model),
     tasks,
     methods=args.methods,
-    sound=False,
     n_questions=args.n_questions,
     checkpoint=args.out / "steps",
 )
