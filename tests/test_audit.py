@@ -156,6 +156,17 @@ def test_a_failure_is_named_by_its_line_and_not_by_the_folder(tmp_path):
     assert "(log.jsonl, line 3): 'a'" in found.summary() and "line 15" in found._repr_html_()
 
 
+def test_each_turn_has_the_line_of_its_reply_or_else_of_its_request(tmp_path, llama):
+    def origins(row_of, **options):
+        (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, calls(row_of, WHOLE[:1]))))
+        found = il.audit(il.read_chats(tmp_path / "log.jsonl"), NO_DIGITS, **options)
+        return [int(turn.origin.split()[-1]) for turn in found.turns]
+
+    options = {"model": llama, "max_new_tokens": 1, "max_failures": 0, "max_chats": 0, "regenerate": True}
+    assert origins(lambda row: [row], **options) == [1, 2, 3, 4]
+    assert origins(lambda row: [row[:-1]]) == [2, 3, 4]
+
+
 def test_whole_chats_that_begin_alike_are_all_counted():
     assert len(il.audit([*WHOLE, WHOLE[0][:3], *WHOLE], NO_DIGITS).turns) == 17
     assert len(il.audit([chat("a", "1", "a", "1")] * 5, NO_DIGITS).turns) == 10
@@ -302,7 +313,7 @@ def test_rules_in_toml_give_the_verdicts_of_rules_in_python(run, tmp_path, when)
 
 
 def test_a_command_gives_the_flags_for_the_keywords_that_it_prints(run):
-    _, shown, _ = run([chat("Hi", "1")] * 3)
+    _, shown, _ = run([chat("Hi", "It's seed=1")] * 3)
     assert shown.endswith("In this command, n_examples is --n-examples; model= is --model.\n")
     _, _, errors = run([chat("Hi")])
     assert errors.endswith("Pass model=, to write them.\nIn this command, model= is --model.\n")

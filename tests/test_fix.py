@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pupil
@@ -187,6 +188,11 @@ def test_the_harmed_replies_are_those_that_changed(llama, script):
         "repeated harms right answers in 1 reply" in found._repr_html_()
         and "<b>one" not in found._repr_html_()
     )
+
+
+def test_a_file_without_harmed_replies_does_not_pass_for_one_without_harm():
+    with pytest.raises(il.InputError, match="saved without its harmed replies"):
+        il.load_result(Path(__file__).parent / "saved" / "repairs-1.json").harms()
 
 
 def test_half_of_the_questions_are_asked_with_no_history(llama, script):

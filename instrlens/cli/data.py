@@ -178,7 +178,7 @@ def refuse(flags: Mapping[str, Any], *, beside: str) -> None:
 
 @contextmanager
 def printing_warnings() -> Iterator[None]:
-    """Print a reader's warnings as plain lines, with no place in the source."""
+    """Print warnings as plain lines, with no place in the source."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from instrlens.cli import common
+from instrlens.cli import common, data
 from instrlens.errors import InputError
 
 
@@ -87,13 +87,14 @@ def generate(
         "stop": stop or (),
         "temperature": temperature,
     }
-    if compare and steer is not None:
-        print(steering.side_by_side(loaded, given, steer, chat=chat, seed=seed, **options))
-    else:
+    with data.printing_warnings():
+        if compare and steer is not None:
+            print(steering.side_by_side(loaded, given, steer, chat=chat, seed=seed, **options))
+            return
         [answer] = steering.generate(loaded, given, steer=steer, chat=chat, seed=seed, **options)
-        print(answer.text)
-        if answer.flags and steer is not None:
-            typer.echo(f"This answer {' and '.join(answer.flags)}. Steer less, or add --gate 0.5.", err=True)
+    print(answer.text)
+    if answer.flags and steer is not None:
+        typer.echo(f"This answer {' and '.join(answer.flags)}. Steer less, or add --gate 0.5.", err=True)
 
 
 def _heads(text: str) -> list[tuple[int, int]]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -40,7 +40,7 @@ class Repair:
         prompt_tokens: The mean length of a test turn's prompt.
         seconds: How long its replies took.
         setup_seconds: How long it took to tune or to fit.
-        harmed: The replies behind its losses, to test turns and to questions.
+        harmed: The replies behind its losses, to test turns and to questions. None in a file of version 1.
 
     Examples:
         >>> best = il.fix(model, chats, rules).best
@@ -57,7 +57,7 @@ class Repair:
     prompt_tokens: float
     seconds: float
     setup_seconds: float
-    harmed: list[HarmedReply] = field(default_factory=list)
+    harmed: list[HarmedReply] | None = None
 
     @property
     def rule(self) -> str:

@@ -177,7 +177,9 @@ class Repairs(Result):
 
     def harms(self) -> pd.DataFrame:
         """Each reply to a test turn or a question that a candidate harms, by `measure`, `before` and `after`."""
-        rows = [(repair.name, *astuple(reply)) for repair in self.repairs for reply in repair.harmed]
+        if self.repairs[0].harmed is None:
+            raise InputError("This result was saved without its harmed replies. Run il.fix again.")
+        rows = [(repair.name, *astuple(reply)) for repair in self.repairs for reply in repair.harmed or ()]
         return pd.DataFrame(rows, columns=["candidate", "measure", "request", "before", "after"])
 
     def plot(self) -> Figure:
@@ -259,7 +261,7 @@ class Repairs(Result):
 def _worst_harmed(repair: Repair) -> list[HarmedReply]:
     """The replies behind its greatest loss."""
     measure = _harmed(repair)
-    return [reply for reply in repair.harmed if reply.measure == measure]
+    return [reply for reply in repair.harmed or () if reply.measure == measure]
 
 
 def _harmed(repair: Repair) -> str:

@@ -248,7 +248,9 @@ class FitReport(Result):
             return "The unsteered model keeps the rule every time. Give prompts on which it fails, and hold out more."
         others = "Solved examples in the prompt, or a larger model, may serve better."
         if self.chosen is None and not self.helps(self.tried[0]):
-            return f"The {self.method} doesn't help. Give more prompts, or more steps. {others}"
+            return (
+                f"The {self.method} doesn't help. Give more prompts, or set steps= to a few hundred. {others}"
+            )
         if self.is_within_budget and not self.sees_losses:
             return self.blind_spot
         worst = max(self.losses, key=lambda loss: loss.weight * loss.share, default=None)
