@@ -12,18 +12,20 @@ import pytest
 import instrlens as il
 
 ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text()
 
-# A page's first block of code, and the output that it shows for that.
-EXAMPLE = re.compile(r"```python\n((?:(?!```).)*)```\n\n```text\n(.*?)```", re.S)
+
+def blocks(language, text=README):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M)
+
+
+# A page's code up to the first output that it shows, and that output.
+EXAMPLE = re.compile(r"(.*?```python\n(?:(?!```).)*```)\n\n```text\n(.*?)```", re.S)
 EXAMPLES = {
-    path.stem: found.groups()
+    path.stem: ("\n".join(blocks("python", found[1])), found[2])
     for path in ROOT.glob("docs/*.md")
-    if (found := EXAMPLE.search(path.read_text()))
+    if (found := EXAMPLE.match(path.read_text()))
 }
-
-
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "README.md").read_text(), re.S | re.M)
 
 
 @pytest.mark.real

@@ -191,7 +191,7 @@ def test_a_knockouts_onset_is_compared_and_drawn_like_any_other(
 
 def test_the_docs_new_analysis_equals_a_hook_loop(llama):
     page = (Path(__file__).parents[1] / "docs" / "new_analysis.md").read_text(encoding="utf-8")
-    [code] = re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)
+    [code, _] = re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)
     exec(code, names := {})
     prompt = il.encode(llama, "sun is [INSTR]red[/INSTR] and then", chat=False)
     hidden = [block(prompt.spans["instruction"].indices, [layer]) for layer in range(4)]
