@@ -9,8 +9,10 @@ import numpy as np
 import planted
 from PIL import Image, ImageStat
 from playwright.sync_api import sync_playwright
+from plotly.graph_objects import Figure
 
 import instrlens as il
+from instrlens.results import styled
 
 SAVED = Path(__file__).parent / "saved"
 TEXT = "say 猫 [INSTR]red[/INSTR] now"
@@ -138,3 +140,9 @@ def test_a_saved_page_fits_400_pixels_names_its_values_and_sends_nothing(chromiu
             rf"layer: 1flip rate: [\d.]+95% interval: [\d.]+ to [\d.]+pairs: {result.n_pairs}", hover
         )
         assert all(url.startswith("file:") for url in requests)
+
+
+def test_a_title_keeps_an_interval_on_one_line_wherever_it_falls():
+    for length in range(30, 60):
+        title = f"{'a' * length} onset 18 [16, 18]"
+        assert "onset 18 [16, 18]" in styled(Figure(), title).layout.title.text

@@ -34,6 +34,7 @@ _SYMBOLS = (
 TITLE_LETTERS = 44
 SUBTITLE_LETTERS = 56
 USUAL_MARGIN = 80
+_WITH_INTERVAL = re.compile(r"onset \d+ \[\d+, \d+\]")
 SOFT_BREAK = " <br>"
 LEGEND_BELOW = {
     "orientation": "h",
@@ -90,8 +91,10 @@ def add_title(figure: go.Figure, title: str | None, subtitle: str = "") -> go.Fi
 
 
 def _in_lines(text: str, letters: int) -> str:
-    lines = textwrap.wrap(text.replace("\n", "↵"), letters, break_on_hyphens=False)
-    return SOFT_BREAK.join(map(plain, lines))
+    """An onset stays on one line with its interval. While the text is wrapped, a NUL stands for their spaces."""
+    glued = _WITH_INTERVAL.sub(lambda found: found[0].replace(" ", "\0"), text.replace("\n", "↵"))
+    lines = textwrap.wrap(glued, letters, break_on_hyphens=False)
+    return SOFT_BREAK.join(plain(line.replace("\0", " ")) for line in lines)
 
 
 def _count_lines(text: str | None) -> int:
