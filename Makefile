@@ -77,14 +77,15 @@ browser:
 test: .venv/ready
 	$(MAKE) --jobs 2 lint browser docs test-legacy test-quantised test-current
 
-# The core and the readers, on one family of models. None of these files needs a browser or a subprocess.
-QUICK := audit chats check checks converters datasets engine experiment finding fit_targets generate harm kv_boost latent \
-	lens method_files onset prompts read* reference results saved staircase stats steering sweep task_vectors thinking turns
+# test-quick leaves out the files that need a browser or a subprocess, and the slowest of the others.
+NOT_QUICK := checkpoints cli cli_fit displays explorer_page figures images install_advice notebooks quantised serving \
+	attach attach_blocks audit_causes circuits cli_rules compare devices explorer fair_comparisons families fix following \
+	head_boost hybrids kept_work layers lora mechanism outputs rule_onset safe_fit sites steered verdicts
 test-quick: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pytest -q -n 2 -m "not real" -k "not (mistral or gemma or qwen or neox or gpt2 or IFEval)" \
-		tests/theory $(QUICK:%=tests/test_%.py)
+		--ignore tests/serving --ignore tests/studies $(NOT_QUICK:%=--ignore tests/test_%.py)
 
 test-current: lint browser
 	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/test_quantised.py --ignore tests/serving

@@ -18,7 +18,7 @@ def test_a_planted_onset_is_found(planted_result):
     assert (result.n_pairs, result.relative_depth, result.path, result.reason) == (12, 4 / 7, "fast", None)
     assert result.curves["answer_bottleneck"].flip_rate.tolist() == [0, 0, 0, 0, 0, 1, 1]
     control = result.curves["content_control"]
-    assert not control.flips.any() and control.zero_by_causality and "causality" in result.summary()
+    assert not control.flips.any() and control.zero_by_causality and "can't flip" in result.summary()
 
 
 @pytest.mark.parametrize("scoring", ["argmax", "choice"])

@@ -178,14 +178,14 @@ def refuse(flags: Mapping[str, Any], *, beside: str) -> None:
 
 @contextmanager
 def printing_warnings() -> Iterator[None]:
-    """Print warnings as plain lines, with no place in the source."""
+    """Print each warning once, as a plain line with no place in the source."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
             yield
         finally:
-            for warning in caught:
-                print(with_flags(f"Warning: {warning.message}"), file=sys.stderr)
+            for message in dict.fromkeys(str(warning.message) for warning in caught):
+                print(with_flags(f"Warning: {message}"), file=sys.stderr)
 
 
 def renamed_columns(flags: list[str] | None) -> dict[str, str]:
