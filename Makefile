@@ -79,8 +79,9 @@ test: .venv/ready
 
 # test-quick leaves out the files that need a browser or a subprocess, and the slowest of the others.
 NOT_QUICK := checkpoints cli cli_fit displays explorer_page figures images install_advice notebooks quantised serving \
-	attach attach_blocks audit_causes circuits cli_rules compare devices explorer fair_comparisons families fix following \
-	head_boost hybrids kept_work layers lora mechanism outputs rule_onset safe_fit sites steered verdicts
+	answer_ends attach attach_blocks audit_causes circuits cli_rules compare devices explorer fair_comparisons families fix \
+	following guards head_boost hybrids kept_work layers lora mechanism outputs precision rule_onset safe_fit sites steered \
+	tables_instruction verdicts
 test-quick: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

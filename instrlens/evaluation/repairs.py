@@ -176,7 +176,17 @@ class Repairs(Result):
         return pd.DataFrame(rows, columns=["candidate", "chat", "turn", "request", "reply", "verdict"])
 
     def harms(self) -> pd.DataFrame:
-        """Each reply to a test turn or a question that a candidate harms, by `measure`, `before` and `after`."""
+        """List each reply that a candidate harms, to a test turn or to a question.
+
+        Returns:
+            The `candidate`, the `measure` of harm, the `request`, and the reply `before` and `after`.
+
+        Raises:
+            InputError: The result is from a file of version 1, which holds no such replies.
+
+        Examples:
+            >>> repairs.harms().query("measure == 'right answers'")
+        """
         if self.repairs[0].harmed is None:
             raise InputError("This result was saved without its harmed replies. Run il.fix again.")
         rows = [(repair.name, *astuple(reply)) for repair in self.repairs for reply in repair.harmed or ()]
